@@ -1,0 +1,143 @@
+//! The admin port: health and metrics for anyone, and the rest for this machine alone.
+
+mod metrics;
+pub mod process;
+mod status;
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::{encoding::prometheus_text, registry::Registry};
+use tokio::{
+    net::TcpListener,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    body::Body,
+    server::{Lifecycle, Server, Tls},
+    upstream::Health,
+};
+
+const MAX_CONNECTIONS: usize = 128;
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONNECTION_TIME: Duration = Duration::from_secs(120);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+
+pub struct Admin {
+    server: Arc<Server>,
+    registry: Registry,
+    started: Instant,
+}
+
+impl Admin {
+    pub fn new(server: Arc<Server>, tls: Arc<Tls>, mut registry: Registry) -> Arc<Self> {
+        registry.register_collector(Box::new(metrics::Gauges { server: server.clone(), tls }));
+        Arc::new(Self { server, registry, started: Instant::now() })
+    }
+
+    pub async fn accept(self: Arc<Self>, listener: TcpListener) {
+        let mut open = std::collections::VecDeque::<tokio::task::JoinHandle<()>>::new();
+        loop {
+            let Ok((tcp, peer)) = listener.accept().await else {
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            // The oldest makes way, so that idle connections cannot fail the kubelet's probes.
+            open.retain(|task| !task.is_finished());
+            if open.len() >= MAX_CONNECTIONS {
+                open.pop_front().inspect(|oldest| oldest.abort());
+            }
+            let admin = self.clone();
+            open.push_back(tokio::spawn(async move {
+                let service = service_fn(|request| async {
+                    Ok::<_, Infallible>(admin.route(request, peer).await)
+                });
+                let mut http = http1::Builder::new();
+                http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(false);
+                drop(
+                    timeout(MAX_CONNECTION_TIME, http.serve_connection(TokioIo::new(tcp), service))
+                        .await,
+                );
+            }));
+        }
+    }
+
+    async fn route(&self, request: Request<Incoming>, peer: SocketAddr) -> Response<Body> {
+        match request.uri().path() {
+            "/livez" => respond(StatusCode::OK, TEXT, "ok\n"),
+            "/readyz" => match self.unreadiness() {
+                None => respond(StatusCode::OK, TEXT, "ok\n"),
+                Some(why) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n")),
+            },
+            "/metrics" => {
+                let mut text = String::new();
+                match prometheus_text::encode(&mut text, &self.registry) {
+                    Ok(()) => {
+                        respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+                    }
+                    Err(error) => {
+                        respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string())
+                    }
+                }
+            }
+            // The rest names users and nodes.
+            _ if !is_local(&request, peer) => respond(
+                StatusCode::FORBIDDEN,
+                TEXT,
+                "only for loopback; use `kubectl port-forward` and localhost\n",
+            ),
+            "/status" => respond(StatusCode::OK, "application/json", self.status().to_string()),
+            _ => respond(StatusCode::NOT_FOUND, TEXT, "not found\n"),
+        }
+    }
+
+    /// An outage alone does not count: every replica would fail together, with good data in hand.
+    fn unreadiness(&self) -> Option<&'static str> {
+        let server = &self.server;
+        let checking = server.upstream.availability().borrow().health == Health::Checking;
+        match *server.lifecycle.borrow() {
+            Lifecycle::Draining(_) => Some("draining"),
+            Lifecycle::CutOff => Some("cut off from every apiserver"),
+            Lifecycle::Serving if server.reads.mirrors.is_warm() => None,
+            Lifecycle::Serving if checking || server.upstream.is_down() => {
+                Some("waiting for an apiserver")
+            }
+            Lifecycle::Serving => Some("warming"),
+        }
+    }
+}
+
+/// The `Host` counts too: a web page can make its own name resolve to loopback.
+fn is_local(request: &Request<Incoming>, peer: SocketAddr) -> bool {
+    let authority = request
+        .headers()
+        .get(header::HOST)
+        .and_then(|host| http::uri::Authority::try_from(host.as_bytes()).ok());
+    let unrebindable =
+        |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    peer.ip().to_canonical().is_loopback()
+        && authority.is_none_or(|authority| unrebindable(authority.host()))
+}
+
+fn respond(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<bytes::Bytes>,
+) -> Response<Body> {
+    let mut response = Response::new(Body::full(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}

@@ -1,0 +1,140 @@
+//! Gauges, read from the state itself at each scrape so that they cannot drift from it.
+
+use std::{fmt, sync::Arc, time::UNIX_EPOCH};
+
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, NoLabelSet},
+    metrics::MetricType,
+};
+use strum::IntoEnumIterator;
+
+use super::process;
+use crate::{
+    mirror,
+    server::{Server, Tls},
+    upstream::Health,
+};
+
+pub struct Gauges {
+    pub server: Arc<Server>,
+    pub tls: Arc<Tls>,
+}
+
+impl fmt::Debug for Gauges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Gauges")
+    }
+}
+
+type MirrorGauge = (&'static str, &'static str, fn(&mirror::Report) -> f64);
+
+const MIRROR_GAUGES: [MirrorGauge; 5] = [
+    ("mirror_staleness_seconds", "Time since the upstream watch was known alive", |m| {
+        m.staleness_seconds.unwrap_or_default()
+    }),
+    ("mirror_objects", "Objects held", |m| m.usage.objects as f64),
+    ("mirror_bytes", "Memory for objects, indexes and history", |m| {
+        (m.usage.store_bytes + m.usage.history_bytes) as f64
+    }),
+    ("mirror_watchers", "Watches served from the mirror", |m| m.usage.watchers as f64),
+    ("mirror_feeds", "Distinct selections being watched", |m| m.usage.feeds as f64),
+];
+
+impl Collector for Gauges {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let (server, mirrors) = (&self.server, &self.server.reads.mirrors);
+        let (reports, gate, usage) =
+            (mirrors.reports(), server.gate.report(), process::Usage::of("self"));
+        let total = |of: fn(&mirror::Report) -> usize| reports.iter().map(of).sum::<usize>();
+        let cache_bytes =
+            total(|m| m.usage.store_bytes + m.usage.history_bytes) + mirrors.segments.weight();
+        let expiry = self
+            .tls
+            .expires_at()
+            .and_then(|at| at.duration_since(UNIX_EPOCH).ok())
+            .unwrap_or_default();
+
+        for (name, help, value) in [
+            ("client_connections", "Open connections from agents", server.connections.open()),
+            ("watchers", "Open watches served from mirrors", total(|m| m.usage.watchers)),
+            ("cache_bytes", "Memory for stores, logs, snapshots and segments", cache_bytes),
+            (
+                "cache_limit_bytes",
+                "The value of --max-cache-bytes",
+                mirrors.settings.max_cache_bytes,
+            ),
+            ("upstream_concurrency_limit", "Forwarded requests allowed at once", gate.limit),
+            ("upstream_requests_in_flight", "Forwarded requests under that limit", gate.in_flight),
+            ("upstream_requests_queued", "Requests waiting to be forwarded", gate.queued),
+            (
+                "upstream_streams",
+                "Forwarded watches, logs and upgrades",
+                server.upstream_streams.taken(),
+            ),
+            (
+                "serving_certificate_expiry_timestamp_seconds",
+                "When the serving certificate ends",
+                expiry.as_secs() as usize,
+            ),
+            (
+                "process_resident_memory_bytes",
+                "Resident memory",
+                usage.map_or(0, |usage| usage.resident_bytes as usize),
+            ),
+        ] {
+            encoder
+                .encode_descriptor(name, help, None, MetricType::Gauge)?
+                .encode_gauge(&(value as f64))?;
+        }
+        for (name, help, value) in [
+            (
+                "process_cpu_seconds",
+                "User and system time",
+                usage.map_or(0.0, |usage| usage.cpu.as_secs_f64()),
+            ),
+            (
+                "segments_built",
+                "List segments encoded, as opposed to reused",
+                mirrors.segments.built() as f64,
+            ),
+        ] {
+            let mut counter = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            counter.encode_counter::<NoLabelSet, _, f64>(&value, None)?;
+        }
+
+        let endpoints = server.upstream.endpoints();
+        let by_health = Health::iter()
+            .map(|state| (state.into(), endpoints.iter().filter(|e| e.state == state).count()));
+        encode_states(&mut encoder, "upstream_endpoints", "Apiserver addresses", by_health)?;
+        let by_phase = ["filling", "live", "stale", "dropped"]
+            .map(|state| (state, reports.iter().filter(|m| m.state == state).count()));
+        encode_states(&mut encoder, "mirrors", "Mirrors", by_phase)?;
+
+        for (name, help, value) in MIRROR_GAUGES {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            // Only those that upstream has filled: callers choose the names of the others.
+            for mirror in reports.iter().filter(|mirror| mirror.staleness_seconds.is_some()) {
+                let labels = [
+                    ("resource", &*mirror.resource),
+                    ("version", &mirror.version),
+                    ("encoding", mirror.encoding),
+                ];
+                family.encode_family(&labels)?.encode_gauge(&value(mirror))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn encode_states(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    counts: impl IntoIterator<Item = (&'static str, usize)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    counts.into_iter().try_for_each(|(state, count)| {
+        family.encode_family(&[("state", state)])?.encode_gauge(&(count as f64))
+    })
+}

@@ -1,0 +1,43 @@
+//! Who a caller is, as the apiserver sees it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const AUTHENTICATED: &str = "system:authenticated";
+pub const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
+const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
+
+/// The `extra` values in which the pods of one DaemonSet differ.
+const PER_POD: [&str; 5] = [
+    CREDENTIAL_ID,
+    NODE_NAME,
+    "authentication.kubernetes.io/node-uid",
+    "authentication.kubernetes.io/pod-name",
+    "authentication.kubernetes.io/pod-uid",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UserInfo {
+    pub username: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub uid: String,
+    pub groups: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub extra: BTreeMap<String, Vec<String>>,
+}
+
+impl UserInfo {
+    /// The node that a pod-bound token was issued for.
+    pub fn node(&self) -> Option<&str> {
+        self.extra.get(NODE_NAME)?.first().map(String::as_str)
+    }
+
+    /// The identity that every pod of this account has in common.
+    pub fn without_pod(&self) -> Self {
+        let mut shared = self.clone();
+        shared.extra.retain(|key, _| !PER_POD.contains(&key.as_str()));
+        shared
+    }
+}

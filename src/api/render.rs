@@ -1,0 +1,240 @@
+//! Writing lists and events around stored bytes, as the apiserver would have.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
+
+use super::{
+    Revision,
+    accept::{Encoding, Projection},
+    event::EventType,
+    object::Object,
+    protobuf::{self, ENVELOPE_END, Put},
+    schema::{Schema, TypeNames, WatchList},
+    status::Status,
+};
+
+pub const INITIAL_EVENTS_END: &str = "k8s.io/initial-events-end";
+pub const BLUEPRINT: &str = "kubernetes.io/initial-events-list-blueprint";
+
+const JSON_METADATA_START: &[u8] =
+    br#"{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":"#;
+
+/// How the JSON of a struct begins, up to its first own member.
+pub fn type_prefix(types: TypeNames<'_>) -> String {
+    format!(r#"{{"kind":"{}","apiVersion":"{}","#, types.kind, types.api_version)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ListMeta {
+    pub revision: Option<Revision>,
+    pub continue_token: String,
+    pub remaining: Option<usize>,
+}
+
+/// Writes one resource in one form.
+#[derive(Clone, Copy, Debug)]
+pub struct Renderer<'a> {
+    pub schema: &'a Schema,
+    pub projection: Projection,
+}
+
+impl Renderer<'_> {
+    /// Appends an item of a list. In JSON, the caller writes the commas.
+    pub fn item(self, out: &mut Vec<u8>, object: &Object) {
+        if self.schema.encoding == Encoding::Protobuf {
+            out.put_header(2, self.message_len(object.item(), object.metadata()));
+        }
+        self.message(out, object.item(), object.metadata());
+    }
+
+    /// The number of bytes that [`Self::item`] appends.
+    pub fn item_len(self, object: &Object) -> usize {
+        let len = self.message_len(object.item(), object.metadata());
+        match self.schema.encoding {
+            Encoding::Json => len,
+            Encoding::Protobuf => protobuf::field_len(len),
+        }
+    }
+
+    /// What goes before and after `items_len` bytes of items.
+    pub fn list_envelope(self, meta: &ListMeta, items_len: usize) -> (Vec<u8>, Vec<u8>) {
+        let TypeNames { api_version, list_kind, .. } = self.types();
+        let revision = meta.revision.map(|revision| revision.to_string()).unwrap_or_default();
+        let token = &meta.continue_token;
+        if self.schema.encoding == Encoding::Protobuf {
+            let (mut list_meta, mut head) = (Vec::new(), Vec::new());
+            list_meta.put_bytes(1, "");
+            list_meta.put_bytes(2, revision);
+            list_meta.put_bytes(3, token);
+            if let Some(remaining) = meta.remaining {
+                list_meta.put_varint(4, remaining as u64);
+            }
+            let len = protobuf::field_len(list_meta.len()) + items_len;
+            head.put_envelope_start(api_version, list_kind, len);
+            head.put_bytes(1, list_meta);
+            return (head, ENVELOPE_END.into());
+        }
+        let unstructured = self.schema.is_unstructured(self.projection);
+        let revision = meta.revision.map(|revision| format!(r#""resourceVersion":"{revision}""#));
+        let token = (unstructured || !token.is_empty()).then(|| format!(r#""continue":"{token}""#));
+        let remaining = meta.remaining.map(|count| format!(r#""remainingItemCount":{count}"#));
+        let join =
+            |members: [Option<String>; 3]| Vec::from_iter(members.into_iter().flatten()).join(",");
+        let (head, tail) = if unstructured {
+            let meta = join([token, remaining, revision]);
+            (
+                format!(r#"{{"apiVersion":"{api_version}","items":["#),
+                format!(r#"],"kind":"{list_kind}","metadata":{{{meta}}}}}"#),
+            )
+        } else {
+            let meta = join([revision, token, remaining]);
+            let null = items_len == 0 && self.projection == Projection::Metadata;
+            let (open, close) = if null { ("null", "") } else { ("[", "]") };
+            (
+                format!(
+                    r#"{{"kind":"{list_kind}","apiVersion":"{api_version}","metadata":{{{meta}}},"items":{open}"#
+                ),
+                format!("{close}}}"),
+            )
+        };
+        (head.into(), (tail + "\n").into())
+    }
+
+    /// Appends an event that carries `object` under `revision`.
+    pub fn event(
+        self,
+        out: &mut Vec<u8>,
+        event_type: EventType,
+        object: &Object,
+        revision: Revision,
+    ) {
+        let restamped =
+            (revision != object.revision).then(|| object.restamped(self.schema.encoding, revision));
+        match restamped.flatten() {
+            Some((item, metadata)) => self.framed(out, event_type.name(), &item, &metadata),
+            None => self.framed(out, event_type.name(), object.item(), object.metadata()),
+        }
+    }
+
+    pub fn bookmark(self, revision: Revision, ends_initial_events: bool) -> Vec<u8> {
+        let mut annotations = Vec::new();
+        if ends_initial_events {
+            annotations.push((INITIAL_EVENTS_END, "true".to_owned()));
+            if self.schema.watch_list == WatchList::ServedWithBlueprint {
+                let (head, tail) = self.list_envelope(&ListMeta::default(), 0);
+                annotations.push((BLUEPRINT, BASE64_STANDARD.encode([head, tail].concat())));
+            }
+        }
+        let (mut item, mut metadata, mut out) = (Vec::new(), Vec::new(), Vec::new());
+        match self.schema.encoding {
+            Encoding::Json => {
+                let mut members = json!({ "resourceVersion": revision.to_string() });
+                for (key, value) in annotations {
+                    members["annotations"][key] = value.into();
+                }
+                metadata = members.to_string().into();
+                let TypeNames { api_version, kind, .. } = self.types();
+                let object = if self.schema.is_unstructured(self.projection) {
+                    json!({ "apiVersion": api_version, "kind": kind, "metadata": members })
+                } else {
+                    json!({ "metadata": members })
+                };
+                item = object.to_string().into();
+            }
+            Encoding::Protobuf => {
+                metadata.put_bytes(6, revision.to_string());
+                for (key, value) in annotations {
+                    let mut entry = Vec::new();
+                    entry.put_bytes(1, key);
+                    entry.put_bytes(2, value);
+                    metadata.put_bytes(12, entry);
+                }
+                item.put_bytes(1, &metadata);
+            }
+        }
+        self.framed(&mut out, "BOOKMARK", &item, &metadata);
+        out
+    }
+
+    pub fn error(self, status: &Status) -> Vec<u8> {
+        let (body, mut out) = (status.encode(self.schema.encoding), Vec::new());
+        self.frame(&mut out, "ERROR", body.len(), |out| out.extend_from_slice(&body));
+        out
+    }
+
+    fn types(&self) -> TypeNames<'_> {
+        self.schema.types(self.projection)
+    }
+
+    fn message(self, out: &mut Vec<u8>, item: &[u8], metadata: &[u8]) {
+        match (self.projection, self.schema.encoding) {
+            (Projection::Full, _) => out.extend_from_slice(item),
+            (Projection::Metadata, Encoding::Protobuf) => out.put_bytes(1, metadata),
+            (Projection::Metadata, Encoding::Json) => {
+                out.extend_from_slice(JSON_METADATA_START);
+                out.extend_from_slice(metadata);
+                out.push(b'}');
+            }
+        }
+    }
+
+    fn message_len(self, item: &[u8], metadata: &[u8]) -> usize {
+        match (self.projection, self.schema.encoding) {
+            (Projection::Full, _) => item.len(),
+            (Projection::Metadata, Encoding::Protobuf) => protobuf::field_len(metadata.len()),
+            (Projection::Metadata, Encoding::Json) => {
+                JSON_METADATA_START.len() + metadata.len() + 1
+            }
+        }
+    }
+
+    /// Appends an event whose object is `item` with its type put back.
+    fn framed(self, out: &mut Vec<u8>, event_type: &str, item: &[u8], metadata: &[u8]) {
+        let (types, len) = (self.types(), self.message_len(item, metadata));
+        if self.schema.encoding == Encoding::Protobuf {
+            let body_len = protobuf::body_len(types.api_version, types.kind, len);
+            self.frame(out, event_type, body_len, |out| {
+                out.put_envelope_start(types.api_version, types.kind, len);
+                self.message(out, item, metadata);
+                out.extend_from_slice(ENVELOPE_END);
+            });
+        } else if self.projection == Projection::Full && self.schema.resource.is_builtin() {
+            let prefix = type_prefix(types);
+            self.frame(out, event_type, prefix.len() + len - 1, |out| {
+                out.extend_from_slice(prefix.as_bytes());
+                out.extend_from_slice(&item[1..]);
+            });
+        } else {
+            self.frame(out, event_type, len, |out| self.message(out, item, metadata));
+        }
+    }
+
+    /// Appends an event around the `len` bytes that `body` writes.
+    fn frame(
+        self,
+        out: &mut Vec<u8>,
+        event_type: &str,
+        len: usize,
+        body: impl FnOnce(&mut Vec<u8>),
+    ) {
+        out.reserve(len + r#"{"type":"MODIFIED","object":}\n"#.len());
+        match self.schema.encoding {
+            Encoding::Json => {
+                out.extend_from_slice(br#"{"type":""#);
+                out.extend_from_slice(event_type.as_bytes());
+                out.extend_from_slice(br#"","object":"#);
+                body(out);
+                out.extend_from_slice(b"}\n");
+            }
+            Encoding::Protobuf => {
+                let wrapper = protobuf::field_len(len);
+                let frame = protobuf::field_len(event_type.len()) + protobuf::field_len(wrapper);
+                out.extend_from_slice(&(frame as u32).to_be_bytes());
+                out.put_bytes(1, event_type);
+                out.put_header(2, wrapper);
+                out.put_header(1, len);
+                body(out);
+            }
+        }
+    }
+}

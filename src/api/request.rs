@@ -1,0 +1,251 @@
+//! What a request asks for, and whether we understand it in every part.
+
+use http::{HeaderMap, Method, Uri, header};
+
+use super::{
+    accept::{Encoding, Form, accepts_gzip},
+    fields,
+    options::{Options, Verb, is_false},
+    resource::{Resource, is_dns_label, is_dns_subdomain},
+};
+
+/// Why a request was forwarded: the `detail` of its `Cache-Status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Bypass {
+    /// Not a list or a watch of a collection.
+    Verb,
+    Path,
+    Upgrade,
+    Parameter,
+    Selector,
+    /// A Table, YAML, CBOR or pretty-printed JSON.
+    Accept,
+    /// The cache policy leaves the resource out.
+    Resource,
+    /// Anonymous, or not reviewed.
+    Unauthenticated,
+    Impersonation,
+    Denied,
+    /// The mirror could not be filled, or was dropped.
+    NoMirror,
+    Stale,
+    /// The revision is outside the mirror's history.
+    Revision,
+    /// A cheap consistent list with no others to share a proof with.
+    Lone,
+    NoProof,
+    Observe,
+}
+
+/// What a request costs upstream, and how long it lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Class {
+    Get,
+    List,
+    Watch,
+    Write,
+    /// A read or write of one Lease. A late renewal loses an election.
+    Lease,
+    Health,
+    /// Logs, proxied requests and upgrades, which last as long as the caller likes.
+    Stream,
+}
+
+/// A LIST or WATCH that a mirror could answer.
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub resource: Resource,
+    pub namespace: Option<String>,
+    pub options: Options,
+    pub form: Form,
+    pub gzip: bool,
+}
+
+impl Read {
+    pub fn verb(&self) -> &'static str {
+        match self.options.verb {
+            Verb::List(_) => "list",
+            Verb::Watch(_) => "watch",
+        }
+    }
+
+    /// The name that the apiserver gives its authorizer.
+    pub fn name(&self) -> Option<&str> {
+        fields::required(&self.options.fields, "metadata.name")
+            .filter(|name| !matches!(*name, "" | "." | "..") && !name.contains(['/', '%']))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Classified {
+    pub class: Class,
+    pub read: Result<Box<Read>, Bypass>,
+}
+
+pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
+    // The class follows the apiserver's lenient reading, so that no spelling makes a list cheap.
+    let decoded = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
+    let path = ResourcePath::parse(&decoded);
+    let query = uri.query().unwrap_or_default();
+    let upgrade = headers.contains_key(header::UPGRADE);
+    let class =
+        if upgrade { Class::Stream } else { class_of(method, &decoded, path.as_ref(), query) };
+    let read = match path {
+        _ if upgrade => Err(Bypass::Upgrade),
+        Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {
+            path.read(uri, headers).map(Box::new)
+        }
+        _ => Err(Bypass::Verb),
+    };
+    Classified { class, read }
+}
+
+fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query: &str) -> Class {
+    let reads = matches!(*method, Method::GET | Method::HEAD);
+    let Some(path) = path else {
+        return match text.split('/').nth(1) {
+            _ if !reads => Class::Write,
+            Some("healthz" | "livez" | "readyz") => Class::Health,
+            _ => Class::Get,
+        };
+    };
+    let watches = || {
+        let watch = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "watch");
+        watch.is_some_and(|(_, value)| !is_false(&value))
+    };
+    let lease = (path.group, path.plural) == ("coordination.k8s.io", "leases");
+    match (path.name, path.subresource) {
+        (_, Some("log" | "proxy" | "exec" | "attach" | "portforward")) => Class::Stream,
+        _ if reads && path.legacy_watch => Class::Watch,
+        (Some(_), _) if lease => Class::Lease,
+        (None, _) if lease && method == Method::POST => Class::Lease,
+        _ if !reads => Class::Write,
+        (Some(_), _) => Class::Get,
+        (None, _) if watches() => Class::Watch,
+        (None, _) => Class::List,
+    }
+}
+
+/// `/api/V/REST` or `/apis/G/V/REST`, where REST is
+/// `[watch/][namespaces/NS/]RESOURCE[/NAME[/SUBRESOURCE...]]`.
+struct ResourcePath<'a> {
+    group: &'a str,
+    version: &'a str,
+    legacy_watch: bool,
+    namespace: Option<&'a str>,
+    plural: &'a str,
+    name: Option<&'a str>,
+    subresource: Option<&'a str>,
+}
+
+impl<'a> ResourcePath<'a> {
+    fn parse(path: &'a str) -> Option<Self> {
+        let segments: Vec<&str> = path.trim_matches('/').splitn(10, '/').collect();
+        let (group, version, rest) = match segments.as_slice() {
+            ["api", version, rest @ ..] => ("", *version, rest),
+            ["apis", group, version, rest @ ..] => (*group, *version, rest),
+            _ => return None,
+        };
+        let (legacy_watch, rest) = match rest {
+            ["watch", rest @ ..] => (true, rest),
+            _ => (false, rest),
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", _] | ["namespaces", _, "status" | "finalize", ..] => (None, rest),
+            ["namespaces", namespace, rest @ ..] => (Some(*namespace), rest),
+            _ => (None, rest),
+        };
+        let (name, subresource) = (rest.get(1).copied(), rest.get(2).copied());
+        Some(Self {
+            group,
+            version,
+            legacy_watch,
+            namespace,
+            plural: rest.first()?,
+            name,
+            subresource,
+        })
+    }
+
+    fn read(&self, uri: &Uri, headers: &HeaderMap) -> Result<Read, Bypass> {
+        let resource = Resource::new(self.group, self.version, self.plural);
+        let canonical = (self.group.is_empty() || is_dns_subdomain(self.group))
+            && [self.version, self.plural].into_iter().chain(self.namespace).all(is_dns_label)
+            && self.plural != "proxy"
+            && resource.path(self.namespace) == uri.path();
+        if !canonical {
+            return Err(Bypass::Path);
+        }
+        let options = Options::parse(uri.query().unwrap_or_default())?;
+        let watch = matches!(options.verb, Verb::Watch(_));
+        let accept = headers.get(header::ACCEPT).map_or(Ok(""), |accept| accept.to_str());
+        let form =
+            accept.ok().and_then(|accept| Form::negotiate(accept, resource.is_builtin(), watch));
+        let form = form.ok_or(Bypass::Accept)?;
+        if !watch
+            && form.encoding == Encoding::Json
+            && options.pretty.unwrap_or_else(|| is_browser(headers))
+        {
+            return Err(Bypass::Accept);
+        }
+        let namespace = self.namespace.map(Into::into);
+        Ok(Read { resource, namespace, options, form, gzip: accepts_gzip(headers) })
+    }
+}
+
+/// The apiserver pretty-prints for these unless told not to.
+fn is_browser(headers: &HeaderMap) -> bool {
+    let agent = headers.get(header::USER_AGENT).map(|agent| agent.as_bytes()).unwrap_or_default();
+    ["curl", "Wget", "Mozilla/5.0"].iter().any(|prefix| agent.starts_with(prefix.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn get(uri: &str) -> Classified {
+        classify(&Method::GET, &uri.parse().unwrap(), &HeaderMap::new())
+    }
+
+    #[test]
+    fn only_canonical_collections_are_reads() {
+        for (uri, class, bypass) in [
+            ("/api/v1/pods", Class::List, None),
+            ("/api/v1/namespaces", Class::List, None),
+            ("/apis/a.io/v1/namespaces/a/ws?watch", Class::Watch, None),
+            ("/api/v1/namespaces/a", Class::Get, Some(Bypass::Verb)),
+            ("/api/v1/namespaces/a/status", Class::Get, Some(Bypass::Verb)),
+            ("/api/v1/nodes/x?watch=1", Class::Get, Some(Bypass::Verb)),
+            ("/api/v1/pods/../secrets", Class::Get, Some(Bypass::Verb)),
+            ("/api/v1/namespaces/a%2Fpods", Class::List, Some(Bypass::Path)),
+            ("/api/v1/namespaces//pods", Class::List, Some(Bypass::Path)),
+            ("/api/v1/pods/", Class::List, Some(Bypass::Path)),
+            ("/apis//v1/pods", Class::List, Some(Bypass::Path)),
+            ("/api/v1/watch/pods", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/namespaces/a/pods/x/log", Class::Stream, Some(Bypass::Verb)),
+            (
+                "/apis/coordination.k8s.io/v1/namespaces/a/leases/x",
+                Class::Lease,
+                Some(Bypass::Verb),
+            ),
+            ("/apis/a.io/v1", Class::Get, Some(Bypass::Verb)),
+            ("/readyz/etcd", Class::Health, Some(Bypass::Verb)),
+        ] {
+            let classified = get(uri);
+            assert_eq!((classified.class, classified.read.err()), (class, bypass), "{uri}");
+        }
+    }
+
+    #[test]
+    fn the_authorised_name_is_the_first_in_sorted_order() {
+        let name = |selector| {
+            let read = get(&format!("/api/v1/nodes?fieldSelector={selector}")).read.unwrap();
+            read.name().map(String::from)
+        };
+        assert_eq!(name("metadata.name=y,metadata.name=x").as_deref(), Some("x"));
+        assert_eq!(name("metadata.name!=x"), None);
+        assert_eq!(name("metadata.name=.."), None);
+    }
+}

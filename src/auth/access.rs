@@ -1,0 +1,117 @@
+//! Whether a caller may make a read, by SubjectAccessReview.
+
+use serde_json::{Value, json};
+
+use super::{
+    Auth, Identity,
+    review::{Kind, Known, ReviewError},
+    sha256,
+};
+use crate::{api::request::Read, limit::Shed};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Allowed,
+    /// By a review that has expired, while upstream cannot be asked.
+    AllowedOnGrace,
+    /// Not known to be allowed. The apiserver words the denial, and audits it.
+    Denied,
+}
+
+impl Auth {
+    pub async fn authorize(&self, identity: &Identity, read: &Read) -> Result<Access, Shed> {
+        // Who may read all of a resource may read any part, so one verdict covers every selector.
+        let broad = Question { identity, read, exact: false };
+        let access = self.decide(broad).await;
+        let options = &read.options;
+        let narrows = read.namespace.is_some()
+            || !options.label_selector.is_empty()
+            || !options.field_selector.is_empty();
+        match access {
+            Ok(Access::Denied) | Err(Shed::Unreachable) if narrows || identity.shared => {
+                self.decide(Question { exact: true, ..broad }).await
+            }
+            access => access,
+        }
+    }
+
+    async fn decide(&self, question: Question<'_>) -> Result<Access, Shed> {
+        let key = question.key();
+        let outcome = match self.verdicts.get(&key) {
+            Known::Fresh(outcome) => Ok(outcome),
+            _ => {
+                let (reviewer, spec) = (self.reviewer.clone(), question.spec());
+                let review =
+                    Box::pin(async move { Ok(reviewer.ask(Kind::Access, spec).await?.map(drop)) });
+                self.verdicts.review(key, review).await
+            }
+        };
+        match outcome {
+            Ok(Some(())) => Ok(Access::Allowed),
+            Ok(None) | Err(ReviewError::Failed) => Ok(Access::Denied),
+            Err(ReviewError::Busy) => Err(Shed::Reviews),
+            Err(ReviewError::Unreachable) => match self.verdicts.get(&key) {
+                Known::Lapsed(()) if self.has_grace(question.identity) => {
+                    Ok(Access::AllowedOnGrace)
+                }
+                _ => Err(Shed::Unreachable),
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Question<'a> {
+    identity: &'a Identity,
+    read: &'a Read,
+    /// About this very request, rather than the whole resource.
+    exact: bool,
+}
+
+impl Question<'_> {
+    /// What is asked, besides who asks. Both the review and its cache key are made from this.
+    fn attributes(&self) -> [(&'static str, &str); 8] {
+        let Read { resource, namespace, options, .. } = self.read;
+        let if_exact = |value| if self.exact { value } else { "" };
+        [
+            ("verb", self.read.verb()),
+            ("group", &resource.group),
+            ("version", &resource.version),
+            ("resource", &resource.plural),
+            ("namespace", if_exact(namespace.as_deref().unwrap_or_default())),
+            ("name", if_exact(self.read.name().unwrap_or_default())),
+            ("labelSelector", if_exact(&options.label_selector)),
+            ("fieldSelector", if_exact(&options.field_selector)),
+        ]
+    }
+
+    fn key(&self) -> super::Digest {
+        let mut bytes = Vec::with_capacity(256);
+        bytes.extend(if self.exact { self.identity.digest } else { self.identity.broad_digest });
+        for (_, value) in self.attributes() {
+            bytes.extend((value.len() as u32).to_le_bytes());
+            bytes.extend(value.as_bytes());
+        }
+        sha256(&bytes)
+    }
+
+    fn spec(&self) -> Value {
+        let user = &self.identity.user;
+        let user = if self.identity.shared && !self.exact { &user.without_pod() } else { user };
+        let mut attributes = json!({});
+        for (name, value) in self.attributes().into_iter().filter(|(_, value)| !value.is_empty()) {
+            attributes[name] = if name.ends_with("Selector") {
+                json!({ "rawSelector": value })
+            } else {
+                json!(value)
+            };
+        }
+        json!({
+            "user": user.username,
+            "uid": user.uid,
+            "groups": user.groups,
+            "extra": user.extra,
+            "resourceAttributes": attributes,
+        })
+    }
+}

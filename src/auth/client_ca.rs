@@ -1,0 +1,146 @@
+//! The CA that signs client certificates: from a file, or as the apiserver publishes it.
+
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use http::{Method, StatusCode};
+use rustls::{
+    RootCertStore,
+    pki_types::CertificateDer,
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+};
+use serde_json::Value;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{
+    files,
+    limit::Shed,
+    pki::not_after,
+    upstream::{FrontProxyHeaders, Upstream},
+};
+
+const CONFIG_MAP: &str =
+    "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+
+#[derive(Debug)]
+pub struct Trust {
+    roots: Vec<CertificateDer<'static>>,
+    pub verifier: Arc<dyn ClientCertVerifier>,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    /// Upstream has not answered yet.
+    Unknown,
+    Missing,
+    Known(Arc<Trust>),
+}
+
+pub struct ClientCa {
+    file: Option<PathBuf>,
+    state: watch::Sender<State>,
+}
+
+impl ClientCa {
+    pub fn new(file: Option<PathBuf>) -> Result<Self> {
+        let client_ca = Self { file, state: watch::Sender::new(State::Unknown) };
+        if let Some(path) = &client_ca.file {
+            client_ca.install(files::read_certificates(path).context("--client-ca-file")?);
+            let usable = matches!(*client_ca.state.borrow(), State::Known(_));
+            anyhow::ensure!(
+                usable,
+                "--client-ca-file: every certificate in {} has expired; renew it",
+                path.display()
+            );
+        }
+        Ok(client_ca)
+    }
+
+    pub async fn trust(&self, upstream: &Upstream) -> Result<Option<Arc<Trust>>, Shed> {
+        if matches!(*self.state.borrow(), State::Unknown) && !upstream.is_down() {
+            let mut state = self.state.subscribe();
+            drop(
+                timeout(
+                    Duration::from_secs(3),
+                    state.wait_for(|state| !matches!(state, State::Unknown)),
+                )
+                .await,
+            );
+        }
+        match &*self.state.borrow() {
+            State::Known(trust) => Ok(Some(trust.clone())),
+            State::Missing => Ok(None),
+            State::Unknown => Err(Shed::Unreachable),
+        }
+    }
+
+    pub async fn follow(&self, upstream: &Upstream, interval: Duration) {
+        loop {
+            if let Some(path) = &self.file {
+                match files::read_certificates(path) {
+                    Ok(roots) => self.install(roots),
+                    Err(error) => warn!("keeping the old client CA: {error:#}"),
+                }
+            }
+            self.read_config_map(upstream).await;
+            let waiting = matches!(*self.state.borrow(), State::Unknown);
+            sleep(if waiting { interval.min(Duration::from_millis(500)) } else { interval }).await;
+        }
+    }
+
+    async fn read_config_map(&self, upstream: &Upstream) {
+        let Ok(answer) = upstream.ask(Method::GET, CONFIG_MAP, None).await else { return };
+        let data = &answer.json()["data"];
+        if let Some(headers) = front_proxy_headers(data) {
+            upstream.set_front_proxy_headers(headers);
+        }
+        // A new cluster publishes the ConfigMap a moment after it is ready, so 404 is no verdict.
+        if self.file.is_none() && matches!(answer.status, StatusCode::OK | StatusCode::FORBIDDEN) {
+            let pem = data["client-ca-file"].as_str().unwrap_or_default();
+            self.install(files::parse_certificates(pem).unwrap_or_default());
+        }
+    }
+
+    fn install(&self, mut roots: Vec<CertificateDer<'static>>) {
+        // Go checks the validity of a root too, and rustls does not.
+        roots.retain(|root| not_after(root).is_some_and(|end| end > SystemTime::now()));
+        self.state.send_if_modified(|state| {
+            match state {
+                State::Known(trust) if trust.roots == roots => return false,
+                State::Missing if roots.is_empty() => return false,
+                _ => {}
+            }
+            let mut store = RootCertStore::empty();
+            store.add_parsable_certificates(roots.iter().cloned());
+            let verifier =
+                WebPkiClientVerifier::builder_with_provider(store.into(), files::provider())
+                    .build();
+            info!(certificates = roots.len(), "loaded the client CA");
+            *state = verifier.map_or(State::Missing, |verifier| {
+                State::Known(Arc::new(Trust { roots, verifier }))
+            });
+            true
+        });
+    }
+}
+
+fn front_proxy_headers(data: &Value) -> Option<FrontProxyHeaders> {
+    let names = |key: &str| {
+        let list = data[format!("requestheader-{key}")].as_str()?;
+        serde_json::from_str::<Vec<String>>(&list.to_lowercase()).ok()
+    };
+    Some(FrontProxyHeaders {
+        user: names("username-headers")?,
+        uid: names("uid-headers").unwrap_or_default(),
+        group: names("group-headers").unwrap_or_default(),
+        extra_prefix: names("extra-headers-prefix").unwrap_or_default(),
+    })
+}

@@ -1,0 +1,79 @@
+//! The one body type, for requests and responses in both directions.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+use http_body_util::{BodyExt, Full, Limited, combinators::UnsyncBoxBody};
+use tower::BoxError;
+
+/// A body that can keep guards alive. A watch is nearly all body, so a permit or a gauge that was
+/// released with the headers would count nothing.
+pub struct Body {
+    inner: UnsyncBoxBody<Bytes, BoxError>,
+    guards: Vec<Box<dyn Send>>,
+}
+
+impl Body {
+    pub fn new(
+        body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    ) -> Self {
+        Self { inner: body.map_err(Into::into).boxed_unsync(), guards: Vec::new() }
+    }
+
+    pub fn full(bytes: impl Into<Bytes>) -> Self {
+        Self::new(Full::new(bytes.into()))
+    }
+
+    pub fn empty() -> Self {
+        Self::full(Bytes::new())
+    }
+
+    /// Drops `guard` when the body is dropped.
+    pub fn holding(mut self, guard: impl Send + 'static) -> Self {
+        self.guards.push(Box::new(guard));
+        self
+    }
+
+    /// The next piece of data, or `None` at the end.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, BoxError> {
+        while let Some(frame) = self.frame().await {
+            if let Ok(data) = frame?.into_data() {
+                return Ok(Some(data));
+            }
+        }
+        Ok(None)
+    }
+
+    pub async fn read_to_end(self, limit: usize) -> Result<Bytes, BoxError> {
+        Ok(Limited::new(self, limit).collect().await?.to_bytes())
+    }
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        Pin::new(&mut self.inner).poll_frame(cx).map_err(BodyError)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint()
+    }
+}
+
+/// A named type, because rustc cannot prove futures `Send` that convert a boxed error to itself.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct BodyError(BoxError);

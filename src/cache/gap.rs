@@ -1,0 +1,52 @@
+//! The difference between two states, as changes that a watcher can follow.
+//!
+//! Deletions come first, stamped with the old revision, so that a watcher cut off among them
+//! resumes ahead of them all. Then come new and changed objects in the order of their revisions.
+
+use std::sync::Arc;
+
+use super::{Inconsistent, Store, log::Change};
+use crate::api::object::Object;
+
+pub fn changes(old: &Store, new: &Store) -> Result<Vec<Change>, Inconsistent> {
+    if new.revision < old.revision {
+        return Err(Inconsistent("the revision went back"));
+    }
+    let mut departures = Vec::new();
+    for before in old.iter() {
+        let after = same_object(new, before);
+        if after.is_none_or(|after| !selected_alike(before, after)) {
+            departures.push(Change::departure(old.revision, before.clone(), after.cloned()));
+        }
+    }
+    let mut arrivals = Vec::new();
+    for after in new.iter() {
+        let before = same_object(old, after);
+        if before.is_some_and(|before| before.item() == after.item()) {
+            continue;
+        }
+        // A CRD's new default does this, and so does a restore of etcd.
+        if after.revision <= old.revision || after.revision > new.revision {
+            return Err(Inconsistent("an object changed without a revision in the gap"));
+        }
+        arrivals.push(Change::arrival(before.cloned(), after.clone()));
+    }
+    if new.revision == old.revision && !departures.is_empty() {
+        return Err(Inconsistent("an object vanished without a new revision"));
+    }
+    arrivals.sort_by_key(|change| change.revision);
+    if !arrivals.is_sorted_by(|a, b| a.revision < b.revision) {
+        return Err(Inconsistent("two changes share a revision"));
+    }
+    departures.append(&mut arrivals);
+    Ok(departures)
+}
+
+/// Another version of `object`, as opposed to a successor that took its name.
+fn same_object<'a>(store: &'a Store, object: &Object) -> Option<&'a Arc<Object>> {
+    store.get(&object.key).filter(|other| other.uid() == object.uid())
+}
+
+fn selected_alike(a: &Object, b: &Object) -> bool {
+    a.serial == b.serial || (a.labels().eq(b.labels()) && a.fields().eq(b.fields()))
+}

@@ -1,0 +1,233 @@
+//! The body of one list, or the initial events of one watch, produced a chunk at a time.
+//!
+//! A listing holds a snapshot and a position, never a body, so concurrent lists cost little memory.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{
+    Segments, Store,
+    gzip::{self, Checksum},
+    segments::{Layout, Segment, SegmentKey},
+    store::View,
+};
+use crate::api::{
+    accept::{Encoding, Projection},
+    event::EventType,
+    object::{Key, Object},
+    render::{ListMeta, Renderer},
+    schema::Schema,
+    selector::Selector,
+    token::ContinueToken,
+};
+
+/// Segments average this size, and are cut at four times it.
+const SEGMENT_BYTES: usize = 64 << 10;
+
+/// Smaller pieces are joined into one chunk, since each chunk costs a write.
+const MIN_CHUNK_BYTES: usize = 32 << 10;
+
+/// The apiserver compresses only bodies above this size.
+const GZIP_THRESHOLD: usize = 128 << 10;
+
+/// Which page of a list to send.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Paging<'a> {
+    /// Tokens are relative to the request's namespace, and so cannot point outside it.
+    pub namespace: Option<&'a str>,
+    pub start: Option<&'a str>,
+    pub limit: Option<usize>,
+    /// The apiserver counts what remains only for lists without selectors.
+    pub count_remaining: bool,
+}
+
+#[derive(Debug)]
+pub struct Listing {
+    view: View,
+    schema: Arc<Schema>,
+    projection: Projection,
+    layout: Layout,
+    from: Key,
+    /// How many matches are still to be sent.
+    left: usize,
+    /// Small bodies are cheaper to encode again than to look up, and would flood the pool.
+    shared: bool,
+    head: Vec<u8>,
+    tail: Vec<u8>,
+    gzip: Option<gzip::Stream>,
+    has_more_pages: bool,
+}
+
+impl Listing {
+    pub fn list(
+        store: Store,
+        selector: Selector,
+        schema: Arc<Schema>,
+        projection: Projection,
+        paging: Paging<'_>,
+        may_gzip: bool,
+    ) -> Self {
+        let mut listing = Self::new(store, selector, schema, projection, Layout::FirstItems);
+        let prefix = paging.namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        listing.from = format!("{prefix}{}", paging.start.unwrap_or_default()).into();
+        let (items_len, last) = listing.measure(paging.limit);
+
+        let revision = listing.view.store().revision;
+        let mut meta = ListMeta { revision: Some(revision), ..ListMeta::default() };
+        // As in the apiserver, a full page has a token if any key follows, matching or not.
+        if let Some(last) = last.filter(|_| Some(listing.left) == paging.limit)
+            && listing.view.following(&last).next().is_some()
+        {
+            let relative = last.strip_prefix(&prefix).unwrap_or(&last);
+            meta.continue_token = ContinueToken::after(relative, revision).encode();
+            meta.remaining = paging.count_remaining.then(|| listing.view.following(&last).count());
+            listing.has_more_pages = true;
+        }
+        (listing.head, listing.tail) = listing.renderer().list_envelope(&meta, items_len);
+        if may_gzip && listing.head.len() + items_len + listing.tail.len() > GZIP_THRESHOLD {
+            let (stream, head) = gzip::Stream::start(&listing.head);
+            (listing.gzip, listing.head) = (Some(stream), head);
+        }
+        listing
+    }
+
+    /// An ADDED event for each match, then `tail`.
+    pub fn initial_events(
+        store: Store,
+        selector: Selector,
+        schema: Arc<Schema>,
+        projection: Projection,
+        tail: Vec<u8>,
+    ) -> Self {
+        let mut listing = Self::new(store, selector, schema, projection, Layout::AddedEvents);
+        listing.measure(None);
+        Self { tail, ..listing }
+    }
+
+    pub fn store(&self) -> &Store {
+        self.view.store()
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.gzip.is_some()
+    }
+
+    pub fn has_more_pages(&self) -> bool {
+        self.has_more_pages
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.left == 0 && self.head.is_empty() && self.tail.is_empty()
+    }
+
+    pub fn next_chunk(&mut self, segments: &Segments) -> Option<Bytes> {
+        let mut chunk = std::mem::take(&mut self.head);
+        while self.left > 0 && chunk.len() < MIN_CHUNK_BYTES {
+            let segment = self.next_segment(segments);
+            if chunk.is_empty() && segment.len() >= MIN_CHUNK_BYTES {
+                return Some(segment);
+            }
+            chunk.extend_from_slice(&segment);
+        }
+        if self.left == 0 {
+            let tail = std::mem::take(&mut self.tail);
+            chunk.extend(self.gzip.take().map(|gzip| gzip.finish(&tail)).unwrap_or(tail));
+        }
+        (!chunk.is_empty()).then(|| chunk.into())
+    }
+
+    fn new(
+        store: Store,
+        selector: Selector,
+        schema: Arc<Schema>,
+        projection: Projection,
+        layout: Layout,
+    ) -> Self {
+        Self {
+            view: View::new(store, selector, schema.namespaced),
+            schema,
+            projection,
+            layout,
+            from: "".into(),
+            left: 0,
+            shared: false,
+            head: Vec::new(),
+            tail: Vec::new(),
+            gzip: None,
+            has_more_pages: false,
+        }
+    }
+
+    fn renderer(&self) -> Renderer<'_> {
+        Renderer { schema: &self.schema, projection: self.projection }
+    }
+
+    /// Counts the matches to send. Returns their encoded size and the last one's key.
+    fn measure(&mut self, limit: Option<usize>) -> (usize, Option<Key>) {
+        let (mut count, mut len, mut last) = (0_usize, 0, None);
+        for object in self.view.scan(&self.from).take(limit.unwrap_or(usize::MAX)) {
+            (count, len, last) = (count + 1, len + self.renderer().item_len(object), Some(object));
+        }
+        let last = last.map(|object| object.key.clone());
+        (self.left, self.shared) = (count, len >= MIN_CHUNK_BYTES);
+        let commas =
+            if self.schema.encoding == Encoding::Json { count.saturating_sub(1) } else { 0 };
+        (len + commas, last)
+    }
+
+    fn next_segment(&mut self, segments: &Segments) -> Bytes {
+        let (mut run, mut len) = (Vec::new(), 0);
+        for object in self.view.scan(&self.from).take(self.left) {
+            let item_len = self.renderer().item_len(object);
+            run.push(&**object);
+            len += item_len;
+            // The key decides where a run ends, so a write elsewhere does not shift this run.
+            if (object.key_hash >> 16) as usize % SEGMENT_BYTES < item_len
+                || len >= 4 * SEGMENT_BYTES
+            {
+                break;
+            }
+        }
+        let segment = if self.shared {
+            let serials = run.iter().map(|object| object.serial).collect();
+            let key = SegmentKey { layout: self.layout, projection: self.projection, serials };
+            segments.get(&key, self.is_compressed(), || self.encode(&run, len))
+        } else {
+            self.encode(&run, len)
+        };
+        match run.last() {
+            Some(last) => {
+                (self.from, self.left) = (format!("{}\0", last.key).into(), self.left - run.len())
+            }
+            None => self.left = 0,
+        }
+        if self.layout == Layout::FirstItems {
+            self.layout = Layout::LaterItems;
+        }
+        if let Some(gzip) = &mut self.gzip {
+            gzip.add(segment.checksum);
+        }
+        segment.bytes
+    }
+
+    fn encode(&self, run: &[&Object], items_len: usize) -> Segment {
+        let mut plain = Vec::with_capacity(items_len + run.len());
+        for object in run {
+            if self.layout == Layout::AddedEvents {
+                self.renderer().event(&mut plain, EventType::Added, object, object.revision);
+                continue;
+            }
+            let first = self.layout == Layout::FirstItems && plain.is_empty();
+            if self.schema.encoding == Encoding::Json && !first {
+                plain.push(b',');
+            }
+            self.renderer().item(&mut plain, object);
+        }
+        if self.is_compressed() {
+            Segment { bytes: gzip::deflate(&plain).into(), checksum: Checksum::of(&plain) }
+        } else {
+            Segment { bytes: plain.into_boxed_slice().into(), checksum: Checksum::default() }
+        }
+    }
+}

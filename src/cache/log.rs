@@ -1,0 +1,195 @@
+//! Recent changes, in the order that watchers get them.
+
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+
+use super::{Store, Unresumable};
+use crate::api::{
+    Revision, event::EventType, object::Object, render::Renderer, selector::Selector,
+};
+
+/// A position in the log. Unlike a revision it has no holes and no repeats.
+pub type Sequence = u64;
+
+/// Whatever the limit, a change must stay long enough to be sent.
+const MIN_CHANGES: usize = 16;
+
+#[derive(Debug)]
+pub struct Change {
+    pub revision: Revision,
+    step: Step,
+    pub before: Option<Arc<Object>>,
+    pub after: Option<Arc<Object>>,
+    /// By projection and event type: each is encoded once, for every feed that needs it.
+    frames: [[OnceLock<Bytes>; 3]; 2],
+}
+
+/// A bridged gap shows each difference in two halves, so that all deletions come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Write,
+    /// Only its DELETED events, stamped with the revision at which the gap begins.
+    Departure,
+    /// Only its ADDED and MODIFIED events.
+    Arrival,
+}
+
+type Version = Option<Arc<Object>>;
+
+impl Change {
+    pub fn write(revision: Revision, before: Version, after: Version) -> Self {
+        Self { revision, step: Step::Write, before, after, frames: Default::default() }
+    }
+
+    pub fn departure(gap_start: Revision, before: Arc<Object>, after: Version) -> Self {
+        Self { step: Step::Departure, ..Self::write(gap_start, Some(before), after) }
+    }
+
+    pub fn arrival(before: Version, after: Arc<Object>) -> Self {
+        Self { step: Step::Arrival, ..Self::write(after.revision, before, Some(after)) }
+    }
+
+    /// Whether a watch from `revision` includes this change.
+    pub fn follows(&self, revision: Revision) -> bool {
+        self.revision > revision || (self.step == Step::Departure && self.revision == revision)
+    }
+
+    /// How the change looks through a selector.
+    pub fn event_for(&self, selector: &Selector) -> Option<EventType> {
+        let matches = |version: &Version| version.as_ref().is_some_and(|o| selector.matches(o));
+        match (self.step, matches(&self.before), matches(&self.after)) {
+            (Step::Write | Step::Departure, true, false) => Some(EventType::Deleted),
+            (Step::Write | Step::Arrival, true, true) => Some(EventType::Modified),
+            (Step::Write | Step::Arrival, false, true) => Some(EventType::Added),
+            _ => None,
+        }
+    }
+
+    pub fn frame(&self, renderer: Renderer<'_>, event_type: EventType) -> &Bytes {
+        self.frames[renderer.projection as usize][event_type as usize].get_or_init(|| {
+            // An object that leaves a selection is shown as it last was inside it.
+            let object = if event_type == EventType::Deleted { &self.before } else { &self.after };
+            let mut frame = Vec::new();
+            if let Some(object) = object {
+                renderer.event(&mut frame, event_type, object, self.revision);
+            }
+            frame.into()
+        })
+    }
+
+    pub fn redo(&self, store: &mut Store) {
+        store.replace(self.before.as_ref(), self.after.as_ref());
+    }
+
+    pub fn undo(&self, store: &mut Store) {
+        store.replace(self.after.as_ref(), self.before.as_ref());
+    }
+
+    /// The old version, which only history keeps alive, and one frame.
+    fn weight(&self) -> usize {
+        let before = self.before.as_ref().map_or(0, |before| before.weight());
+        size_of::<Self>() + before + self.after.as_ref().map_or(before, |after| after.weight())
+    }
+}
+
+#[derive(Debug)]
+pub struct Log {
+    changes: VecDeque<Change>,
+    start: Sequence,
+    /// The lowest revision that a watch can start from.
+    floor: Revision,
+    gaps: VecDeque<Range<Revision>>,
+    weight: usize,
+    limit: usize,
+}
+
+impl Log {
+    pub fn new(floor: Revision, limit: usize) -> Self {
+        Self { changes: VecDeque::new(), start: 0, floor, gaps: VecDeque::new(), weight: 0, limit }
+    }
+
+    pub fn start(&self) -> Sequence {
+        self.start
+    }
+
+    pub fn end(&self) -> Sequence {
+        self.start + self.changes.len() as Sequence
+    }
+
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn get(&self, at: Sequence) -> Option<&Change> {
+        self.changes.get(at.checked_sub(self.start)? as usize)
+    }
+
+    pub fn since(
+        &self,
+        from: Sequence,
+    ) -> impl DoubleEndedIterator<Item = (Sequence, &Change)> + ExactSizeIterator + Clone {
+        let skipped = (from.saturating_sub(self.start) as usize).min(self.changes.len());
+        let first = self.start + skipped as Sequence;
+        self.changes
+            .range(skipped..)
+            .enumerate()
+            .map(move |(i, change)| (first + i as Sequence, change))
+    }
+
+    /// The first change that a watch from `revision` includes.
+    pub fn resume_point(&self, revision: Revision) -> Result<Sequence, Unresumable> {
+        if let Some(gap) = self.gaps.iter().find(|gap| is_inside(gap, revision)) {
+            return Err(Unresumable::InGap(gap.end));
+        }
+        if revision < self.floor {
+            return Err(Unresumable::BelowFloor(self.floor));
+        }
+        Ok(self.start
+            + self.changes.partition_point(|change| !change.follows(revision)) as Sequence)
+    }
+
+    pub fn push(&mut self, change: Change) {
+        self.weight += change.weight();
+        self.changes.push_back(change);
+        self.trim();
+    }
+
+    pub fn add_gap(&mut self, gap: Range<Revision>) {
+        const MAX_GAPS: usize = 64;
+        self.gaps.push_back(gap);
+        if self.gaps.len() > MAX_GAPS
+            && let Some(forgotten) = self.gaps.pop_front()
+        {
+            self.floor = self.floor.max(forgotten.end);
+        }
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+        self.trim();
+    }
+
+    fn trim(&mut self) {
+        while self.weight > self.limit && self.changes.len() > MIN_CHANGES {
+            let Some(change) = self.changes.pop_front() else { break };
+            self.weight -= change.weight();
+            self.start += 1;
+            self.floor =
+                self.floor.max(change.revision + Revision::from(change.follows(change.revision)));
+        }
+    }
+}
+
+/// We know the state at both ends of a gap, and none between.
+pub fn is_inside(gap: &Range<Revision>, revision: Revision) -> bool {
+    gap.start < revision && revision < gap.end
+}

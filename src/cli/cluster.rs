@@ -1,0 +1,85 @@
+//! The commands' own requests to a cluster, as the kubeconfig's user.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use http::{HeaderValue, Method, header};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::upstream::{
+    Answer, Connection, Credentials, Lane, Target, credentials::Source, json_request,
+    kubeconfig::Choice,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Cluster {
+    pub credentials: Arc<Credentials>,
+    connection: Connection,
+}
+
+impl Cluster {
+    pub async fn connect(choice: &Choice) -> Result<Self> {
+        let credentials =
+            Arc::new(Credentials::load(&Source { kubeconfig: choice.clone(), front_proxy: None })?);
+        Self::connect_to(&Target::new(credentials.server.clone()), credentials).await
+    }
+
+    pub async fn connect_to(target: &Target, credentials: Arc<Credentials>) -> Result<Self> {
+        let connection = Connection::open(target, credentials.clone(), Lane::Own, TIMEOUT).await;
+        Ok(Self {
+            connection: connection.with_context(|| format!("cannot connect to {target}"))?,
+            credentials,
+        })
+    }
+
+    /// Any answer, whatever its status. A PATCH is a server-side apply.
+    pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Answer> {
+        let mut request = json_request(method, path, body)?;
+        if request.method() == Method::PATCH {
+            request.headers_mut().insert(
+                header::CONTENT_TYPE,
+                HeaderValue::from_static("application/apply-patch+yaml"),
+            );
+        }
+        self.credentials.sign(request.headers_mut()).await?;
+        let answer =
+            timeout(TIMEOUT, async { Answer::read(self.connection.send(request).await?).await });
+        Ok(answer.await.with_context(|| format!("no answer to {path}"))??)
+    }
+
+    /// The body of a successful answer.
+    pub async fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
+        let answer = self.send(method.clone(), path, body).await?;
+        ensure!(answer.status.is_success(), "{method} {path}: {}", answer.describe());
+        Ok(answer.json())
+    }
+
+    /// A new token of a service account, and when it ends.
+    pub async fn token(
+        &self,
+        namespace: &str,
+        account: &str,
+        lifetime: Duration,
+    ) -> Result<(String, String)> {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let request = json!({ "spec": { "expirationSeconds": lifetime.as_secs() } });
+        let status = &self.call(Method::POST, &path, Some(&request)).await?["status"];
+        let text =
+            |key| status[key].as_str().map(String::from).context("the apiserver gave no token");
+        Ok((text("token")?, text("expirationTimestamp")?))
+    }
+}
+
+/// Reads `NAMESPACE/NAME`.
+pub fn parse_namespaced(text: &str) -> Result<(String, String), &'static str> {
+    use crate::api::resource::{is_dns_label, is_dns_subdomain};
+
+    let parts = text
+        .split_once('/')
+        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name));
+    parts
+        .map(|(namespace, name)| (namespace.into(), name.into()))
+        .ok_or("write NAMESPACE/NAME, such as `kube-system/kube-proxy`")
+}

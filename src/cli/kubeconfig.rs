@@ -1,0 +1,116 @@
+//! `kube-levee kubeconfig`: a kubeconfig that points at the proxy.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::Uri;
+use serde_json::json;
+
+use super::{
+    cluster::{Cluster, parse_namespaced},
+    flags::{parse_period, parse_server},
+};
+use crate::{files, pki, upstream::kubeconfig::Choice};
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Without --service-account or --token-file, it holds your kubeconfig's current user."
+)]
+pub struct Args {
+    /// The proxy's address, as the kubeconfig's users will reach it
+    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
+    server: Uri,
+
+    /// The CA of the proxy's certificate [default: the private CA in --state-dir, and the cluster's]
+    #[arg(long, value_name = "FILE")]
+    certificate_authority: Option<PathBuf>,
+
+    /// Where `serve` keeps its private CA [default: ~/.local/state/kube-levee]
+    #[arg(long, value_name = "FOLDER", env = "KUBE_LEVEE_STATE_DIR", hide_env = true)]
+    state_dir: Option<PathBuf>,
+
+    /// Hold a new token of this service account
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_namespaced)]
+    service_account: Option<(String, String)>,
+
+    /// How long that token lasts
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_period)]
+    duration: Duration,
+
+    /// Read the token from this file where the kubeconfig is used, as an agent's pod does
+    #[arg(long, value_name = "FILE", conflicts_with = "service_account")]
+    token_file: Option<PathBuf>,
+
+    /// Write to this new file, readable only by you [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    source: Choice,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    if let Some(path) = &args.output {
+        ensure!(!path.exists(), "{} exists; remove it, or choose another --output", path.display());
+    }
+    let source = args.source.load().map(|loaded| loaded.config);
+    let authorities = args.authorities(source.as_ref().ok())?;
+    let namespace =
+        source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
+    let (user, namespace) = match (&args.service_account, &args.token_file) {
+        (Some((namespace, name)), _) => {
+            let (token, end) =
+                Cluster::connect(&args.source).await?.token(namespace, name, args.duration).await?;
+            eprintln!("The token ends at {end}.");
+            (json!({ "token": token }), namespace.clone())
+        }
+        (None, Some(path)) => (json!({ "tokenFile": std::path::absolute(path)? }), namespace),
+        (None, None) => (serde_json::to_value(source?.auth_info)?, namespace),
+    };
+    let server = args.server.to_string();
+    let cluster = json!({
+        "server": server.trim_end_matches('/'),
+        "certificate-authority-data": BASE64_STANDARD.encode(authorities),
+    });
+    let context = json!({ "cluster": "kube-levee", "user": "kube-levee", "namespace": namespace });
+    let yaml = serde_saphyr::to_string(&json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "kube-levee",
+        "clusters": [{ "name": "kube-levee", "cluster": cluster }],
+        "contexts": [{ "name": "kube-levee", "context": context }],
+        "users": [{ "name": "kube-levee", "user": user }],
+    }))?;
+    match &args.output {
+        Some(path) => files::write_private(path, &yaml),
+        None => Ok(io::stdout().write_all(yaml.as_bytes())?),
+    }
+}
+
+impl Args {
+    /// The CAs to trust, in PEM. By default it works whichever of the two signed the certificate.
+    fn authorities(&self, source: Option<&kube::Config>) -> Result<String> {
+        let certificates = match &self.certificate_authority {
+            Some(path) => files::read_certificates(path).context("--certificate-authority")?,
+            None => {
+                let folder = self.state_dir.clone().map_or_else(pki::default_state_dir, Ok)?;
+                let mut certificates =
+                    files::parse_certificates(&pki::Authority::keep(&folder)?.pem)?;
+                certificates.extend(
+                    source
+                        .and_then(|config| config.root_cert.clone())
+                        .into_iter()
+                        .flatten()
+                        .map(Into::into),
+                );
+                certificates
+            }
+        };
+        Ok(pki::to_pem(&certificates))
+    }
+}

@@ -1,0 +1,232 @@
+//! The one limit that all forwarded work shares.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+
+use super::{
+    Client, ClientKey, Shed,
+    adaptive::{AdaptiveLimit, Signal},
+    client::Scope,
+    fair_queue::FairQueue,
+};
+
+const MAX_WAIT: Duration = Duration::from_secs(5);
+/// Room for a node that starts all its pods at once.
+const MAX_QUEUED_PER_CLIENT: usize = 256;
+/// Past this a client may queue only one request, and past twice this none.
+const MAX_QUEUED: usize = 8192;
+
+/// Lists yield to other requests, but get one turn in this many, so that they never starve.
+const LIST_TURN: u32 = 5;
+
+/// All unauthenticated callers are one flow: a connection is too cheap to earn a turn.
+type Flow = Option<Arc<ClientKey>>;
+
+#[derive(Clone)]
+pub struct Gate(Arc<Mutex<State>>);
+
+struct State {
+    limit: AdaptiveLimit,
+    in_flight: usize,
+    lists_in_flight: usize,
+    by_flow: HashMap<Flow, usize>,
+    /// Other requests, then lists.
+    queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
+    turn: u32,
+    purged_at: Instant,
+}
+
+/// The right to have one request upstream.
+pub struct Permit {
+    gate: Gate,
+    flow: Flow,
+    list: bool,
+    granted_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub limit: usize,
+    pub in_flight: usize,
+    pub queued: usize,
+}
+
+impl Gate {
+    pub fn new(max: usize) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            limit: AdaptiveLimit::new(max),
+            in_flight: 0,
+            lists_in_flight: 0,
+            by_flow: HashMap::new(),
+            queues: Default::default(),
+            turn: 0,
+            purged_at: Instant::now(),
+        })))
+    }
+
+    /// `recovered_at` is when upstream's last outage ended.
+    pub async fn enter(
+        &self,
+        client: &Client,
+        list: bool,
+        recovered_at: Option<Instant>,
+    ) -> Result<Permit, Shed> {
+        let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
+        let (grant, mut granted) = oneshot::channel();
+        {
+            let mut state = self.0.lock();
+            state.limit.handle_recovery(recovered_at);
+            if !state.has_room(&flow, list) {
+                return Err(Shed::UpstreamBusy);
+            }
+            state.queues[usize::from(list)].push(flow, grant);
+        }
+        self.dispatch();
+        match granted.try_recv() {
+            Ok(permit) => Ok(permit),
+            Err(_) => {
+                timeout(MAX_WAIT, granted).await.ok().and_then(Result::ok).ok_or(Shed::UpstreamBusy)
+            }
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let state = self.0.lock();
+        Report {
+            limit: state.limit.get(Instant::now()),
+            in_flight: state.in_flight,
+            queued: state.queued(),
+        }
+    }
+
+    fn dispatch(&self) {
+        loop {
+            let Some((flow, list, grant)) = self.0.lock().admit_next() else { return };
+            // Outside the lock: if the waiter has gone, the permit is dropped here.
+            drop(grant.send(Permit { gate: self.clone(), flow, list, granted_at: Instant::now() }));
+        }
+    }
+}
+
+impl State {
+    fn queued(&self) -> usize {
+        self.queues.iter().map(FairQueue::len).sum()
+    }
+
+    fn has_room(&mut self, flow: &Flow, list: bool) -> bool {
+        if self.queued() > 0 && self.purged_at.elapsed() > Duration::from_secs(1) {
+            self.queues.iter_mut().for_each(|queue| queue.retain(|waiter| !waiter.is_closed()));
+            self.purged_at = Instant::now();
+        }
+        let allowed = match self.queued() / MAX_QUEUED {
+            0 => MAX_QUEUED_PER_CLIENT,
+            1 => 1,
+            _ => 0,
+        };
+        self.queues[usize::from(list)].len_of(flow) < allowed
+    }
+
+    fn admit_next(&mut self) -> Option<(Flow, bool, oneshot::Sender<Permit>)> {
+        let limit = self.limit.get(Instant::now());
+        if self.in_flight >= limit {
+            return None;
+        }
+        // Slow readers hold their permits, so neither one client nor all lists may have them all.
+        let under_share =
+            |flow: &Flow| self.by_flow.get(flow).is_none_or(|held| *held < limit.div_ceil(2));
+        let lists_may_go = self.lists_in_flight < (limit * 3 / 4).max(1);
+        let lists_first = self.turn % LIST_TURN == LIST_TURN - 1;
+        let mut order =
+            [lists_first, !lists_first].into_iter().filter(|list| !list || lists_may_go);
+        let (flow, list, grant) = order.find_map(|list| {
+            let mut waiting =
+                std::iter::from_fn(|| self.queues[usize::from(list)].pop(under_share));
+            waiting.find(|(_, grant)| !grant.is_closed()).map(|(flow, grant)| (flow, list, grant))
+        })?;
+        self.turn = self.turn.wrapping_add(1);
+        self.in_flight += 1;
+        self.lists_in_flight += usize::from(list);
+        *self.by_flow.entry(flow.clone()).or_default() += 1;
+        Some((flow, list, grant))
+    }
+}
+
+impl Permit {
+    pub fn note(&self, signal: Signal) {
+        let mut state = self.gate.0.lock();
+        let in_flight = state.in_flight;
+        state.limit.handle_answer(signal, self.granted_at, Instant::now(), in_flight);
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        {
+            let mut state = self.gate.0.lock();
+            state.in_flight -= 1;
+            state.lists_in_flight -= usize::from(self.list);
+            match state.by_flow.get_mut(&self.flow) {
+                Some(held @ 2..) => *held -= 1,
+                _ => drop(state.by_flow.remove(&self.flow)),
+            }
+        }
+        self.gate.dispatch();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+
+    use super::*;
+    use crate::limit::{Clients, Settings};
+
+    fn client(name: &str) -> Arc<Client> {
+        let clients = Clients::new(Settings::default());
+        clients.get(&Arc::new(ClientKey { user: name.into(), scope: Scope::Credential(0) }))
+    }
+
+    /// The order in which queued requests get through a gate of one. Capitals are lists.
+    async fn order(requests: &str) -> String {
+        let gate = Gate::new(1);
+        let blocker = gate.enter(&client("blocker"), false, None).await.unwrap();
+        let mut waiting = FuturesUnordered::new();
+        for name in requests.chars() {
+            let gate = gate.clone();
+            waiting.push(async move {
+                let permit =
+                    gate.enter(&client(&name.to_string()), name.is_uppercase(), None).await;
+                permit.map(|_| name).unwrap()
+            });
+        }
+        assert_eq!(waiting.next().now_or_never(), None);
+        drop(blocker);
+        waiting.collect().await
+    }
+
+    #[tokio::test]
+    async fn clients_take_turns() {
+        assert_eq!(order("aaaabbc").await, "abcabaa");
+    }
+
+    #[tokio::test]
+    async fn lists_yield_but_do_not_starve() {
+        assert_eq!(order("LLwwwwwwww").await, "wwwLwwwwLw");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_client_cannot_hold_every_permit() {
+        let (gate, greedy) = (Gate::new(4), client("greedy"));
+        let _held =
+            (gate.enter(&greedy, false, None).await, gate.enter(&greedy, false, None).await);
+        assert_eq!(gate.enter(&greedy, false, None).await.err(), Some(Shed::UpstreamBusy));
+        assert!(gate.enter(&client("other"), false, None).await.is_ok());
+        assert_eq!((gate.report().in_flight, gate.report().queued), (2, 0));
+    }
+}

@@ -1,0 +1,40 @@
+//! A cap on things that stay open, with no queue.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+#[derive(Debug)]
+pub struct Slots {
+    taken: Arc<AtomicUsize>,
+    limit: usize,
+}
+
+/// Frees its place when dropped.
+#[derive(Debug)]
+pub struct Slot(Arc<AtomicUsize>);
+
+impl Slots {
+    /// A limit of 0 is none.
+    pub fn new(limit: usize) -> Self {
+        Self { taken: Arc::default(), limit: if limit == 0 { usize::MAX } else { limit } }
+    }
+
+    pub fn take(&self) -> Option<Slot> {
+        let taken = self
+            .taken
+            .fetch_update(Relaxed, Relaxed, |taken| (taken < self.limit).then(|| taken + 1));
+        taken.ok().map(|_| Slot(self.taken.clone()))
+    }
+
+    pub fn taken(&self) -> usize {
+        self.taken.load(Relaxed)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

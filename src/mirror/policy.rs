@@ -1,0 +1,98 @@
+//! Which resources may be mirrored.
+
+use std::collections::HashMap;
+
+use crate::api::resource::{Pattern, Resource};
+
+/// What node agents read.
+const DEFAULT_BUILTINS: [(&str, &str); 10] = [
+    ("", "endpoints"),
+    ("", "namespaces"),
+    ("", "nodes"),
+    ("", "pods"),
+    ("", "serviceaccounts"),
+    ("", "services"),
+    ("apiextensions.k8s.io", "customresourcedefinitions"),
+    ("discovery.k8s.io", "endpointslices"),
+    ("networking.k8s.io", "networkpolicies"),
+    ("networking.k8s.io", "servicecidrs"),
+];
+
+/// The most specific pattern decides. Between equals, `--no-cache` wins.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    groups: HashMap<String, Group>,
+    everything: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Group {
+    named: HashMap<String, bool>,
+    wildcard: Option<bool>,
+}
+
+impl Policy {
+    pub fn new<'a>(cache: impl IntoIterator<Item = &'a Pattern>, no_cache: &'a [Pattern]) -> Self {
+        let mut policy = Self::default();
+        for (pattern, cached) in
+            cache.into_iter().map(|p| (p, true)).chain(no_cache.iter().map(|p| (p, false)))
+        {
+            let group = policy.groups.entry(pattern.group.clone()).or_default();
+            match &pattern.plural {
+                Some(plural) => drop(group.named.insert(plural.clone(), cached)),
+                None if pattern.group.is_empty() => policy.everything = Some(cached),
+                None => group.wildcard = Some(cached),
+            }
+        }
+        policy
+    }
+
+    pub fn allows(&self, resource: &Resource) -> bool {
+        let group = self.groups.get(&resource.group);
+        let named = group.and_then(|group| group.named.get(&resource.plural).copied());
+        match (resource.group.as_str(), resource.plural.as_str()) {
+            // They have no watch cache upstream, and several can expire at one revision.
+            ("" | "events.k8s.io", "events") => false,
+            ("", "secrets") => named == Some(true),
+            name => named
+                .or(group.and_then(|group| group.wildcard))
+                .or(self.everything)
+                .unwrap_or_else(|| !resource.is_builtin() || DEFAULT_BUILTINS.contains(&name)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(cache: &[&str], no_cache: &[&str], name: &str) -> bool {
+        let parse = |texts: &[&str]| {
+            texts.iter().map(|text| text.parse().unwrap()).collect::<Vec<Pattern>>()
+        };
+        let (plural, group) = name.split_once('.').unwrap_or((name, ""));
+        Policy::new(&parse(cache), &parse(no_cache)).allows(&Resource::new(group, "v1", plural))
+    }
+
+    #[test]
+    fn defaults_cover_what_agents_read() {
+        assert!(allows(&[], &[], "pods"));
+        assert!(allows(&[], &[], "gateways.gateway.networking.k8s.io"));
+        assert!(!allows(&[], &[], "configmaps"));
+    }
+
+    #[test]
+    fn secrets_need_naming_and_events_are_never_cached() {
+        assert!(!allows(&["*"], &[], "secrets"));
+        assert!(allows(&["secrets"], &[], "secrets"));
+        assert!(!allows(&["events.events.k8s.io"], &[], "events.events.k8s.io"));
+    }
+
+    #[test]
+    fn the_most_specific_pattern_decides() {
+        assert!(allows(&["a.b.io"], &["*.b.io"], "a.b.io"));
+        assert!(!allows(&["a.b.io"], &["a.b.io"], "a.b.io"));
+        assert!(allows(&["*.b.io"], &["*"], "a.b.io"));
+        assert!(!allows(&["*.b.io"], &["*"], "pods"));
+    }
+}

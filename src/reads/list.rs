@@ -1,0 +1,124 @@
+//! Answering a LIST.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, header};
+use http_body::Frame;
+use tokio::time::Instant;
+
+use super::{Miss, Reading, respond};
+use crate::{
+    api::{
+        fields,
+        options::{Freshness, ListOptions},
+        request::Bypass,
+        selector::Attribute,
+    },
+    body::Body,
+    cache::{Listing, Paging, Segments},
+    limit::Shed,
+};
+
+/// A collection up to this size is cheap for the apiserver to list once.
+const CHEAP_LIST_BYTES: usize = 8 << 20;
+
+/// An unfinished list pins its snapshot, so a reader that only trickles is cut off in the end.
+const MAX_LIST_TIME: Duration = Duration::from_secs(300);
+
+impl Reading<'_> {
+    pub(super) async fn list(self, options: &ListOptions) -> Result<Response<Body>, Miss> {
+        let read = self.read;
+        if self.live.is_stale() {
+            return Err(Bypass::Stale.into());
+        }
+        if self.has_odd_pages(options) {
+            return Err(Bypass::Selector.into());
+        }
+        let needs_proof =
+            options.freshness == Freshness::MostRecent && !self.live.was_filled_since(self.arrived);
+        if needs_proof && self.is_cheap() && self.live.admits_lone_list() {
+            return Err(Bypass::Lone.into());
+        }
+        let store = match self.state(options.freshness).await {
+            Err(Miss::Shed(Shed::NoProof)) => Err(Bypass::NoProof.into()),
+            state => state,
+        }?;
+        let paging = Paging {
+            namespace: read.namespace.as_deref(),
+            start: options.start.as_deref(),
+            limit: options.limit,
+            count_remaining: read.options.labels.is_empty() && read.options.fields.is_empty(),
+        };
+        let schema = &self.live.schema;
+        let listing = Listing::list(
+            store,
+            self.selector,
+            schema.clone(),
+            read.form.projection,
+            paging,
+            read.gzip,
+        );
+        if listing.has_more_pages() {
+            self.live.cache().retain(listing.store());
+        }
+        let compressed = listing.is_compressed();
+        let segments = self.reads.mirrors.segments.clone();
+        let body = ListBody { listing, segments, deadline: Instant::now() + MAX_LIST_TIME };
+        let mut response = respond(schema, false, Body::new(body));
+        if compressed {
+            response
+                .headers_mut()
+                .insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+            response
+                .headers_mut()
+                .insert(header::VARY, HeaderValue::from_static("Accept-Encoding"));
+        }
+        Ok(response)
+    }
+
+    /// The apiserver narrows a first page to a namespace or a name in the field selector, but not
+    /// the later ones, so the keys in its tokens are relative to something else than ours.
+    fn has_odd_pages(&self, options: &ListOptions) -> bool {
+        let required = |label| fields::required(&self.read.options.fields, label).is_some();
+        let paged = options.limit.is_some() || options.start.is_some();
+        (paged && self.read.namespace.is_none() && required("metadata.namespace"))
+            || (options.start.is_some() && required("metadata.name"))
+    }
+
+    fn is_cheap(&self) -> bool {
+        let single = self.selector.required(&Attribute::Name).is_some();
+        single || self.live.cache().store().weight() <= CHEAP_LIST_BYTES
+    }
+}
+
+struct ListBody {
+    listing: Listing,
+    segments: Arc<Segments>,
+    deadline: Instant,
+}
+
+impl http_body::Body for ListBody {
+    type Data = Bytes;
+    type Error = &'static str;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let this = self.get_mut();
+        if Instant::now() > this.deadline {
+            return Poll::Ready(Some(Err("the client read the list too slowly")));
+        }
+        Poll::Ready(this.listing.next_chunk(&this.segments).map(|chunk| Ok(Frame::data(chunk))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.listing.is_finished()
+    }
+}

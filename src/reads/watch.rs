@@ -1,0 +1,254 @@
+//! Answering a WATCH.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::Response;
+use http_body::Frame;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::{Miss, Reading, respond};
+use crate::{
+    api::{
+        Revision,
+        accept::Projection,
+        options::{Freshness, WatchOptions, WatchStart},
+        render::Renderer,
+        request::Bypass,
+        schema::WatchList,
+        status::Status,
+    },
+    body::Body,
+    cache::{Ending, Listing, Next, Segments, Unresumable},
+    limit::Shed,
+    mirror::Subscription,
+};
+
+/// client-go lists again if a watch ends within a second and brought no event.
+pub const MIN_WATCH_TIME: Duration = Duration::from_millis(1200);
+
+/// A watch that is due to end first gets this many more chunks of its backlog.
+const LAST_CHUNKS: u32 = 16;
+
+impl Reading<'_> {
+    pub(super) async fn watch(
+        self,
+        options: WatchOptions,
+        leave: BoxFuture<'static, ()>,
+    ) -> Result<Response<Body>, Miss> {
+        let (live, projection) = (&self.live, self.read.form.projection);
+        let streams = live.schema.watch_list != WatchList::Refused;
+        if options.needs_watch_list && !streams {
+            return Err(Bypass::Parameter.into());
+        }
+        if live.is_stale() {
+            return Err(self.forward_within_cap(Bypass::Stale).unwrap_or(Shed::NotReady.into()));
+        }
+        let (after, state) = match options.start {
+            WatchStart::After(revision) => (revision, None),
+            WatchStart::Now(freshness) => (self.state(freshness).await?.revision, None),
+            WatchStart::State(freshness) => {
+                // Without streaming lists, the apiserver too starts from whatever it holds.
+                let store = self.state(if streams { freshness } else { Freshness::Any }).await?;
+                (store.revision, Some(store))
+            }
+        };
+        let subscription = match live.subscribe(self.selector.clone(), projection, after) {
+            Ok(subscription) => subscription,
+            Err(_) if !matches!(options.start, WatchStart::After(_)) => {
+                return Err(Shed::NoProof.into());
+            }
+            Err(Unresumable::InGap(oldest)) => return Ok(self.too_old(after, oldest)),
+            Err(Unresumable::BelowFloor(oldest)) => {
+                return self
+                    .forward_within_cap(Bypass::Revision)
+                    .map_or_else(|| Ok(self.too_old(after, oldest)), Err);
+            }
+        };
+        if after > live.revision() {
+            // A watcher that is ahead of the mirror could not be bridged, so close the distance.
+            drop(live.catch_up());
+        }
+
+        let renderer = Renderer { schema: &live.schema, projection };
+        let initial = state.map(|store| {
+            let end = if streams && options.bookmarks {
+                renderer.bookmark(after, true)
+            } else {
+                Vec::new()
+            };
+            Box::new(Listing::initial_events(
+                store,
+                self.selector.clone(),
+                live.schema.clone(),
+                projection,
+                end,
+            ))
+        });
+        let now = Instant::now();
+        let deadline =
+            now + options.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(1800..3600)));
+        let bookmark_interval = options.bookmarks.then_some(self.reads.bookmark_interval);
+        let mirror = live.clone();
+        let leave = async move {
+            leave.await;
+            // A last bookmark at etcd's present revision is one that any replica can resume from.
+            let wind_up =
+                async { tokio::join!(mirror.catch_up(), sleep_until(now + MIN_WATCH_TIME)) };
+            Box::pin(wind_up).await;
+        };
+        let body = WatchBody {
+            subscription,
+            projection,
+            requested: if initial.is_some() { 0 } else { after },
+            initial,
+            segments: self.reads.mirrors.segments.clone(),
+            timer: Box::pin(sleep_until(
+                bookmark_interval.map_or(deadline, |every| deadline.min(now + every)),
+            )),
+            bookmark_interval,
+            deadline,
+            leave: leave.boxed(),
+            stage: Stage::Following,
+        };
+        Ok(respond(&live.schema, true, Body::new(body)))
+    }
+
+    /// Each forwarded watch stays upstream for minutes, so only a few may be.
+    fn forward_within_cap(&self, why: Bypass) -> Option<Miss> {
+        let allowed = self.reads.mirrors.settings.max_forwarded_resumes > 0;
+        self.live
+            .forwarded_watches
+            .take()
+            .filter(|_| allowed)
+            .map(|slot| Miss::Forward(why, Some(slot)))
+    }
+
+    fn too_old(&self, requested: Revision, oldest: Revision) -> Response<Body> {
+        let renderer =
+            Renderer { schema: &self.live.schema, projection: self.read.form.projection };
+        respond(
+            &self.live.schema,
+            true,
+            Body::full(renderer.error(&Status::too_old(requested, oldest))),
+        )
+    }
+}
+
+struct WatchBody {
+    subscription: Subscription,
+    projection: Projection,
+    /// No bookmark is sent at or below this.
+    requested: Revision,
+    /// The initial events that are still to be sent.
+    initial: Option<Box<Listing>>,
+    segments: Arc<Segments>,
+    /// `None` if the caller does not allow bookmarks.
+    bookmark_interval: Option<Duration>,
+    deadline: Instant,
+    /// The next bookmark or the deadline, whichever is first.
+    timer: Pin<Box<Sleep>>,
+    leave: BoxFuture<'static, ()>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Following,
+    Ending { chunks_left: u32 },
+    Ended,
+}
+
+impl WatchBody {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        if let Some(listing) = &mut self.initial {
+            // Its revisions so far are in no order, so none of them is a place to resume from.
+            if !listing.is_finished() && Instant::now() >= self.deadline {
+                return Poll::Ready(self.end(Ending::Expired));
+            }
+            match listing.next_chunk(&self.segments) {
+                Some(chunk) => return Poll::Ready(Some(chunk)),
+                None => self.initial = None,
+            }
+        }
+        loop {
+            let bookmark_due = self.stage == Stage::Following && self.poll_timers(cx);
+            let next = match &mut self.stage {
+                Stage::Ended => return Poll::Ready(None),
+                Stage::Following if bookmark_due => Next::Bookmark,
+                Stage::Following => self.subscription.poll(cx.waker()),
+                Stage::Ending { chunks_left: 0 } => Next::End(Ending::Clean),
+                Stage::Ending { chunks_left } => {
+                    *chunks_left -= 1;
+                    match self.subscription.poll(cx.waker()) {
+                        Next::CaughtUp | Next::Bookmark => Next::End(Ending::Clean),
+                        next => next,
+                    }
+                }
+            };
+            match next {
+                Next::Events(chunk) => return Poll::Ready(Some(chunk)),
+                Next::CaughtUp => return Poll::Pending,
+                Next::End(ending) => return Poll::Ready(self.end(ending)),
+                Next::Bookmark => {
+                    if let Some(bookmark) = self.bookmark() {
+                        return Poll::Ready(Some(bookmark));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Starts the ending if it is time. Returns whether a bookmark is due.
+    fn poll_timers(&mut self, cx: &mut Context<'_>) -> bool {
+        let rang = self.timer.poll_unpin(cx).is_ready();
+        if (rang && self.timer.deadline() >= self.deadline) || self.leave.poll_unpin(cx).is_ready()
+        {
+            self.stage = Stage::Ending { chunks_left: LAST_CHUNKS };
+        } else if rang && let Some(interval) = self.bookmark_interval {
+            self.timer.as_mut().reset(self.deadline.min(Instant::now() + interval));
+        }
+        rang
+    }
+
+    /// The last frame, if there is one.
+    fn end(&mut self, ending: Ending) -> Option<Bytes> {
+        (self.stage, self.initial) = (Stage::Ended, None);
+        match ending {
+            Ending::Clean => self.bookmark(),
+            Ending::Expired => {
+                let status = Status::too_old(self.requested, self.subscription.live.revision());
+                Some(self.renderer().error(&status).into())
+            }
+        }
+    }
+
+    fn bookmark(&self) -> Option<Bytes> {
+        let position = self.subscription.position();
+        let wanted = self.bookmark_interval.is_some() && position > self.requested;
+        wanted.then(|| self.renderer().bookmark(position, false).into())
+    }
+
+    fn renderer(&self) -> Renderer<'_> {
+        Renderer { schema: &self.subscription.live.schema, projection: self.projection }
+    }
+}
+
+impl http_body::Body for WatchBody {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        self.get_mut().poll_chunk(cx).map(|chunk| chunk.map(|chunk| Ok(Frame::data(chunk))))
+    }
+}

@@ -1,0 +1,176 @@
+//! The way of a request, from top to bottom.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+use http::{HeaderMap, Request, Response};
+use tokio::time::{Instant, sleep};
+use tower::{Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+
+use super::{
+    Server,
+    observe::{Outcome, observe},
+    peer::Peer,
+    refusal::{Refusal, rescue},
+    step::step,
+};
+use crate::{
+    api::request::{self, Bypass, Class, Read},
+    auth::{Access, Caller},
+    body::Body,
+    limit::{Client, ClientKey, Cost},
+    reads::Miss,
+    upstream::Health,
+};
+
+/// A request's target and headers together.
+pub const MAX_HEAD_BYTES: usize = 32 << 10;
+
+/// Watches admitted during an outage end within this time of the recovery, to be reviewed again.
+const REVIEW_SPREAD: Duration = Duration::from_secs(10);
+
+pub type Stack = BoxCloneSyncService<(Arc<Peer>, Request<Body>), Response<Body>, Infallible>;
+
+pub fn stack(server: &Arc<Server>) -> Stack {
+    let router = server.clone();
+    let stack = ServiceBuilder::new()
+        .map_request(classify)
+        .layer(step(server, observe)) // Above the rest, so that refusals are counted too.
+        .layer(step(server, rescue)) // Every error below becomes a `Status` here.
+        .layer(step(server, authenticate))
+        .layer(step(server, limit)) // Keyed by identity, so it follows authentication.
+        .service_fn(move |admitted| route(router.clone(), admitted));
+    BoxCloneSyncService::new(stack)
+}
+
+/// The rest of the stack, as a step sees it.
+pub trait Next<R, E = Refusal>: Service<R, Response = Response<Body>, Error = E> {}
+impl<S: Service<R, Response = Response<Body>, Error = E>, R, E> Next<R, E> for S {}
+
+/// A request, and what we have learned about it so far.
+pub struct Call {
+    pub request: Request<Body>,
+    pub peer: Arc<Peer>,
+    pub arrived: Instant,
+    pub class: Class,
+    pub read: Result<Box<Read>, Bypass>,
+}
+
+pub struct Admitted {
+    pub call: Box<Call>,
+    pub caller: Caller,
+    pub client: Arc<Client>,
+}
+
+fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
+    let request::Classified { class, read } =
+        request::classify(request.method(), request.uri(), request.headers());
+    Box::new(Call { request, peer, arrived: Instant::now(), class, read })
+}
+
+async fn authenticate(
+    server: Arc<Server>,
+    call: Box<Call>,
+    next: impl Next<(Box<Call>, Caller)>,
+) -> Result<Response<Body>, Refusal> {
+    check_shape(&call.request)?;
+    let (peer, headers) = (&call.peer, call.request.headers());
+    let caller = server
+        .auth
+        .authenticate(peer.certificate.as_ref(), headers, &peer.review_allowance)
+        .await?;
+    next.oneshot((call, caller)).await
+}
+
+fn check_shape(request: &Request<Body>) -> Result<(), Refusal> {
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let headers: usize =
+        request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    if target.len() + headers > MAX_HEAD_BYTES {
+        return Err(Refusal::HeadTooLarge);
+    }
+    if !target.starts_with('/') || request.method() == http::Method::CONNECT {
+        return Err(Refusal::NoPath);
+    }
+    Ok(())
+}
+
+async fn limit(
+    server: Arc<Server>,
+    (call, caller): (Box<Call>, Caller),
+    next: impl Next<Admitted>,
+) -> Result<Response<Body>, Refusal> {
+    let client = match caller.identity() {
+        Some(identity) => {
+            let client = server.clients.get(&identity.client);
+            call.peer.claim(&client, &server.connections)?;
+            client
+        }
+        None => server.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
+    };
+    client.charge(call.class, Cost::ARRIVAL).await?;
+    let open = matches!(call.class, Class::Watch | Class::Stream)
+        .then(|| client.open_watch())
+        .transpose()?;
+    let response = next.oneshot(Admitted { call, caller, client }).await?;
+    Ok(match open {
+        Some(slot) => response.map(|body| body.holding(slot)),
+        None => response,
+    })
+}
+
+async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<Body>, Refusal> {
+    let Admitted { call, caller, .. } = &mut admitted;
+    let impersonates = impersonates(call.request.headers());
+    let answer = match &call.read {
+        Ok(_) if impersonates => Err(Bypass::Impersonation.into()),
+        Ok(read) => read_from_mirror(&server, read, caller, &call.peer, call.arrived).await,
+        Err(why) => Err((*why).into()),
+    };
+    match answer {
+        Ok(response) => Ok(Outcome::Hit.mark(response)),
+        Err(Miss::Shed(why)) => Err(why.into()),
+        Err(Miss::Forward(why, slot)) => {
+            let response = server.forward(admitted).await?;
+            Ok(Outcome::Forwarded(why).mark(response.map(|body| body.holding(slot))))
+        }
+    }
+}
+
+/// The only way to a mirror: no cached byte leaves before the caller is authorised.
+async fn read_from_mirror(
+    server: &Server,
+    read: &Read,
+    caller: &Caller,
+    peer: &Peer,
+    arrived: Instant,
+) -> Result<Response<Body>, Miss> {
+    let identity = caller.identity().ok_or(Bypass::Unauthenticated)?;
+    if !server.reads.mirrors.settings.policy.allows(&read.resource) {
+        return Err(Bypass::Resource.into());
+    }
+    if server.settings.observe {
+        return Err(Bypass::Observe.into());
+    }
+    let on_grace = match server.auth.authorize(identity, read).await? {
+        Access::Denied => return Err(Bypass::Denied.into()),
+        Access::AllowedOnGrace => true,
+        Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),
+    };
+    let leave = || {
+        let (closing, upstream) = (peer.closing.clone(), server.upstream.clone());
+        if !on_grace {
+            return closing.cancelled_owned().boxed();
+        }
+        let recovery = async move {
+            upstream.until(Health::Up).await;
+            sleep(REVIEW_SPREAD.mul_f64(fastrand::f64())).await;
+        };
+        closing.run_until_cancelled_owned(recovery).map(drop).boxed()
+    };
+    server.reads.serve(read, arrived, leave).await
+}
+
+fn impersonates(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+}

@@ -1,0 +1,159 @@
+//! Speaking for a caller whose certificate ended at the proxy.
+
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use parking_lot::Mutex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::json;
+
+use super::{Answer, Credentials, ForwardError, Lane, Upstream, json_request};
+use crate::api::identity::UserInfo;
+
+/// The apiserver lower-cases an extra's key and then decodes it. Ours are lower-case already.
+const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
+
+/// The headers in which the apiserver expects a front proxy to name a user, in lower case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrontProxyHeaders {
+    pub user: Vec<String>,
+    pub uid: Vec<String>,
+    pub group: Vec<String>,
+    pub extra_prefix: Vec<String>,
+}
+
+impl Default for FrontProxyHeaders {
+    fn default() -> Self {
+        Self::prefixed("x-remote")
+    }
+}
+
+impl FrontProxyHeaders {
+    fn prefixed(prefix: &str) -> Self {
+        let name = |suffix| vec![format!("{prefix}-{suffix}")];
+        Self {
+            user: name("user"),
+            uid: name("uid"),
+            group: name("group"),
+            extra_prefix: name("extra-"),
+        }
+    }
+
+    /// Whether a header could name a user. No caller's own may pass.
+    pub(super) fn covers(&self, name: &HeaderName) -> bool {
+        let name = name.as_str();
+        name.starts_with("x-remote-")
+            || [&self.user, &self.uid, &self.group].into_iter().flatten().any(|known| known == name)
+            || self.extra_prefix.iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    /// `None` if a header cannot carry some part of the identity unchanged.
+    fn write(&self, headers: &mut HeaderMap, user: &UserInfo) -> Option<()> {
+        let mut append = |name: &str, value: &str| {
+            // HTTP trims a value, and ` admin` must not become `admin`.
+            let value =
+                HeaderValue::from_bytes(value.as_bytes()).ok().filter(|_| value == value.trim())?;
+            headers.try_append(HeaderName::try_from(name).ok()?, value).ok().map(drop)
+        };
+        append(self.user.first()?, &user.username)?;
+        if let Some(name) = self.uid.first().filter(|_| !user.uid.is_empty()) {
+            append(name, &user.uid)?;
+        }
+        for group in &user.groups {
+            append(self.group.first()?, group)?;
+        }
+        for (key, values) in &user.extra {
+            let name = format!(
+                "{}{}",
+                self.extra_prefix.first()?,
+                utf8_percent_encode(key, ESCAPED_IN_KEYS)
+            );
+            values.iter().try_for_each(|value| append(&name, value))?;
+        }
+        Some(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct FrontProxy {
+    pub headers: ArcSwap<FrontProxyHeaders>,
+    /// The credentials with which the apiserver was last seen to honour those headers.
+    verified: Mutex<Weak<Credentials>>,
+}
+
+impl Upstream {
+    pub fn set_front_proxy_headers(&self, headers: FrontProxyHeaders) {
+        if **self.front_proxy.headers.load() != headers {
+            self.front_proxy.headers.store(Arc::new(headers));
+            *self.front_proxy.verified.lock() = Weak::new();
+        }
+    }
+
+    /// Makes a request on [`Lane::Asserted`] run as `user`.
+    pub(super) async fn assert(
+        &self,
+        headers: &mut HeaderMap,
+        user: &UserInfo,
+    ) -> Result<(), ForwardError> {
+        let credentials = self.credentials.load_full();
+        strip_tokens(headers);
+        let written = if credentials.has_front_proxy {
+            self.verify_front_proxy(&credentials).await?;
+            self.front_proxy.headers.load().write(headers, user)
+        } else if headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
+            // They would be checked against our rights, not the caller's.
+            return Err(ForwardError::CannotAssert("impersonation does not nest".into()));
+        } else {
+            credentials.authorize(headers).await?;
+            FrontProxyHeaders::prefixed("impersonate").write(headers, user)
+        };
+        written.ok_or_else(|| {
+            ForwardError::CannotAssert("its subject does not fit in an HTTP header".into())
+        })
+    }
+
+    /// If the apiserver took the certificate for an ordinary one, it would ignore our headers and
+    /// run every caller as that certificate's user.
+    async fn verify_front_proxy(&self, credentials: &Arc<Credentials>) -> Result<(), ForwardError> {
+        if self.front_proxy.verified.lock().ptr_eq(&Arc::downgrade(credentials)) {
+            return Ok(());
+        }
+        let user =
+            UserInfo { username: "kube-levee:front-proxy-check".into(), ..UserInfo::default() };
+        let review =
+            json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview" });
+        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+        let mut request = json_request(Method::POST, path, Some(&review))?;
+        self.front_proxy.headers.load().write(request.headers_mut(), &user);
+        let exchange = async { Answer::read(self.send(Lane::Asserted, request).await?).await };
+        let answer = exchange.await.map_err(|error| super::SendError::not_sent(&error))?;
+        if answer.status.is_server_error() || answer.status == http::StatusCode::TOO_MANY_REQUESTS {
+            return Err(super::SendError::NotSent(answer.describe()).into());
+        }
+        if answer.json()["status"]["userInfo"]["username"] != user.username {
+            let why = "the apiserver does not accept --proxy-client-cert-file as a front proxy's";
+            return Err(ForwardError::CannotAssert(why.into()));
+        }
+        *self.front_proxy.verified.lock() = Arc::downgrade(credentials);
+        Ok(())
+    }
+}
+
+/// The certificate decided who the caller is. A token beside it must not get a second opinion.
+fn strip_tokens(headers: &mut HeaderMap) {
+    headers.remove(header::AUTHORIZATION);
+    let offers = headers
+        .get_all(header::SEC_WEBSOCKET_PROTOCOL)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
+    let protocols: Vec<_> = offers
+        .flat_map(|offer| offer.split(','))
+        .map(str::trim)
+        .filter(|protocol| !protocol.starts_with("base64url.bearer.authorization.k8s.io."))
+        .collect();
+    match HeaderValue::try_from(protocols.join(", ")) {
+        Ok(value) if !value.is_empty() => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, value),
+        _ => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
+    };
+}

@@ -1,0 +1,104 @@
+//! TCP and TLS to one apiserver.
+
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::Uri;
+use hyper_util::client::legacy::connect::{
+    HttpConnector,
+    proxy::{SocksV5, Tunnel},
+};
+use percent_encoding::percent_decode_str;
+use rustls::pki_types::ServerName;
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tower::{BoxError, ServiceExt};
+
+use super::{Credentials, Lane, SendError};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// One apiserver: a URL, and which of its name's addresses to dial.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub url: Uri,
+    /// `None` leaves the name to be resolved when it is dialled.
+    pub address: Option<SocketAddr>,
+}
+
+impl Target {
+    pub fn new(url: Uri) -> Self {
+        Self { url, address: None }
+    }
+
+    pub fn host_and_port(&self) -> (&str, u16) {
+        let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        (host, self.url.port_u16().unwrap_or(443))
+    }
+
+    pub async fn dial(
+        &self,
+        credentials: &Credentials,
+        lane: Lane,
+        alpn: &[&str],
+    ) -> Result<TlsStream<TcpStream>, SendError> {
+        let connect = async {
+            let (host, port) = self.host_and_port();
+            let tcp = match (&credentials.proxy, self.address) {
+                (Some(proxy), _) => through(proxy, self.url.clone()).await?,
+                (None, Some(address)) => TcpStream::connect(address).await?,
+                (None, None) => TcpStream::connect((host, port)).await?,
+            };
+            tcp.set_nodelay(true)?;
+            let mut tls = credentials.tls(lane).clone();
+            tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
+            let name = credentials
+                .server_name
+                .clone()
+                .map_or_else(|| ServerName::try_from(host.to_owned()), Ok)?;
+            Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, tcp).await?)
+        };
+        match timeout(CONNECT_TIMEOUT, connect).await {
+            Ok(connected) => connected.map_err(|error| SendError::not_sent(&*error)),
+            Err(_) => Err(SendError::NotSent("connecting timed out".into())),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.url.to_string().trim_end_matches('/'))?;
+        match self.address.map(|address| address.ip().to_string()) {
+            Some(ip) if ip != self.host_and_port().0 => write!(f, " ({ip})"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Connects by way of the kubeconfig's `proxy-url`.
+async fn through(proxy: &Uri, destination: Uri) -> Result<TcpStream, BoxError> {
+    let mut direct = HttpConnector::new();
+    direct.enforce_http(false);
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let login = proxy
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit_once('@')?.0.split_once(':'));
+    let login = login.map(|(user, password)| (decode(user), decode(password)));
+    let stream = if proxy.scheme_str() == Some("socks5") {
+        let mut socks = SocksV5::new(proxy.clone(), direct);
+        if let Some((user, password)) = login {
+            socks = socks.with_auth(user, password);
+        }
+        socks.oneshot(destination).await?
+    } else {
+        let mut tunnel = Tunnel::new(proxy.clone(), direct);
+        if let Some((user, password)) = login {
+            tunnel = tunnel.with_auth(
+                format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
+                    .parse()?,
+            );
+        }
+        tunnel.oneshot(destination).await?
+    };
+    Ok(stream.into_inner())
+}

@@ -1,0 +1,14 @@
+//! The program against a real etcd and kube-apiserver. One binary, so that it is linked once and
+//! most tests can share a control plane.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod fan_out;
+mod forwarding;
+mod identity;
+mod kubectl;
+mod mirrors;
+mod startup;

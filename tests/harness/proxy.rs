@@ -1,0 +1,161 @@
+//! The `kube-levee` program, as users run it.
+
+use std::{net::SocketAddr, process::Command};
+
+use serde_json::Value;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{
+    Client, ControlPlane, Process, Scratch, eventually,
+    fixtures::{Account, PROXIES},
+    sum_metric, until,
+};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_kube-levee");
+
+/// The program, with none of our own settings or kubeconfigs in reach.
+pub fn command(home: &Scratch) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.env_clear().env("HOME", home.root()).env("PATH", std::env::var_os("PATH").unwrap());
+    command
+}
+
+pub struct Proxy {
+    pub address: SocketAddr,
+    pub admin_address: SocketAddr,
+    /// The user that it runs as.
+    pub user: String,
+    pub process: Process,
+    pub folder: Scratch,
+    ca: String,
+}
+
+/// A proxy that has yet to start.
+pub struct Setup {
+    pub account: Account,
+    pub command: Command,
+    pub folder: Scratch,
+    ca: String,
+}
+
+impl ControlPlane {
+    /// A ready proxy with an account of its own and a certificate from the cluster's CA.
+    pub async fn proxy(&self, flags: &str) -> Proxy {
+        self.setup(self.account_in(PROXIES).await).start(flags).await.ready().await
+    }
+
+    pub fn setup(&self, account: Account) -> Setup {
+        let folder = Scratch::new();
+        let (certificate, key) = self.ca.server("kube-levee").save(&folder, "tls");
+        let mut command = command(&folder);
+        // As variables, so that a test's flags can override them.
+        command.env(
+            "KUBE_LEVEE_KUBECONFIG",
+            self.anonymous().token(&account.token).kubeconfig(&folder, "own"),
+        );
+        command
+            .env("KUBE_LEVEE_TLS_CERT_FILE", certificate)
+            .env("KUBE_LEVEE_TLS_PRIVATE_KEY_FILE", key);
+        command.arg("serve");
+        Setup { account, command, folder, ca: self.ca.pem() }
+    }
+}
+
+impl Setup {
+    pub async fn start(mut self, flags: &str) -> Proxy {
+        self.command.args(flags.split_whitespace());
+        Proxy {
+            user: self.account.user(),
+            ..Proxy::spawn(self.command, self.folder, &self.ca).await
+        }
+    }
+}
+
+impl Proxy {
+    /// Runs a `serve` command on free ports, and waits until it listens.
+    pub async fn spawn(mut command: Command, folder: Scratch, ca: &str) -> Self {
+        command
+            .env("KUBE_LEVEE_LISTEN", "127.0.0.1:0")
+            .env("KUBE_LEVEE_ADMIN_LISTEN", "127.0.0.1:0");
+        command.env("KUBE_LEVEE_LOG_FORMAT", "json");
+        let mut process = Process::spawn(&mut command, folder.path("proxy.log").into());
+        let line = eventually("the proxy listens", async || {
+            process.assert_running();
+            let log = process.log();
+            log.lines()
+                .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+                .find(|line| line["message"] == "serving")
+        });
+        let line = line.await;
+        let [address, admin_address] =
+            ["listen", "admin"].map(|key| line[key].as_str().unwrap().parse().unwrap());
+        Self { address, admin_address, user: String::new(), process, folder, ca: ca.into() }
+    }
+
+    pub async fn ready(self) -> Self {
+        until("the proxy is ready", async || self.admin("/readyz").await.0 == 200).await;
+        self
+    }
+
+    pub fn anonymous(&self) -> Client {
+        Client::new(self.address, &self.ca)
+    }
+
+    pub fn client(&self, account: &Account) -> Client {
+        self.anonymous().token(&account.token)
+    }
+
+    pub async fn admin(&self, path: &str) -> (u16, String) {
+        let (status, body) = plain_get(self.admin_address, "localhost", path).await;
+        (status, String::from_utf8(body).unwrap())
+    }
+
+    pub async fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        sum_metric(&self.admin("/metrics").await.1, name, labels)
+    }
+
+    pub async fn until_metric(&self, name: &str, labels: &[&str], value: f64) {
+        until(&format!("{name} {labels:?} is {value}"), async || {
+            self.metric(name, labels).await == value
+        })
+        .await;
+    }
+
+    pub async fn status(&self) -> Value {
+        serde_json::from_str(&self.admin("/status").await.1).unwrap()
+    }
+
+    /// Null if it has no mirror of that `plural.group`.
+    pub async fn mirror(&self, name: &str) -> Value {
+        let status = self.status().await;
+        status["mirrors"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|mirror| mirror["resource"] == name)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub async fn until_mirrored(&self, name: &str, revision: u64) {
+        until("the mirror catches up", async || {
+            self.mirror(name).await["revision"].as_u64() >= Some(revision)
+        })
+        .await;
+    }
+}
+
+pub async fn plain_get(address: SocketAddr, host: &str, path: &str) -> (u16, Vec<u8>) {
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    stream
+        .write_all(format!("GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    let mut response = Vec::new();
+    stream.read_to_end(&mut response).await.unwrap();
+    let body = memchr::memmem::find(&response, b"\r\n\r\n").expect("no response") + 4;
+    (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(body))
+}
