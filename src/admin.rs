@@ -1,5 +1,6 @@
 //! The admin port: health and metrics for anyone, and the rest for this machine alone.
 
+mod client;
 mod metrics;
 pub mod process;
 mod status;
@@ -20,6 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+pub use self::client::fetch;
 use crate::{
     body::Body,
     server::{Lifecycle, Server, Tls},

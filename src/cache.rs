@@ -137,7 +137,7 @@ impl Cache {
         let changes = gap::changes(&self.store, relisted)?;
         let gap = self.revision()..relisted.revision;
         for change in changes {
-            change.redo(&mut self.store);
+            self.store.replace(change.before.as_ref(), change.after.as_ref());
             self.append(change);
         }
         self.store.revision = gap.end;
@@ -169,18 +169,23 @@ impl Cache {
     }
 
     /// The state at exactly `revision`, if it was retained or the log can be undone that far.
-    pub fn snapshot_at(&mut self, revision: Revision) -> Option<Store> {
+    pub fn snapshot_at(&mut self, revision: Revision) -> Option<Rewind> {
         if let Some(store) = self.retained.get(revision) {
-            return Some(store.clone());
+            return Some(Rewind { store: store.clone(), undo: Vec::new() });
         }
         let later = self.log.since(self.log.resume_point(revision).ok()?);
         if revision > self.revision() || later.len() > MAX_UNDO {
             return None;
         }
         let mut store = self.store.clone();
-        later.rev().for_each(|(_, change)| change.undo(&mut store));
         store.revision = revision;
-        Some(store)
+        Some(Rewind {
+            store,
+            undo: later
+                .rev()
+                .map(|(_, change)| [change.after.clone(), change.before.clone()])
+                .collect(),
+        })
     }
 
     /// Keeps a snapshot for the pages that follow its first.
@@ -238,6 +243,20 @@ impl Cache {
         self.retained.note(&change, self.log.limit());
         self.feeds.dispatch(self.log.end(), &change);
         self.log.push(change);
+    }
+}
+
+/// An earlier state, and the work of getting there, which the caller does without holding the cache.
+#[derive(Debug)]
+pub struct Rewind {
+    store: Store,
+    undo: Vec<[Option<Arc<Object>>; 2]>,
+}
+
+impl Rewind {
+    pub fn finish(mut self) -> Store {
+        self.undo.iter().for_each(|[new, old]| self.store.replace(new.as_ref(), old.as_ref()));
+        self.store
     }
 }
 

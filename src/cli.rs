@@ -1,6 +1,6 @@
 //! The command line.
 
-mod cluster;
+mod bench;
 mod config_file;
 mod flags;
 mod kubeconfig;
@@ -27,7 +27,9 @@ enum Command {
     /// Run the proxy
     Serve(Box<flags::Flags>),
     /// Write a kubeconfig that points at the proxy
-    Kubeconfig(kubeconfig::Args),
+    Kubeconfig(Box<kubeconfig::Args>),
+    /// Measure simulated agents, direct and through a proxy
+    Bench(Box<bench::Args>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -59,7 +61,8 @@ fn run() -> Result<()> {
     let result = runtime.block_on(async {
         match command {
             Command::Serve(flags) => serve::run(*flags).await,
-            Command::Kubeconfig(args) => kubeconfig::run(args).await,
+            Command::Kubeconfig(args) => kubeconfig::run(*args).await,
+            Command::Bench(args) => bench::run(*args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "kube-levee", &mut script);

@@ -1,11 +1,14 @@
 //! A load-shedding proxy for the Kubernetes API.
 //!
 //! The product is the `kube-levee` program, and its interface is its flags, routes and metrics.
-//! This library exports only the program's entry point.
+//! This library exports only the program's entry point. Its hidden modules are for this
+//! repository's benchmarks and fuzz targets, and change without notice.
 
 mod admin;
 mod api;
 mod auth;
+#[doc(hidden)]
+pub mod bench;
 mod body;
 mod cache;
 mod cli;

@@ -23,6 +23,9 @@ use crate::{
     mirror::{Live, MirrorKey, Mirrors},
 };
 
+/// An unfinished listing pins its snapshot, so a reader that only trickles is cut off in the end.
+const MAX_LIST_TIME: Duration = Duration::from_secs(300);
+
 /// Why a mirror did not answer.
 #[derive(Debug)]
 pub enum Miss {
@@ -93,7 +96,8 @@ impl Reading<'_> {
     async fn state(&self, freshness: Freshness) -> Result<Store, Miss> {
         let at_least = match freshness {
             Freshness::Exact(revision) => {
-                return Ok(self.live.cache().snapshot_at(revision).ok_or(Bypass::Revision)?);
+                let rewind = self.live.cache().snapshot_at(revision);
+                return Ok(rewind.ok_or(Bypass::Revision)?.finish());
             }
             Freshness::NotOlderThan(revision) if revision > self.live.revision() => revision,
             Freshness::Any | Freshness::NotOlderThan(_) => {

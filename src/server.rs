@@ -53,6 +53,8 @@ pub struct Server {
     pub gate: Gate,
     /// Forwarded watches, logs and upgrades.
     pub upstream_streams: Slots,
+    /// Health checks of unauthenticated callers that are upstream. Each takes a connection.
+    urgent_strangers: Slots,
     pub traffic: Traffic,
     pub lifecycle: watch::Sender<Lifecycle>,
     pub connections: listener::Connections,
@@ -72,6 +74,7 @@ impl Server {
         Arc::new(Self {
             gate: Gate::new(settings.max_upstream_requests),
             upstream_streams: Slots::new(settings.max_upstream_watches),
+            urgent_strangers: Slots::new(16),
             traffic: Traffic::new(registry),
             lifecycle: watch::Sender::new(Lifecycle::Serving),
             connections: listener::Connections::new(settings.max_connections, registry),

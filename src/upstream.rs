@@ -1,6 +1,7 @@
 //! The apiservers: finding them, choosing one, and talking to it as the right identity.
 
 mod assertion;
+pub mod cluster;
 mod connection;
 pub mod credentials;
 mod dial;

@@ -90,8 +90,11 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     let path = ResourcePath::parse(&decoded);
     let query = uri.query().unwrap_or_default();
     let upgrade = headers.contains_key(header::UPGRADE);
-    let class =
-        if upgrade { Class::Stream } else { class_of(method, &decoded, path.as_ref(), query) };
+    let class = match class_of(method, &decoded, path.as_ref(), query) {
+        Class::List => Class::List,
+        _ if upgrade => Class::Stream,
+        class => class,
+    };
     let read = match path {
         _ if upgrade => Err(Bypass::Upgrade),
         Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {

@@ -7,7 +7,10 @@ use super::{
     review::{Kind, Known, ReviewError},
     sha256,
 };
-use crate::{api::request::Read, limit::Shed};
+use crate::{
+    api::request::Read,
+    limit::{Client, Shed},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -19,30 +22,38 @@ pub enum Access {
 }
 
 impl Auth {
-    pub async fn authorize(&self, identity: &Identity, read: &Read) -> Result<Access, Shed> {
+    pub async fn authorize(
+        &self,
+        identity: &Identity,
+        client: &Client,
+        read: &Read,
+    ) -> Result<Access, Shed> {
         // Who may read all of a resource may read any part, so one verdict covers every selector.
         let broad = Question { identity, read, exact: false };
-        let access = self.decide(broad).await;
+        let access = self.decide(broad, client).await;
         let options = &read.options;
         let narrows = read.namespace.is_some()
             || !options.label_selector.is_empty()
             || !options.field_selector.is_empty();
         match access {
             Ok(Access::Denied) | Err(Shed::Unreachable) if narrows || identity.shared => {
-                self.decide(Question { exact: true, ..broad }).await
+                self.decide(Question { exact: true, ..broad }, client).await
             }
             access => access,
         }
     }
 
-    async fn decide(&self, question: Question<'_>) -> Result<Access, Shed> {
+    async fn decide(&self, question: Question<'_>, client: &Client) -> Result<Access, Shed> {
         let key = question.key();
         let outcome = match self.verdicts.get(&key) {
             Known::Fresh(outcome) => Ok(outcome),
             _ => {
+                let turn = client.review_turn().await;
                 let (reviewer, spec) = (self.reviewer.clone(), question.spec());
-                let review =
-                    Box::pin(async move { Ok(reviewer.ask(Kind::Access, spec).await?.map(drop)) });
+                let review = Box::pin(async move {
+                    let _turn = turn;
+                    Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
+                });
                 self.verdicts.review(key, review).await
             }
         };

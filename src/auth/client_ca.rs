@@ -90,23 +90,25 @@ impl ClientCa {
                     Err(error) => warn!("keeping the old client CA: {error:#}"),
                 }
             }
-            self.read_config_map(upstream).await;
-            let waiting = matches!(*self.state.borrow(), State::Unknown);
+            let waiting = !self.read_config_map(upstream).await;
             sleep(if waiting { interval.min(Duration::from_millis(500)) } else { interval }).await;
         }
     }
 
-    async fn read_config_map(&self, upstream: &Upstream) {
-        let Ok(answer) = upstream.ask(Method::GET, CONFIG_MAP, None).await else { return };
+    /// Returns whether upstream gave a verdict.
+    async fn read_config_map(&self, upstream: &Upstream) -> bool {
+        let Ok(answer) = upstream.ask(Method::GET, CONFIG_MAP, None).await else { return false };
         let data = &answer.json()["data"];
-        if let Some(headers) = front_proxy_headers(data) {
-            upstream.set_front_proxy_headers(headers);
-        }
         // A new cluster publishes the ConfigMap a moment after it is ready, so 404 is no verdict.
-        if self.file.is_none() && matches!(answer.status, StatusCode::OK | StatusCode::FORBIDDEN) {
+        if !matches!(answer.status, StatusCode::OK | StatusCode::FORBIDDEN) {
+            return false;
+        }
+        upstream.set_front_proxy_headers(front_proxy_headers(data).unwrap_or_default());
+        if self.file.is_none() {
             let pem = data["client-ca-file"].as_str().unwrap_or_default();
             self.install(files::parse_certificates(pem).unwrap_or_default());
         }
+        true
     }
 
     fn install(&self, mut roots: Vec<CertificateDer<'static>>) {

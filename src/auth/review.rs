@@ -27,9 +27,11 @@ const MAX_GRANTS: NonZeroUsize = NonZeroUsize::new(500_000).unwrap();
 /// Refusals have a table of their own, so that junk cannot push out what is good.
 const MAX_REFUSALS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
-/// For each of the two queues.
+/// For the queue of each kind.
 const MAX_IN_FLIGHT: usize = 32;
 const MAX_QUEUED: usize = 8192;
+/// A larger token takes several places in the queue.
+const BYTES_PER_PLACE: usize = 2048;
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
@@ -152,7 +154,7 @@ pub enum Kind {
 
 pub struct Reviewer {
     upstream: Arc<Upstream>,
-    queues: [(Slots, Semaphore); 2],
+    queues: [(Slots, Semaphore); 3],
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
     last_warning: Mutex<Option<Instant>>,
 }
@@ -161,7 +163,7 @@ impl Reviewer {
     pub fn new(upstream: Arc<Upstream>, registry: &mut Registry) -> Self {
         let reviews = Family::default();
         registry.register("reviews", "Reviews asked of the apiserver", reviews.clone());
-        let queues = [(); 2].map(|()| (Slots::new(MAX_QUEUED), Semaphore::new(MAX_IN_FLIGHT)));
+        let queues = [(); 3].map(|()| (Slots::new(MAX_QUEUED), Semaphore::new(MAX_IN_FLIGHT)));
         Self { upstream, queues, reviews, last_warning: Mutex::default() }
     }
 
@@ -174,8 +176,12 @@ impl Reviewer {
             Kind::Access => ("authorization.k8s.io", "SubjectAccessReview", "allowed"),
         };
         let ask = async {
-            let (queue, in_flight) = &self.queues[usize::from(kind == Kind::NewToken)];
-            let _queued = queue.take().ok_or(ReviewError::Busy)?;
+            let (queue, in_flight) = &self.queues[kind as usize];
+            let places = 0..=spec["token"].as_str().map_or(0, str::len) / BYTES_PER_PLACE;
+            let _queued = places
+                .map(|_| queue.take())
+                .collect::<Option<Vec<_>>>()
+                .ok_or(ReviewError::Busy)?;
             let _sending = timeout(MAX_QUEUE_TIME, in_flight.acquire())
                 .await
                 .map_err(|_| ReviewError::Busy)?;

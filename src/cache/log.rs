@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Store, Unresumable};
+use super::Unresumable;
 use crate::api::{
     Revision, event::EventType, object::Object, render::Renderer, selector::Selector,
 };
@@ -80,14 +80,6 @@ impl Change {
             }
             frame.into()
         })
-    }
-
-    pub fn redo(&self, store: &mut Store) {
-        store.replace(self.before.as_ref(), self.after.as_ref());
-    }
-
-    pub fn undo(&self, store: &mut Store) {
-        store.replace(self.after.as_ref(), self.before.as_ref());
     }
 
     /// The old version, which only history keeps alive, and one frame.

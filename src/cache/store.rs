@@ -14,7 +14,7 @@ use crate::api::{
     selector::{Attribute, Selector},
 };
 
-/// Callers choose what is indexed, so there is a limit. Beyond it, lists scan.
+/// Callers choose which labels are indexed, so there is a limit. Beyond it, lists scan.
 const MAX_INDEXES: usize = 16;
 const INDEX_IDLE_SWEEPS: u32 = 20;
 const INDEX_ENTRY_BYTES: usize = 64;
@@ -108,6 +108,8 @@ impl Store {
     /// Builds the indexes that `selector` can use, the first time that one is asked for.
     pub(super) fn index_for(&mut self, selector: &Selector) {
         let namespace = selector.required(&Attribute::Namespace);
+        // Building one holds up the writer, so each request pays for at most one.
+        let mut may_build = true;
         for (attribute, _) in selector.equalities() {
             let cluster_scoped =
                 || self.iter().next().is_some_and(|any| any.namespace().is_empty());
@@ -121,7 +123,10 @@ impl Store {
                 self.indexes.iter_mut().find(|index| *index.attribute == *attribute)
             {
                 index.idle_sweeps = 0;
-            } else if self.indexes.len() < MAX_INDEXES {
+            } else if (self.indexes.len() < MAX_INDEXES
+                || !matches!(attribute, Attribute::Label(_)))
+                && std::mem::take(&mut may_build)
+            {
                 let attribute = Arc::new(attribute.clone());
                 let mut index = Index { attribute, entries: OrdMap::new(), idle_sweeps: 0 };
                 self.iter().for_each(|object| index.insert(object));

@@ -8,7 +8,7 @@ use tracing::Level;
 
 use crate::{
     api::{
-        resource::Pattern,
+        resource::{Pattern, is_dns_label, is_dns_subdomain},
         units::{parse_duration, parse_size},
     },
     limit::Quota,
@@ -263,4 +263,14 @@ fn parse_rate(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|rate: &f64| rate.is_finite() && *rate >= 0.0)
         .ok_or("write a number, 0 or above")
+}
+
+/// Reads `NAMESPACE/NAME`.
+pub fn parse_namespaced(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text
+        .split_once('/')
+        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name));
+    parts
+        .map(|(namespace, name)| (namespace.into(), name.into()))
+        .ok_or("write NAMESPACE/NAME, such as `kube-system/kube-proxy`")
 }

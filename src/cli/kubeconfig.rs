@@ -11,28 +11,19 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
 use serde_json::json;
 
-use super::{
-    cluster::{Cluster, parse_namespaced},
-    flags::{parse_period, parse_server},
+use super::flags::{parse_namespaced, parse_period, parse_server};
+use crate::{
+    files, pki,
+    upstream::{cluster::Cluster, kubeconfig::Choice},
 };
-use crate::{files, pki, upstream::kubeconfig::Choice};
 
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "Without --service-account or --token-file, it holds your kubeconfig's current user."
 )]
 pub struct Args {
-    /// The proxy's address, as the kubeconfig's users will reach it
-    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
-    server: Uri,
-
-    /// The CA of the proxy's certificate [default: the private CA in --state-dir, and the cluster's]
-    #[arg(long, value_name = "FILE")]
-    certificate_authority: Option<PathBuf>,
-
-    /// Where `serve` keeps its private CA [default: ~/.local/state/kube-levee]
-    #[arg(long, value_name = "FOLDER", env = "KUBE_LEVEE_STATE_DIR", hide_env = true)]
-    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    proxy: ProxyAddress,
 
     /// Hold a new token of this service account
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_namespaced)]
@@ -54,12 +45,28 @@ pub struct Args {
     source: Choice,
 }
 
+/// Where the proxy is, and how to know it.
+#[derive(Debug, clap::Args)]
+pub struct ProxyAddress {
+    /// The proxy's address, as agents reach it
+    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
+    pub server: Uri,
+
+    /// The CA of the proxy's certificate [default: the private CA in --state-dir, and the cluster's]
+    #[arg(long, value_name = "FILE")]
+    certificate_authority: Option<PathBuf>,
+
+    /// Where `serve` keeps its private CA [default: ~/.local/state/kube-levee]
+    #[arg(long, value_name = "FOLDER", env = "KUBE_LEVEE_STATE_DIR", hide_env = true)]
+    state_dir: Option<PathBuf>,
+}
+
 pub async fn run(args: Args) -> Result<()> {
     if let Some(path) = &args.output {
         ensure!(!path.exists(), "{} exists; remove it, or choose another --output", path.display());
     }
     let source = args.source.load().map(|loaded| loaded.config);
-    let authorities = args.authorities(source.as_ref().ok())?;
+    let authorities = args.proxy.authorities(source.as_ref().ok())?;
     let namespace =
         source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
     let (user, namespace) = match (&args.service_account, &args.token_file) {
@@ -72,7 +79,7 @@ pub async fn run(args: Args) -> Result<()> {
         (None, Some(path)) => (json!({ "tokenFile": std::path::absolute(path)? }), namespace),
         (None, None) => (serde_json::to_value(source?.auth_info)?, namespace),
     };
-    let server = args.server.to_string();
+    let server = args.proxy.server.to_string();
     let cluster = json!({
         "server": server.trim_end_matches('/'),
         "certificate-authority-data": BASE64_STANDARD.encode(authorities),
@@ -92,9 +99,9 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-impl Args {
+impl ProxyAddress {
     /// The CAs to trust, in PEM. By default it works whichever of the two signed the certificate.
-    fn authorities(&self, source: Option<&kube::Config>) -> Result<String> {
+    pub fn authorities(&self, source: Option<&kube::Config>) -> Result<String> {
         let certificates = match &self.certificate_authority {
             Some(path) => files::read_certificates(path).context("--certificate-authority")?,
             None => {

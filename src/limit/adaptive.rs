@@ -9,6 +9,9 @@ const MIN_LIMIT: f64 = 2.0;
 /// Kubernetes' own objective for a call on one object.
 const SLOW: Duration = Duration::from_secs(1);
 
+/// After this long without a cut, the limit grows by one with each answer, not with each round.
+const CALM: Duration = Duration::from_secs(10);
+
 /// An apiserver that has just started is filling its caches. The limit opens up over this time.
 const RAMP: Duration = Duration::from_secs(30);
 const RAMP_START: f64 = 8.0;
@@ -16,7 +19,7 @@ const RAMP_START: f64 = 8.0;
 /// What an answer says about the apiserver's load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// It answered 429.
+    /// It answered 429 for overload.
     Rejected,
     /// It answered a request that should be quick.
     Timed,
@@ -60,7 +63,11 @@ impl AdaptiveLimit {
         let factor = match signal {
             Signal::Rejected => 0.7,
             Signal::Timed if loaded && now.duration_since(sent_at) > SLOW => 0.9,
-            _ => return self.limit = self.max.min(self.limit + 1.0 / self.limit),
+            _ => {
+                let calm = self.cut_at.is_none_or(|at| now.duration_since(at) > CALM);
+                return self.limit =
+                    self.max.min(self.limit + if calm { 1.0 } else { 1.0 / self.limit });
+            }
         };
         if self.cut_at.is_none_or(|cut_at| sent_at >= cut_at) {
             self.limit = (self.get(now) as f64 * factor).max(MIN_LIMIT.min(self.max));

@@ -18,7 +18,10 @@ use governor::{DefaultDirectRateLimiter, RateLimiter, clock::Clock};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep},
+};
 
 use super::{Shed, Slot, Slots};
 use crate::api::{identity::UserInfo, request::Class};
@@ -31,6 +34,7 @@ const MAX_UNPROVEN_CLIENTS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// A client slightly over its rate waits this long, which is less than the shortest `Retry-After`.
 const MAX_WAIT: Duration = Duration::from_millis(250);
 const MAX_WAITING: usize = 8;
+const MAX_REVIEWS: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ClientKey {
@@ -174,6 +178,7 @@ pub struct Client {
     /// For Leases and health checks, which must get through while the client is busy with others.
     urgent_bucket: Option<Bucket>,
     waiting: Slots,
+    reviews: Arc<Semaphore>,
     watches: Slots,
     connections: Slots,
     recent_cost: AtomicU64,
@@ -198,6 +203,7 @@ impl Client {
             bucket: Bucket::new(limits),
             urgent_bucket: Bucket::new(limits),
             waiting: Slots::new(MAX_WAITING),
+            reviews: Arc::new(Semaphore::new(MAX_REVIEWS)),
             watches: Slots::new(limits.watches),
             connections: Slots::new(limits.connections),
             recent_cost: AtomicU64::new(0),
@@ -224,6 +230,11 @@ impl Client {
             }
         }
         Err(self.refuse(Shed::ClientRate))
+    }
+
+    /// A client has only a few reviews under way, so that it cannot fill the queue that all share.
+    pub async fn review_turn(&self) -> Option<OwnedSemaphorePermit> {
+        self.reviews.clone().acquire_owned().await.ok()
     }
 
     pub fn open_watch(&self) -> Result<Slot, Shed> {

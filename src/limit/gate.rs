@@ -220,12 +220,12 @@ mod tests {
         assert_eq!(order("LLwwwwwwww").await, "wwwLwwwwLw");
     }
 
-    #[tokio::test(start_paused = true)]
+    #[tokio::test]
     async fn one_client_cannot_hold_every_permit() {
         let (gate, greedy) = (Gate::new(4), client("greedy"));
         let _held =
             (gate.enter(&greedy, false, None).await, gate.enter(&greedy, false, None).await);
-        assert_eq!(gate.enter(&greedy, false, None).await.err(), Some(Shed::UpstreamBusy));
+        assert!(gate.enter(&greedy, false, None).now_or_never().is_none());
         assert!(gate.enter(&client("other"), false, None).await.is_ok());
         assert_eq!((gate.report().in_flight, gate.report().queued), (2, 0));
     }

@@ -34,6 +34,8 @@ pub struct ResourceInfo {
     namespaced: bool,
     kind: String,
     verbs: Option<Vec<String>>,
+    #[serde(rename = "storageVersionHash")]
+    storage: Option<String>,
 }
 
 impl ResourceInfo {
@@ -60,7 +62,7 @@ pub async fn discover(link: &Link, key: &MirrorKey) -> Result<Arc<Schema>, Failu
     let candidates = if resource.is_builtin() {
         builtin::fields(resource)
     } else {
-        custom_fields(source).await?
+        custom_fields(source, &info).await?
     };
     let probe = source.probe().await?;
     let page = Page::parse(*encoding, &probe.body)?;
@@ -96,14 +98,15 @@ async fn get_json<T: DeserializeOwned>(link: &Link, path: &str) -> Result<T, Fai
 
 /// The selectable fields of a custom resource. An aggregated API is refused: its revisions and its
 /// answers follow rules of its own, and may depend on who asks.
-async fn custom_fields(source: Source<'_>) -> Result<Vec<Field>, Failure> {
+async fn custom_fields(source: Source<'_>, info: &ResourceInfo) -> Result<Vec<Field>, Failure> {
     let Source { link, resource, .. } = source;
     let aggregated = || Failure::Refused("it is an aggregated API, not a custom resource".into());
-    // Only custom resources are written from a map, which shows even in an empty list. This check
-    // needs no right beyond listing the resource.
+    // A custom resource is stored in etcd and written from a map, which shows even in an empty list.
+    // These checks need no right beyond listing it.
     let body =
         Source { form: Source::form(resource, Encoding::Json), ..source }.probe().await?.body;
-    if !body.starts_with(br#"{"apiVersion":"#)
+    if info.storage.is_none()
+        || !body.starts_with(br#"{"apiVersion":"#)
         || memchr::memmem::find(&body, br#""continue":"""#).is_none()
     {
         return Err(aggregated());

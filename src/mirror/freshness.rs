@@ -9,7 +9,7 @@
 //! - For a collection that is slow to read, a short second watch, the witness, shows a bookmark at
 //!   or above R. C rises to it once the mirror has applied every change that the witness saw.
 //! - The session ends, and its callers join the next session's first round.
-//! - Time runs out. Silence is never proof.
+//! - Upstream answers with an error, or time runs out. Silence is never proof.
 
 use std::{sync::Arc, time::Duration};
 
@@ -53,6 +53,7 @@ enum Proof {
     /// The mirror's own state is fresh enough from now on.
     Reached,
     Reread(Store),
+    Failed,
 }
 
 #[derive(Default)]
@@ -118,7 +119,7 @@ impl Rounds {
 }
 
 impl Mirrors {
-    /// A state of `live` that includes every write from before `arrived`. `None` if it was closed.
+    /// A state of `live` that includes every write from before `arrived`. `None` if upstream gave none.
     pub async fn prove(
         &self,
         live: &Live,
@@ -139,6 +140,7 @@ impl Mirrors {
                 match proof {
                     Some(Proof::Reached) => return Some(live.cache().snapshot(selector)),
                     Some(Proof::Reread(store)) => return Some(store),
+                    Some(Proof::Failed) => return None,
                     None => {}
                 }
             }
@@ -195,14 +197,16 @@ impl<'a> Prover<'a> {
         let states = async {
             loop {
                 let round = self.live.proofs.state.start().await;
-                round.send_replace(Some(self.prove_state().await?));
+                round.send_replace(Some(
+                    survive(self.prove_state().await)?.unwrap_or(Proof::Failed),
+                ));
             }
         };
         let catch_ups = async {
             loop {
                 let _round = self.live.proofs.catch_up.start().await;
                 if self.witness_may_work() {
-                    self.witness(self.probe().await?).await?;
+                    survive(async { self.witness(self.probe().await?).await }.await)?;
                 }
             }
         };
@@ -291,5 +295,17 @@ impl<'a> Prover<'a> {
             *self.live.proofs.witness_failed_at.lock() = Some(Instant::now());
         }
         Ok(reached)
+    }
+}
+
+/// An overloaded apiserver fails a round, and must not cost us a healthy watch as well.
+fn survive<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(failure @ (Failure::Inconsistent(_) | Failure::Refused(_))) => Err(failure),
+        Err(failure) => {
+            tracing::debug!(%failure, "a freshness proof failed");
+            Ok(None)
+        }
     }
 }

@@ -4,7 +4,6 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -12,7 +11,7 @@ use http::{HeaderValue, Response, header};
 use http_body::Frame;
 use tokio::time::Instant;
 
-use super::{Miss, Reading, respond};
+use super::{MAX_LIST_TIME, Miss, Reading, respond};
 use crate::{
     api::{
         fields,
@@ -27,9 +26,6 @@ use crate::{
 
 /// A collection up to this size is cheap for the apiserver to list once.
 const CHEAP_LIST_BYTES: usize = 8 << 20;
-
-/// An unfinished list pins its snapshot, so a reader that only trickles is cut off in the end.
-const MAX_LIST_TIME: Duration = Duration::from_secs(300);
 
 impl Reading<'_> {
     pub(super) async fn list(self, options: &ListOptions) -> Result<Response<Body>, Miss> {

@@ -14,7 +14,7 @@ use http::Response;
 use http_body::Frame;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::{Miss, Reading, respond};
+use super::{MAX_LIST_TIME, Miss, Reading, respond};
 use crate::{
     api::{
         Revision,
@@ -109,6 +109,8 @@ impl Reading<'_> {
             projection,
             requested: if initial.is_some() { 0 } else { after },
             initial,
+            initial_deadline: deadline.min(now + MAX_LIST_TIME),
+            bookmarked: 0,
             segments: self.reads.mirrors.segments.clone(),
             timer: Box::pin(sleep_until(
                 bookmark_interval.map_or(deadline, |every| deadline.min(now + every)),
@@ -147,8 +149,11 @@ struct WatchBody {
     projection: Projection,
     /// No bookmark is sent at or below this.
     requested: Revision,
+    /// The highest bookmark so far.
+    bookmarked: Revision,
     /// The initial events that are still to be sent.
     initial: Option<Box<Listing>>,
+    initial_deadline: Instant,
     segments: Arc<Segments>,
     /// `None` if the caller does not allow bookmarks.
     bookmark_interval: Option<Duration>,
@@ -170,7 +175,7 @@ impl WatchBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         if let Some(listing) = &mut self.initial {
             // Its revisions so far are in no order, so none of them is a place to resume from.
-            if !listing.is_finished() && Instant::now() >= self.deadline {
+            if !listing.is_finished() && Instant::now() >= self.initial_deadline {
                 return Poll::Ready(self.end(Ending::Expired));
             }
             match listing.next_chunk(&self.segments) {
@@ -230,8 +235,9 @@ impl WatchBody {
         }
     }
 
-    fn bookmark(&self) -> Option<Bytes> {
-        let position = self.subscription.position();
+    fn bookmark(&mut self) -> Option<Bytes> {
+        let position = self.subscription.position().max(self.bookmarked);
+        self.bookmarked = position;
         let wanted = self.bookmark_interval.is_some() && position > self.requested;
         wanted.then(|| self.renderer().bookmark(position, false).into())
     }

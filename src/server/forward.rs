@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Response, StatusCode};
+use http::{Response, StatusCode, header};
 use http_body::Frame;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -17,11 +17,14 @@ use tracing::debug;
 use super::{Server, refusal::Refusal, stack::Admitted};
 use crate::{
     api::request::Class,
-    body::Body,
+    body::{Body, BodyError},
     limit::{Cost, Shed, Signal},
     reads::MIN_WATCH_TIME,
     upstream::{ForwardError, SendError},
 };
+
+/// We do not parse a forwarded watch, so we allow this long for its initial events.
+const INITIAL_EVENTS_TIME: std::time::Duration = std::time::Duration::from_secs(60);
 
 impl Server {
     pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
@@ -32,16 +35,28 @@ impl Server {
         let slot = lasting
             .then(|| self.upstream_streams.take().ok_or(Shed::UpstreamWatches))
             .transpose()?;
-        let permit = if self.settings.observe || matches!(class, Class::Lease | Class::Health) {
+        // Urgent requests skip the queue. Anyone can send them, so strangers have only a few places.
+        let urgent = matches!(class, Class::Lease | Class::Health);
+        let place = urgent
+            .then(|| self.urgent_strangers.take())
+            .flatten()
+            .filter(|_| caller.identity().is_none());
+        let permit = if self.settings.observe
+            || place.is_some()
+            || (urgent && caller.identity().is_some())
+        {
             None
         } else {
             let recovered_at = self.upstream.availability().borrow().recovered_at;
-            Some(self.gate.enter(&client, class == Class::List, recovered_at).await?)
+            let permit = self.gate.enter(&client, class == Class::List, recovered_at).await?;
+            // A stream only takes its turn: a pod behind `proxy` might never answer.
+            Some(permit).filter(|_| class != Class::Stream)
         };
+        let resumes = resumes_from_revision(request.uri());
 
         // An `exec` is a GET too, but it is not safe to repeat.
         let repeatable =
-            request.method().is_safe() && !request.headers().contains_key(http::header::UPGRADE);
+            request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
         let mut response =
             match self.upstream.forward(request, caller.sender(), call.peer.address.ip()).await {
@@ -58,11 +73,7 @@ impl Server {
                 }
             };
         if let Some(permit) = &permit {
-            permit.note(match (response.status(), class) {
-                (StatusCode::TOO_MANY_REQUESTS, _) => Signal::Rejected,
-                (_, Class::Get | Class::Write) => Signal::Timed,
-                _ => Signal::Untimed,
-            });
+            permit.note(signal(&response, class));
         }
 
         match (response.status(), downstream) {
@@ -78,14 +89,42 @@ impl Server {
         Ok(response.map(|body| match class {
             Class::Watch => {
                 let closing = call.peer.closing.clone().cancelled_owned();
-                let leave =
-                    futures_util::future::join(closing, sleep(MIN_WATCH_TIME)).map(drop).boxed();
-                Body::new(ForwardedWatch { body, leave }).holding(slot)
+                let leave = futures_util::future::join(
+                    closing,
+                    sleep(if resumes { MIN_WATCH_TIME } else { INITIAL_EVENTS_TIME }),
+                )
+                .map(drop)
+                .boxed();
+                Body::new(ForwardedWatch { body, leave, resumes }).holding(slot)
             }
             Class::Stream => body.holding(slot),
             _ => body.holding(permit),
         }))
     }
+}
+
+fn signal(response: &Response<Body>, class: Class) -> Signal {
+    // Overload is refused in plain text. A 429 with a `Status` is about one object or resource,
+    // such as an eviction that a disruption budget forbids.
+    let plain = response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|media| media.as_bytes().starts_with(b"text/plain"));
+    match class {
+        _ if response.status() == StatusCode::TOO_MANY_REQUESTS && plain => Signal::Rejected,
+        // The time of a write includes its upload, which is the caller's to drag out.
+        Class::Get => Signal::Timed,
+        _ => Signal::Untimed,
+    }
+}
+
+/// Whether a watch has no initial events, so that each of its events is a place to resume from.
+fn resumes_from_revision(uri: &http::Uri) -> bool {
+    let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    query
+        .find(|(key, _)| key == "resourceVersion")
+        .is_some_and(|(_, value)| !matches!(&*value, "" | "0"))
+        && !uri.query().unwrap_or_default().contains("sendInitialEvents")
 }
 
 /// Copies bytes both ways after a 101, for `exec`, `attach`, `port-forward` and WebSocket watches.
@@ -99,18 +138,20 @@ async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade, _guards: impl Send) 
 struct ForwardedWatch {
     body: Body,
     leave: BoxFuture<'static, ()>,
+    /// If not, a failure may have cut its initial events short, and must not look like an end.
+    resumes: bool,
 }
 
 impl http_body::Body for ForwardedWatch {
     type Data = Bytes;
-    type Error = std::convert::Infallible;
+    type Error = BodyError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         match Pin::new(&mut self.body).poll_frame(cx) {
-            Poll::Ready(frame) => Poll::Ready(frame.and_then(Result::ok).map(Ok)),
+            Poll::Ready(frame) => Poll::Ready(frame.filter(|frame| frame.is_ok() || !self.resumes)),
             Poll::Pending => self.leave.poll_unpin(cx).map(|()| None),
         }
     }

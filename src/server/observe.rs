@@ -73,7 +73,7 @@ pub struct TrafficReport(BTreeMap<&'static str, BTreeMap<&'static str, u64>>);
 
 pub struct Traffic {
     requests: Family<Labels, Counter>,
-    latency: Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>,
+    latency: Family<[(&'static str, &'static str); 1], Histogram>,
     report: Mutex<TrafficReport>,
 }
 

@@ -120,11 +120,11 @@ async fn limit(
 }
 
 async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<Body>, Refusal> {
-    let Admitted { call, caller, .. } = &mut admitted;
+    let Admitted { call, caller, client } = &mut admitted;
     let impersonates = impersonates(call.request.headers());
     let answer = match &call.read {
         Ok(_) if impersonates => Err(Bypass::Impersonation.into()),
-        Ok(read) => read_from_mirror(&server, read, caller, &call.peer, call.arrived).await,
+        Ok(read) => read_from_mirror(&server, read, caller, client, &call.peer, call.arrived).await,
         Err(why) => Err((*why).into()),
     };
     match answer {
@@ -142,6 +142,7 @@ async fn read_from_mirror(
     server: &Server,
     read: &Read,
     caller: &Caller,
+    client: &Client,
     peer: &Peer,
     arrived: Instant,
 ) -> Result<Response<Body>, Miss> {
@@ -152,7 +153,7 @@ async fn read_from_mirror(
     if server.settings.observe {
         return Err(Bypass::Observe.into());
     }
-    let on_grace = match server.auth.authorize(identity, read).await? {
+    let on_grace = match server.auth.authorize(identity, client, read).await? {
         Access::Denied => return Err(Bypass::Denied.into()),
         Access::AllowedOnGrace => true,
         Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),

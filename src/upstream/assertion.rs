@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use arc_swap::ArcSwap;
+use arc_swap::ArcSwapOption;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -15,18 +15,12 @@ use crate::api::identity::UserInfo;
 const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
 
 /// The headers in which the apiserver expects a front proxy to name a user, in lower case.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FrontProxyHeaders {
     pub user: Vec<String>,
     pub uid: Vec<String>,
     pub group: Vec<String>,
     pub extra_prefix: Vec<String>,
-}
-
-impl Default for FrontProxyHeaders {
-    fn default() -> Self {
-        Self::prefixed("x-remote")
-    }
 }
 
 impl FrontProxyHeaders {
@@ -43,8 +37,7 @@ impl FrontProxyHeaders {
     /// Whether a header could name a user. No caller's own may pass.
     pub(super) fn covers(&self, name: &HeaderName) -> bool {
         let name = name.as_str();
-        name.starts_with("x-remote-")
-            || [&self.user, &self.uid, &self.group].into_iter().flatten().any(|known| known == name)
+        [&self.user, &self.uid, &self.group].into_iter().flatten().any(|known| known == name)
             || self.extra_prefix.iter().any(|prefix| name.starts_with(prefix))
     }
 
@@ -77,15 +70,16 @@ impl FrontProxyHeaders {
 
 #[derive(Default)]
 pub(super) struct FrontProxy {
-    pub headers: ArcSwap<FrontProxyHeaders>,
+    /// `None` until upstream has answered, and empty if it would not name any.
+    pub headers: ArcSwapOption<FrontProxyHeaders>,
     /// The credentials with which the apiserver was last seen to honour those headers.
     verified: Mutex<Weak<Credentials>>,
 }
 
 impl Upstream {
     pub fn set_front_proxy_headers(&self, headers: FrontProxyHeaders) {
-        if **self.front_proxy.headers.load() != headers {
-            self.front_proxy.headers.store(Arc::new(headers));
+        if self.front_proxy.headers.load().as_deref() != Some(&headers) {
+            self.front_proxy.headers.store(Some(Arc::new(headers)));
             *self.front_proxy.verified.lock() = Weak::new();
         }
     }
@@ -95,12 +89,21 @@ impl Upstream {
         &self,
         headers: &mut HeaderMap,
         user: &UserInfo,
+        names: Option<&FrontProxyHeaders>,
     ) -> Result<(), ForwardError> {
         let credentials = self.credentials.load_full();
         strip_tokens(headers);
         let written = if credentials.has_front_proxy {
-            self.verify_front_proxy(&credentials).await?;
-            self.front_proxy.headers.load().write(headers, user)
+            // Unless we know every such header, a caller could add its own groups in one.
+            let names = names.ok_or_else(|| {
+                super::SendError::NotSent("the front-proxy headers are not known yet".into())
+            })?;
+            if names.user.is_empty() {
+                let why = "it cannot read the front-proxy headers from the ConfigMap extension-apiserver-authentication";
+                return Err(ForwardError::CannotAssert(why.into()));
+            }
+            self.verify_front_proxy(&credentials, names).await?;
+            names.write(headers, user)
         } else if headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
             // They would be checked against our rights, not the caller's.
             return Err(ForwardError::CannotAssert("impersonation does not nest".into()));
@@ -115,7 +118,11 @@ impl Upstream {
 
     /// If the apiserver took the certificate for an ordinary one, it would ignore our headers and
     /// run every caller as that certificate's user.
-    async fn verify_front_proxy(&self, credentials: &Arc<Credentials>) -> Result<(), ForwardError> {
+    async fn verify_front_proxy(
+        &self,
+        credentials: &Arc<Credentials>,
+        names: &FrontProxyHeaders,
+    ) -> Result<(), ForwardError> {
         if self.front_proxy.verified.lock().ptr_eq(&Arc::downgrade(credentials)) {
             return Ok(());
         }
@@ -125,7 +132,7 @@ impl Upstream {
             json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview" });
         let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
         let mut request = json_request(Method::POST, path, Some(&review))?;
-        self.front_proxy.headers.load().write(request.headers_mut(), &user);
+        names.write(request.headers_mut(), &user);
         let exchange = async { Answer::read(self.send(Lane::Asserted, request).await?).await };
         let answer = exchange.await.map_err(|error| super::SendError::not_sent(&error))?;
         if answer.status.is_server_error() || answer.status == http::StatusCode::TOO_MANY_REQUESTS {

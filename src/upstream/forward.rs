@@ -43,7 +43,10 @@ impl Upstream {
         let upgrade = strip_hop_by_hop(headers);
         let front_proxy = self.front_proxy.headers.load_full();
         remove_where(headers, |name| {
-            front_proxy.covers(name) || name == header::HOST || name == header::EXPECT
+            name.as_str().starts_with("x-remote-")
+                || front_proxy.as_ref().is_some_and(|names| names.covers(name))
+                || name == header::HOST
+                || name == header::EXPECT
         });
         if let Ok(peer) = HeaderValue::try_from(forwarded_for(headers, peer)) {
             headers.insert(FORWARDED_FOR, peer);
@@ -51,7 +54,9 @@ impl Upstream {
         let lane = match sender {
             Sender::Token | Sender::Unproven => Lane::Bare,
             Sender::Certificate(user) => {
-                Box::pin(self.assert(headers, user)).await.map(|()| Lane::Asserted)?
+                Box::pin(self.assert(headers, user, front_proxy.as_deref()))
+                    .await
+                    .map(|()| Lane::Asserted)?
             }
         };
         // The apiserver closes an HTTP/2 connection after a 401 or an anonymous request.

@@ -123,7 +123,7 @@ impl Choice {
 fn read(path: &Path) -> Result<Kubeconfig> {
     let mut kubeconfig = Kubeconfig::from_yaml(&files::read_text(path)?).map_err(|error| {
         // The parser goes on to quote the lines around the fault, which may hold a credential.
-        let error = format!("{:#}", anyhow!(error));
+        let error = format!("{:#}", anyhow!(error)).replace("error: ", "");
         anyhow!("{}; fix the YAML of {}", error.lines().next().unwrap_or_default(), path.display())
     })?;
     kubeconfig.current_context.take_if(|name| name.is_empty());

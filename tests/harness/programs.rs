@@ -66,7 +66,7 @@ pub fn on_path(name: &str) -> Option<PathBuf> {
 /// Says that something was not tested, past the capture of test output. In CI, that is a failure.
 pub fn skip(what: &str, why: &str) {
     assert!(env::var_os("CI").is_none(), "CI may not skip {what}: {why}");
-    writeln!(std::io::stderr(), "SKIPPED {what}: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {what}: {why}\n").as_bytes()).unwrap();
 }
 
 fn script(name: &str, arguments: &[&str]) -> String {

@@ -3,16 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use http::{HeaderValue, Method, header};
+use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::upstream::{
+use super::{
     Answer, Connection, Credentials, Lane, Target, credentials::Source, json_request,
     kubeconfig::Choice,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// After 429, as in client-go.
+const MAX_RETRIES: u32 = 10;
 
 pub struct Cluster {
     pub credentials: Arc<Credentials>,
@@ -34,13 +36,13 @@ impl Cluster {
         })
     }
 
-    /// Any answer, whatever its status. A PATCH is a server-side apply.
+    /// Any answer, whatever its status. A PATCH is a merge patch.
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Answer> {
         let mut request = json_request(method, path, body)?;
         if request.method() == Method::PATCH {
             request.headers_mut().insert(
                 header::CONTENT_TYPE,
-                HeaderValue::from_static("application/apply-patch+yaml"),
+                HeaderValue::from_static("application/merge-patch+json"),
             );
         }
         self.credentials.sign(request.headers_mut()).await?;
@@ -51,7 +53,14 @@ impl Cluster {
 
     /// The body of a successful answer.
     pub async fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
-        let answer = self.send(method.clone(), path, body).await?;
+        let mut answer = self.send(method.clone(), path, body).await?;
+        for _ in 0..MAX_RETRIES {
+            if answer.status != StatusCode::TOO_MANY_REQUESTS {
+                break;
+            }
+            sleep(Duration::from_secs(1)).await;
+            answer = self.send(method.clone(), path, body).await?;
+        }
         ensure!(answer.status.is_success(), "{method} {path}: {}", answer.describe());
         Ok(answer.json())
     }
@@ -70,16 +79,4 @@ impl Cluster {
             |key| status[key].as_str().map(String::from).context("the apiserver gave no token");
         Ok((text("token")?, text("expirationTimestamp")?))
     }
-}
-
-/// Reads `NAMESPACE/NAME`.
-pub fn parse_namespaced(text: &str) -> Result<(String, String), &'static str> {
-    use crate::api::resource::{is_dns_label, is_dns_subdomain};
-
-    let parts = text
-        .split_once('/')
-        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name));
-    parts
-        .map(|(namespace, name)| (namespace.into(), name.into()))
-        .ok_or("write NAMESPACE/NAME, such as `kube-system/kube-proxy`")
 }

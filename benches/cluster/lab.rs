@@ -1,0 +1,111 @@
+//! A control plane, a proxy and the load generator, and the bookkeeping of targets.
+
+use std::sync::Arc;
+
+use kube_levee::bench::{Arena, Meter, Sample, Side, report};
+
+use crate::harness::{ControlPlane, Options, Proxy, fixtures::rule};
+
+pub struct Lab {
+    pub plane: Arc<ControlPlane>,
+    pub arena: Arena,
+    pub direct: Side,
+}
+
+impl Lab {
+    pub async fn start(agents: usize) -> Self {
+        Self::start_with(Options::default(), agents).await
+    }
+
+    pub async fn start_with(options: Options, agents: usize) -> Self {
+        let plane = ControlPlane::start(options).await;
+        let mut arena =
+            Arena::plan(Some(plane.admin().kubeconfig(&plane.folder, "admin").into()), None)
+                .await
+                .unwrap();
+        arena.create().await.unwrap();
+        // Real agents may read throughout the cluster.
+        plane.grant(&arena.user(), None, &[rule("*", "*", &["list", "watch"])]).await;
+        arena.enlist(agents).await.unwrap();
+        Self { direct: Side::direct(&arena, Meter::Process(plane.apiserver_id())), plane, arena }
+    }
+
+    /// A new proxy, with default settings but for `flags`.
+    pub async fn proxy(&self, flags: &str) -> (Proxy, Side) {
+        let proxy = self.plane.proxy(flags).await;
+        let side = self.side("kube-levee", proxy.address, proxy.process.id());
+        (proxy, side)
+    }
+
+    pub fn side(&self, name: &str, address: std::net::SocketAddr, process: u32) -> Side {
+        let url = format!("https://{address}").parse().unwrap();
+        self.direct.through(name, url, &self.plane.ca.pem(), Meter::Process(process)).unwrap()
+    }
+}
+
+pub fn runs() -> usize {
+    std::env::var("LEVEE_BENCH_RUNS")
+        .map_or(3, |runs| runs.parse().expect("LEVEE_BENCH_RUNS is a number"))
+}
+
+/// The median of several runs, which it also prints. A wrong answer ends the benchmark.
+pub async fn median(mut run: impl AsyncFnMut() -> anyhow::Result<Sample>) -> Sample {
+    let mut samples = Vec::new();
+    for _ in 0..runs() {
+        samples.push(run().await.unwrap());
+    }
+    let sample = Sample::median(samples).unwrap();
+    println!(
+        "{}{} bytes each, {} hits\n",
+        report::table(std::slice::from_ref(&sample)),
+        sample.bytes / sample.operations.max(1),
+        sample.hits
+    );
+    assert_eq!(sample.wrong, 0, "wrong answers");
+    assert!(
+        sample.side != "kube-levee" || sample.failed == 0,
+        "operations failed through the proxy"
+    );
+    sample
+}
+
+#[allow(dead_code)]
+pub fn cpu_each(sample: &Sample) -> f64 {
+    sample.cpu_per_operation().unwrap()
+}
+
+pub fn apiserver_cpu(sample: &Sample) -> f64 {
+    sample.apiserver.unwrap().cpu_seconds
+}
+
+#[derive(Default)]
+pub struct Verdicts(String);
+
+impl Verdicts {
+    pub fn at_most(&mut self, what: &str, measured: f64, target: f64) {
+        let show = |value: f64| {
+            if value > 0.0 && value < 0.5 {
+                format!("{value:.3} (1/{:.1})", 1.0 / value)
+            } else {
+                format!("{value:.2}")
+            }
+        };
+        let row = format!(
+            "{what}\t{}\t{}\t{}\n",
+            show(measured),
+            show(target),
+            if measured <= target { "met" } else { "MISSED" }
+        );
+        print!("{row}");
+        self.0 += &row;
+    }
+
+    pub fn print(&self, parts: &[&str]) {
+        match self.0.is_empty() {
+            true => println!("The parts of the cluster benchmark are: {}", parts.join(", ")),
+            false => {
+                println!("\n{}", report::align(&format!("TARGET\tMEASURED\tAT MOST\t\n{}", self.0)))
+            }
+        }
+    }
+}

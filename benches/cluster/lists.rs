@@ -1,0 +1,70 @@
+//! Lists.
+
+use std::time::Duration;
+
+use kube_levee::bench::{
+    Kind,
+    list_storm::ListStorm,
+    requests::{Operation, Paced},
+};
+
+use crate::lab::{Lab, Verdicts, apiserver_cpu, median};
+
+/// The size of the cluster in projectcalico/calico#5664.
+const AFFINITIES: usize = 2133;
+
+/// Calico's IPAM: consistent, paged lists on new connections, of a quiet resource in a busy cluster.
+pub async fn ipam(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(200).await;
+    let objects = lab.arena.populate(Kind::Custom, AFFINITIES).await.unwrap();
+    // Other writes keep etcd's revision ahead of the mirror's, so a probe alone proves nothing.
+    let plane = lab.plane.clone();
+    let noise = tokio::spawn(async move {
+        let (admin, mut ticks) = (plane.admin(), tokio::time::interval(Duration::from_millis(100)));
+        loop {
+            ticks.tick().await;
+            admin
+                .create(
+                    "/api/v1/namespaces/default/configmaps",
+                    crate::harness::fixtures::named(&crate::harness::unique("noise")),
+                )
+                .await;
+        }
+    });
+    let storm = ListStorm { agents: 200, gzip: true, consistent: true, churn: 0.0 };
+    let direct = median(async || storm.run(&lab.arena, &lab.direct, &objects).await).await;
+    // A new proxy for each run, so that every token still has to be reviewed.
+    let proxied = median(async || {
+        let (_proxy, side) = lab.proxy("").await;
+        storm.run(&lab.arena, &side, &objects).await
+    })
+    .await;
+    verdicts.at_most(
+        "200 consistent lists: apiserver CPU, to direct",
+        apiserver_cpu(&proxied) / apiserver_cpu(&direct),
+        0.1,
+    );
+    verdicts.at_most(
+        "200 consistent lists: time to the last, to direct",
+        proxied.seconds / direct.seconds,
+        0.5,
+    );
+
+    // The apiserver waits for etcd's progress in steps of 100 ms, which would drown the difference.
+    noise.abort();
+    let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(10) };
+    let (_proxy, side) = lab.proxy("").await;
+    let direct = median(async || {
+        lone.run(&lab.arena, &lab.direct, Operation::ConsistentList(objects.clone())).await
+    })
+    .await;
+    let proxied = median(async || {
+        lone.run(&lab.arena, &side, Operation::ConsistentList(objects.clone())).await
+    })
+    .await;
+    verdicts.at_most(
+        "a lone consistent list: ms added at the median",
+        proxied.median_ms - direct.median_ms,
+        5.0,
+    );
+}

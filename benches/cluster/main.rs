@@ -1,0 +1,45 @@
+//! The proxy against a real control plane: each target, as a ratio measured in one run.
+//!
+//!     cargo bench --bench cluster [-- PART...]
+//!
+//! `LEVEE_BENCH_RUNS` sets the number of runs behind each median.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[path = "../../tests/harness/mod.rs"]
+mod harness;
+
+mod demo;
+mod lab;
+mod lists;
+mod watches;
+
+use lab::Verdicts;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[tokio::main]
+async fn main() {
+    rustls::crypto::aws_lc_rs::default_provider().install_default().unwrap();
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let given = |word: &str| arguments.iter().any(|argument| argument == word);
+    if given("demo") {
+        return demo::run(given("--keep")).await;
+    }
+    let (mut verdicts, mut known) = (Verdicts::default(), Vec::new());
+    macro_rules! parts {
+        ($($name:literal => $part:path,)*) => {$(
+            known.push($name);
+            if given($name) || arguments.iter().all(|argument| argument.starts_with('-')) {
+                println!("\n== {}", $name);
+                $part(&mut verdicts).await;
+            }
+        )*};
+    }
+    parts! {
+        "offload" => watches::offload,
+        "ipam" => lists::ipam,
+    }
+    verdicts.print(&known);
+}

@@ -1,0 +1,298 @@
+//! Agents watch, while objects are updated at a steady rate.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use http::Method;
+use serde_json::json;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Arena, Kind, Population, Sample, Side, Tally,
+    agent::{Agent, Part, Request},
+    arena::node,
+    progress,
+};
+use crate::api::{Revision, accept::Encoding, event::Framer, list::Page, parse_revision, protobuf};
+
+/// After the last update, how long agents get to receive what they are owed.
+const CATCH_UP: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug)]
+pub struct FanOut {
+    pub agents: usize,
+    /// Updates a second. At 0, agents only stay connected.
+    pub rate: f64,
+    pub duration: Duration,
+    /// Further watches of each agent, whose selectors are its own and match nothing.
+    pub idle_watches: usize,
+}
+
+/// An update that the apiserver acknowledged.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Update {
+    object: usize,
+    revision: Revision,
+    sent_at: Instant,
+}
+
+impl FanOut {
+    pub async fn run(self, arena: &Arena, side: &Side, objects: &Population) -> Result<Sample> {
+        let per_node = objects.kind == Kind::NodePods;
+        let nothing = format!("{}?fieldSelector=metadata.name%3Dnone", objects.path);
+        let mut agents = side.connect(arena.tokens(self.agents)?, "/version").await?;
+        let first = agents.first_mut().context("no agents")?;
+        // The first request may start a mirror. Watches start from the state that it then has.
+        first
+            .fetch(&Request {
+                accept: objects.kind.accept(),
+                ..Request::get(format!("{nothing}&resourceVersion=0"))
+            })
+            .await?;
+        let from = Page::parse(
+            Encoding::Json,
+            &arena.admin.send(Method::GET, &nothing, None).await?.body,
+        )?
+        .revision;
+
+        let (opened, mut all_opened) = mpsc::channel::<()>(1);
+        let (plan, give_up) = (watch::Sender::new(None), CancellationToken::new());
+        let mut watchers = JoinSet::new();
+        for (number, agent) in agents.into_iter().enumerate() {
+            let selector = if per_node {
+                format!("&fieldSelector=spec.nodeName%3D{}", node(number))
+            } else {
+                String::new()
+            };
+            let path = format!(
+                "{}?watch=true&allowWatchBookmarks=true&timeoutSeconds=3600{selector}",
+                objects.path
+            );
+            let own = per_node.then_some(number);
+            let watcher = Watcher {
+                agent,
+                path,
+                kind: objects.kind,
+                own,
+                from,
+                seen: Vec::new(),
+                tally: Tally::default(),
+            };
+            watchers.spawn(watcher.run(
+                number,
+                self.idle_watches,
+                opened.clone(),
+                plan.subscribe(),
+                give_up.clone(),
+            ));
+        }
+        drop(opened);
+        timeout(4 * CATCH_UP, all_opened.recv()).await.context("the watches did not open")?;
+        let apiserver_watches =
+            arena.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
+
+        let spread = if per_node { self.agents } else { objects.count };
+        let work = async {
+            let updates =
+                update(arena, objects, spread, self.rate, sleep(self.duration), &side.name).await?;
+            // Those that are done keep their connections, so that closing them is not measured.
+            let updates = Arc::new(updates);
+            plan.send_replace(Some(updates.clone()));
+            let mut finished = std::pin::pin!(watchers.join_all());
+            let finished = match timeout(CATCH_UP, &mut finished).await {
+                Ok(finished) => finished,
+                Err(_) => {
+                    give_up.cancel();
+                    finished.await
+                }
+            };
+            Ok((updates, finished))
+        };
+        let ((updates, watchers), sample) = side.measure(work).await?;
+        let tallies = watchers
+            .into_iter()
+            .map(|watcher| Ok(watcher?.check(&updates)))
+            .collect::<Result<_>>()?;
+        let workload = format!("fan-out, {}, {}/s", objects.kind.describe(), self.rate);
+        Ok(Sample { apiserver_watches, ..sample.tallied(workload, tallies) })
+    }
+}
+
+/// Updates the first `spread` objects in turn, on schedule whatever becomes of earlier updates.
+pub(super) async fn update(
+    arena: &Arena,
+    objects: &Population,
+    spread: usize,
+    rate: f64,
+    until: impl Future,
+    who: &str,
+) -> Result<Vec<Update>> {
+    let (started, mut writes) = (Instant::now(), JoinSet::new());
+    let bar = indicatif::ProgressBar::new_spinner().with_message(format!("{who}: updating"));
+    let schedule = async {
+        for number in (0..).take_while(|_| rate > 0.0) {
+            sleep_until(started + Duration::from_secs_f64(number as f64 / rate)).await;
+            let (admin, object) = (arena.admin.clone(), number % spread.max(1));
+            let path = objects.object_path(object);
+            writes.spawn(async move {
+                let patch = json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } });
+                let sent_at = Instant::now();
+                let written = admin.call(Method::PATCH, &path, Some(&patch)).await?;
+                let revision = written["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok());
+                anyhow::Ok(Update { object, revision: revision.context("no resourceVersion")?, sent_at })
+            });
+            bar.tick();
+        }
+        std::future::pending::<()>().await;
+    };
+    tokio::select! {
+        biased;
+        _ = until => {}
+        () = schedule => {}
+    }
+    let bar = progress(who, "finishing updates", writes.len());
+    let mut updates = Vec::new();
+    while let Some(write) = writes.join_next().await {
+        updates.push(write??);
+        bar.inc(1);
+    }
+    updates.sort_by_key(|update| update.revision);
+    Ok(updates)
+}
+
+type Plan = watch::Receiver<Option<Arc<Vec<Update>>>>;
+
+struct Watcher {
+    agent: Agent,
+    path: String,
+    kind: Kind,
+    /// The one object that it selects, if not all.
+    own: Option<usize>,
+    from: Revision,
+    seen: Vec<(Revision, Instant)>,
+    tally: Tally,
+}
+
+impl Watcher {
+    async fn run(
+        mut self,
+        number: usize,
+        idle: usize,
+        opened: mpsc::Sender<()>,
+        mut plan: Plan,
+        give_up: CancellationToken,
+    ) -> Result<Self> {
+        let request = |path| Request { accept: self.kind.accept(), ..Request::get(path) };
+        let mut paths: HashMap<u32, String> = HashMap::new();
+        for i in 0..idle {
+            let path = format!(
+                "{}&resourceVersion={}&labelSelector=idle%3D{number}-{i}",
+                self.path, self.from
+            );
+            paths.insert(self.agent.start(&request(path.clone())), path);
+        }
+        let mut main =
+            self.agent.start(&request(format!("{}&resourceVersion={}", self.path, self.from)));
+        let (mut framer, mut opened, mut unopened) =
+            (Framer::new(self.kind.encoding()), Some(opened), idle + 1);
+        let (mut last_owed, mut pause) = (None, None);
+        let mut planned =
+            std::pin::pin!(async { plan.wait_for(Option::is_some).await.ok()?.clone() });
+        let mut gave_up = std::pin::pin!(give_up.cancelled());
+        while last_owed.is_none_or(|last| self.from < last) {
+            let (stream, part) = tokio::select! {
+                biased;
+                next = self.agent.next() => next?,
+                updates = &mut planned, if last_owed.is_none() => {
+                    let owed = |update: &&Update| self.own.is_none_or(|own| own == update.object);
+                    last_owed = Some(updates.iter().flat_map(|all| all.iter()).rfind(owed).map_or(0, |update| update.revision));
+                    continue;
+                }
+                () = &mut gave_up => break,
+            };
+            match part {
+                Part::Head(head) if head.status == 200 => {
+                    self.tally.hits += u64::from(head.hit);
+                    unopened = unopened.saturating_sub(1);
+                    opened.take_if(|_| unopened == 0);
+                }
+                Part::Head(head) if head.retry_after.is_some() => pause = head.retry_after,
+                Part::Head(head) => bail!("a watch got {}", head.status),
+                Part::Data(data) if stream == main && pause.is_none() => {
+                    let now = Instant::now();
+                    framer.push(&data);
+                    while let Some(frame) = framer.next_frame()? {
+                        if let Some(revision) = changed_revision(self.kind.encoding(), &frame)? {
+                            self.tally.bytes += frame.len() as u64;
+                            self.seen.push((revision, now));
+                            self.from = revision;
+                        }
+                    }
+                }
+                Part::Data(_) => {}
+                // As an informer does, it resumes from its last event.
+                Part::End | Part::Reset => {
+                    self.tally.retries += 1;
+                    sleep(Duration::from_secs(pause.take().unwrap_or(0))).await;
+                    if let Some(path) = paths.remove(&stream) {
+                        paths.insert(self.agent.start(&request(path.clone())), path);
+                    } else if stream == main {
+                        framer = Framer::new(self.kind.encoding());
+                        main = self.agent.start(&request(format!(
+                            "{}&resourceVersion={}",
+                            self.path, self.from
+                        )));
+                    }
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    /// Each update once, in order, and nothing else.
+    fn check(mut self, updates: &[Update]) -> Tally {
+        let mut seen = self.seen.iter();
+        for update in
+            updates.iter().filter(|update| self.own.is_none_or(|own| own == update.object))
+        {
+            match seen.next() {
+                Some((revision, at)) if *revision == update.revision => {
+                    self.tally.latencies.push(*at - update.sent_at)
+                }
+                Some(_) => self.tally.wrong += 1,
+                None => self.tally.failed += 1,
+            }
+        }
+        self.tally.wrong += seen.len() as u64;
+        self.tally
+    }
+}
+
+/// The revision of an event, unless it is a bookmark. Parsing JSON would cost more than serving it.
+fn changed_revision(encoding: Encoding, frame: &[u8]) -> Result<Option<Revision>> {
+    const KEY: &[u8] = br#""resourceVersion":""#;
+    static FINDER: std::sync::LazyLock<memchr::memmem::Finder<'_>> =
+        std::sync::LazyLock::new(|| memchr::memmem::Finder::new(KEY));
+    let (kind, digits) = match encoding {
+        Encoding::Json => {
+            let value = FINDER.find(frame).map(|at| &frame[at + KEY.len()..]).unwrap_or_default();
+            (
+                frame.get(r#"{"type":""#.len()..).unwrap_or_default(),
+                value.split(|b| *b == b'"').next().unwrap_or_default(),
+            )
+        }
+        Encoding::Protobuf => {
+            let object = protobuf::envelope(protobuf::bytes(frame, &[2, 1])?)?;
+            (protobuf::bytes(frame, &[1])?, protobuf::bytes(object, &[2, 1, 6])?)
+        }
+    };
+    if kind.starts_with(b"ERROR") {
+        bail!("a watch failed: {}", String::from_utf8_lossy(frame).escape_debug());
+    }
+    Ok(parse_revision(digits).filter(|_| !kind.starts_with(b"BOOKMARK")))
+}

@@ -1,0 +1,226 @@
+//! `kube-levee bench`: the load generator, against any cluster.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::value_parser;
+use http::Uri;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{flags::parse_period, kubeconfig::ProxyAddress, serve::raise_open_file_limit};
+use crate::{
+    bench::{
+        Arena, Kind, Meter, Sample, Side,
+        fan_out::FanOut,
+        list_storm::ListStorm,
+        report,
+        requests::{Operation, Paced},
+    },
+    upstream::kubeconfig::Choice,
+};
+
+/// Enough that updates in flight at once seldom touch the same object.
+const WATCHED_OBJECTS: usize = 200;
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "The kubeconfig must point at the apiserver, and may create a CRD and a namespace."
+)]
+pub struct Args {
+    #[command(flatten)]
+    cluster: Choice,
+
+    #[command(flatten)]
+    proxy: ProxyAddress,
+
+    /// The proxy's admin port, for its CPU and memory if it runs on another machine
+    #[arg(long, value_name = "URL")]
+    admin: Option<Uri>,
+
+    /// What agents do
+    #[arg(long, value_delimiter = ',', default_value = "fan-out")]
+    workload: Vec<Workload>,
+
+    /// How many agents; several numbers make a curve
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "50,200")]
+    #[arg(value_parser = value_parser!(u32).range(1..=100_000))]
+    agents: Vec<u32>,
+
+    /// What is watched and listed
+    #[arg(long, default_value = "custom")]
+    kind: Kind,
+
+    /// How many objects are listed
+    #[arg(long, value_name = "N", default_value_t = 2133, value_parser = value_parser!(u32).range(1..1_000_000))]
+    objects: u32,
+
+    /// Updates, pod starts or requests a second [default: 20, 2 and 200]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    rate: Option<u32>,
+
+    /// How long each run lasts
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
+    duration: Duration,
+
+    /// List without compression
+    #[arg(long)]
+    no_gzip: bool,
+
+    /// Repeat each run, and report the median
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=99))]
+    runs: u32,
+
+    /// Print JSON rather than a table
+    #[arg(long)]
+    json: bool,
+
+    /// Also write an HTML page with plots
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    /// Do not ask before changing the cluster
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Workload {
+    /// Agents watch while objects change
+    FanOut,
+    /// Every agent lists at once
+    ListStorm,
+    /// Calico's requests for each new pod
+    PodStarts,
+    /// GETs that no cache can answer
+    Forwarded,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    raise_open_file_limit();
+    let mut arena =
+        Arena::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
+    let direct = Side::direct(&arena, Meter::of_apiserver(&arena));
+    let authorities = args.proxy.authorities(Some(&args.cluster.load()?.config))?;
+    let meter = Meter::of_proxy(&args.proxy.server, args.admin.clone());
+    let proxied = direct.through("kube-levee", args.proxy.server.clone(), &authorities, meter)?;
+    proxied
+        .reach()
+        .await
+        .context("cannot reach the proxy; start it, or fix --server and --certificate-authority")?;
+    confirm(&arena, args.yes)?;
+
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut samples = Vec::new();
+    let measured = tokio::select! {
+        measured = args.measure(&mut arena, [direct, proxied], &mut samples) => measured,
+        _ = async { tokio::select! { s = interrupt.recv() => s, s = terminate.recv() => s } } => Err(anyhow!("interrupted")),
+    };
+    eprintln!("Cleaning up.");
+    let removed = arena.remove().await;
+
+    // What was measured before a failure is still worth having.
+    let text = if args.json {
+        serde_json::to_string_pretty(&samples)? + "\n"
+    } else {
+        report::table(&samples)
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    if let Some(path) = &args.report {
+        std::fs::write(path, report::html(&samples)?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    removed.and(measured)?;
+    ensure!(samples.iter().all(|sample| sample.wrong == 0), "some answers were wrong");
+    Ok(())
+}
+
+fn confirm(arena: &Arena, yes: bool) -> Result<()> {
+    let (server, crd, namespace) = (arena.server(), arena.crd_name(), &arena.namespace);
+    eprintln!("This loads the apiserver at {server} heavily.");
+    eprintln!(
+        "It creates the CRD {crd} and the namespace {namespace}, and deletes them afterwards."
+    );
+    if yes {
+        return Ok(());
+    }
+    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on; pass --yes to go ahead");
+    eprint!("Go ahead? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(matches!(answer.trim(), "y" | "Y" | "yes"), "nothing was changed");
+    Ok(())
+}
+
+impl Args {
+    async fn measure(
+        &self,
+        arena: &mut Arena,
+        sides: [Side; 2],
+        samples: &mut Vec<Sample>,
+    ) -> Result<()> {
+        arena.create().await?;
+        for workload in &self.workload {
+            for agents in self.agents.iter().map(|agents| *agents as usize) {
+                arena.enlist(agents).await?;
+                for side in &sides {
+                    let mut runs = Vec::new();
+                    for _ in 0..self.runs {
+                        runs.push(
+                            self.run_once(*workload, agents, arena, side)
+                                .await
+                                .context(side.name.clone())?,
+                        );
+                    }
+                    samples.extend(Sample::median(runs));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_once(
+        &self,
+        workload: Workload,
+        agents: usize,
+        arena: &mut Arena,
+        side: &Side,
+    ) -> Result<Sample> {
+        let (duration, objects) = (self.duration, self.objects as usize);
+        let rate = |default| f64::from(self.rate.unwrap_or(default));
+        match workload {
+            Workload::FanOut => {
+                let objects = arena
+                    .populate(
+                        self.kind,
+                        if self.kind == Kind::NodePods { agents } else { WATCHED_OBJECTS },
+                    )
+                    .await?;
+                FanOut { agents, rate: rate(20), duration, idle_watches: 0 }
+                    .run(arena, side, &objects)
+                    .await
+            }
+            Workload::ListStorm => {
+                let objects = arena.populate(self.kind, objects).await?;
+                ListStorm { agents, gzip: !self.no_gzip, ..ListStorm::default() }
+                    .run(arena, side, &objects)
+                    .await
+            }
+            Workload::PodStarts => {
+                let objects = arena.populate(Kind::Custom, objects).await?;
+                Paced { agents, rate: rate(2), duration }
+                    .run(arena, side, Operation::PodStart(objects))
+                    .await
+            }
+            Workload::Forwarded => {
+                Paced { agents, rate: rate(200), duration }
+                    .run(arena, side, Operation::Forwarded)
+                    .await
+            }
+        }
+    }
+}
