@@ -5,6 +5,8 @@
 
 pub mod accept;
 pub mod builtin;
+#[cfg(any(test, fuzzing))]
+pub mod checks;
 pub mod event;
 pub mod fields;
 pub mod identity;
@@ -20,6 +22,8 @@ pub mod resource;
 pub mod schema;
 pub mod selector;
 pub mod status;
+#[cfg(test)]
+pub mod tests;
 pub mod token;
 pub mod units;
 

@@ -1,1 +1,214 @@
+//! The cache against a naive model of etcd.
 
+mod model;
+mod simulation;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use fastrand::Rng;
+
+use super::{Cache, Listing, Paging, Rebuild, Segments, Store};
+use crate::api::{
+    Revision,
+    accept::{Encoding, Projection},
+    checks::pod_schema,
+    event::{Event, EventType, Framer},
+    fields, labels,
+    object::Object,
+    schema::Schema,
+    selector::Selector,
+    tests::Pod,
+};
+
+type State = BTreeMap<String, Pod>;
+
+/// A selector, and what it means in plain code.
+#[derive(Clone, Copy)]
+struct Selection {
+    namespace: Option<&'static str>,
+    labels: &'static str,
+    fields: &'static str,
+    matches: fn(&Pod) -> bool,
+}
+
+fn tier(pod: &Pod) -> Option<&str> {
+    pod.labels.get("tier").map(String::as_str)
+}
+
+const SELECTIONS: [Selection; 8] = [
+    Selection { namespace: None, labels: "", fields: "", matches: |_| true },
+    Selection { namespace: Some("a"), labels: "", fields: "", matches: |p| p.namespace == "a" },
+    Selection { namespace: None, labels: "tier=x", fields: "", matches: |p| tier(p) == Some("x") },
+    Selection { namespace: None, labels: "tier!=x", fields: "", matches: |p| tier(p) != Some("x") },
+    Selection {
+        namespace: None,
+        labels: "",
+        fields: "spec.nodeName=1",
+        matches: |p| p.node == "1",
+    },
+    Selection {
+        namespace: None,
+        labels: "",
+        fields: "metadata.name=p1",
+        matches: |p| p.name == "p1",
+    },
+    Selection {
+        namespace: Some("a-b"),
+        labels: "",
+        fields: "metadata.name=p1",
+        matches: |p| p.key() == "a-b/p1",
+    },
+    Selection {
+        namespace: Some("a"),
+        labels: "tier=y",
+        fields: "spec.nodeName=",
+        matches: |p| p.namespace == "a" && tier(p) == Some("y") && p.node.is_empty(),
+    },
+];
+
+impl Selection {
+    fn resolve(self, schema: &Schema) -> Selector {
+        Selector::resolve(
+            schema,
+            self.namespace,
+            &labels::parse(self.labels).unwrap(),
+            &fields::parse(self.fields).unwrap(),
+        )
+        .unwrap()
+    }
+
+    fn of(self, state: &State) -> impl Iterator<Item = &Pod> {
+        state.values().filter(move |pod| (self.matches)(pod))
+    }
+}
+
+#[derive(Clone)]
+struct Write {
+    revision: Revision,
+    before: Option<Pod>,
+    after: Option<Pod>,
+}
+
+struct Etcd {
+    schema: Arc<Schema>,
+    revision: Revision,
+    state: State,
+    history: Vec<Write>,
+    /// How many names each namespace has, and how long a note can be.
+    names: usize,
+    note_bytes: usize,
+}
+
+impl Etcd {
+    fn new(encoding: Encoding, names: usize, note_bytes: usize) -> Self {
+        Self {
+            schema: Arc::new(pod_schema(encoding)),
+            revision: 1,
+            state: State::new(),
+            history: Vec::new(),
+            names,
+            note_bytes,
+        }
+    }
+
+    fn write(&mut self, rng: &mut Rng) -> Write {
+        // Other resources take revisions too.
+        self.revision += rng.u64(1..4);
+        let namespace = rng.choice(["a", "a-b", "a0"]).unwrap().into();
+        let new = Pod {
+            namespace,
+            name: format!("p{}", rng.usize(..self.names)),
+            uid: self.revision,
+            ..Pod::default()
+        };
+        let before = self.state.remove(&new.key());
+        let mut pod = Pod { revision: self.revision, ..before.clone().unwrap_or(new) };
+        match rng.u8(..3) {
+            0 => {
+                pod.labels = rng
+                    .choice([None, Some("x"), Some("y")])
+                    .unwrap()
+                    .map(|v| ("tier".into(), v.into()))
+                    .into_iter()
+                    .collect()
+            }
+            1 => pod.node = rng.choice(["", "1", "2"]).unwrap().into(),
+            _ => pod.note = "n".repeat(rng.usize(..=self.note_bytes)),
+        }
+        let after = (before.is_none() || rng.u8(..4) > 0).then_some(pod);
+        self.state.extend(after.clone().map(|pod| (pod.key(), pod)));
+        self.history.push(Write { revision: self.revision, before, after });
+        self.history.last().unwrap().clone()
+    }
+
+    fn state_at(&self, revision: Revision) -> State {
+        let mut state = State::new();
+        for write in self.history.iter().filter(|write| write.revision <= revision) {
+            write.before.as_ref().map(|pod| state.remove(&pod.key()));
+            state.extend(write.after.clone().map(|pod| (pod.key(), pod)));
+        }
+        state
+    }
+
+    fn object(&self, pod: &Pod) -> Object {
+        Object::parse(&self.schema, &pod.encode(self.schema.encoding)).unwrap()
+    }
+
+    fn list(&self, earlier: Store) -> Store {
+        let mut rebuild = Rebuild::new(earlier);
+        self.state.values().for_each(|pod| rebuild.push(self.object(pod)));
+        rebuild.finish(self.revision)
+    }
+
+    fn deliver(&self, write: &Write, cache: &mut Cache) {
+        let (event_type, pod) = write.event(SELECTIONS[0]).unwrap();
+        cache.apply(event_type, self.object(&pod)).unwrap();
+    }
+
+    fn events(&self, chunk: &[u8]) -> Vec<(EventType, Object)> {
+        let mut framer = Framer::new(self.schema.encoding);
+        framer.push(chunk);
+        let frames = std::iter::from_fn(|| framer.next_frame().unwrap());
+        let event = |frame: bytes::BytesMut| match Event::parse(&self.schema, &frame).unwrap() {
+            Event::Change(event_type, object) => (event_type, object),
+            other => panic!("{other:?}"),
+        };
+        frames.map(event).collect()
+    }
+
+    fn body(
+        &self,
+        store: Store,
+        selection: Selection,
+        paging: Paging<'_>,
+        gzip: bool,
+        segments: &Segments,
+    ) -> Vec<u8> {
+        let selector = selection.resolve(&self.schema);
+        let mut listing =
+            Listing::list(store, selector, self.schema.clone(), Projection::Full, paging, gzip);
+        let compressed = listing.is_compressed();
+        let body = Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments))).concat();
+        assert!(listing.is_finished());
+        if !compressed {
+            return body;
+        }
+        let mut plain = Vec::new();
+        std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(&body[..]), &mut plain)
+            .unwrap();
+        plain
+    }
+}
+
+impl Write {
+    fn event(&self, selection: Selection) -> Option<(EventType, Pod)> {
+        match [&self.before, &self.after].map(|pod| pod.clone().filter(selection.matches)) {
+            [None, Some(after)] => Some((EventType::Added, after)),
+            [Some(_), Some(after)] => Some((EventType::Modified, after)),
+            [Some(before), None] => {
+                Some((EventType::Deleted, Pod { revision: self.revision, ..before }))
+            }
+            [None, None] => None,
+        }
+    }
+}

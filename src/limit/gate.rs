@@ -97,7 +97,8 @@ impl Gate {
     }
 
     pub fn report(&self) -> Report {
-        let state = self.0.lock();
+        let mut state = self.0.lock();
+        state.purge();
         Report {
             limit: state.limit.get(Instant::now()),
             in_flight: state.in_flight,
@@ -119,10 +120,15 @@ impl State {
         self.queues.iter().map(FairQueue::len).sum()
     }
 
+    /// Forgets the waiters that have given up.
+    fn purge(&mut self) {
+        self.queues.iter_mut().for_each(|queue| queue.retain(|waiter| !waiter.is_closed()));
+        self.purged_at = Instant::now();
+    }
+
     fn has_room(&mut self, flow: &Flow, list: bool) -> bool {
         if self.queued() > 0 && self.purged_at.elapsed() > Duration::from_secs(1) {
-            self.queues.iter_mut().for_each(|queue| queue.retain(|waiter| !waiter.is_closed()));
-            self.purged_at = Instant::now();
+            self.purge();
         }
         let allowed = match self.queued() / MAX_QUEUED {
             0 => MAX_QUEUED_PER_CLIENT,

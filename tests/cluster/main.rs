@@ -6,9 +6,14 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod crd_life;
+mod differential;
 mod fan_out;
 mod forwarding;
+mod freshness;
 mod identity;
 mod kubectl;
 mod mirrors;
+mod real_clients;
+mod replays;
 mod startup;

@@ -198,10 +198,14 @@ impl Client {
 
     /// Repeats a request while it gets 429, as client-go does.
     pub async fn insist(&self, method: &str, path: &str, body: Option<&Value>) -> Reply {
-        super::eventually(path, async || {
-            Some(self.send(method, path, body).await).filter(|reply| reply.status != 429)
-        })
-        .await
+        for _ in 0..PATIENCE.as_millis() / 100 {
+            let reply = self.send(method, path, body).await;
+            if reply.status != 429 {
+                return reply;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        panic!("{method} {path} got only 429")
     }
 
     pub async fn create(&self, path: &str, object: Value) -> Value {

@@ -5,6 +5,7 @@
 // Each of its users needs only a part.
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+pub mod agents;
 pub mod client;
 pub mod control_plane;
 pub mod fixtures;
@@ -12,6 +13,7 @@ pub mod pki;
 pub mod process;
 pub mod programs;
 pub mod proxy;
+pub mod relay;
 pub mod wire;
 
 use std::time::{Duration, Instant};

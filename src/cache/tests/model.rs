@@ -1,0 +1,208 @@
+//! Lists and watches, compared with what a naive model gives.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::{Wake, Waker},
+};
+
+use super::*;
+use crate::{
+    api::{list::Page, token::ContinueToken},
+    cache::{Ending, Next, Unresumable, WatcherId},
+};
+
+fn encoding(seed: u64) -> Encoding {
+    if seed.is_multiple_of(2) { Encoding::Json } else { Encoding::Protobuf }
+}
+
+#[test]
+fn pages_at_any_revision_hold_what_the_model_held() {
+    let mut reused_segments = false;
+    for seed in 0..24 {
+        let (rng, segments) = (&mut Rng::with_seed(seed), Segments::new(4 << 20));
+        // Some runs are large enough for shared and compressed segments.
+        let mut etcd = Etcd::new(encoding(seed), 12, if seed % 4 == 1 { 60_000 } else { 10 });
+        let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
+        for _ in 0..40 {
+            for _ in 0..4 {
+                let write = etcd.write(rng);
+                etcd.deliver(&write, &mut cache);
+            }
+            let selection = rng.choice(SELECTIONS).unwrap();
+            cache.snapshot(&selection.resolve(&etcd.schema));
+            let (revision, limit) =
+                (rng.u64(1..=etcd.revision), rng.choice([None, Some(1), Some(7)]).unwrap());
+            let expected: Vec<_> = selection
+                .of(&etcd.state_at(revision))
+                .map(|pod| pod.encode(etcd.schema.encoding))
+                .collect();
+            let (mut items, mut start) = (Vec::new(), None::<String>);
+            loop {
+                let paging = Paging {
+                    namespace: selection.namespace,
+                    start: start.as_deref(),
+                    limit,
+                    count_remaining: true,
+                };
+                let store = cache.snapshot_at(revision).unwrap().finish();
+                let body = etcd.body(store.clone(), selection, paging, rng.bool(), &segments);
+                let page = Page::parse(etcd.schema.encoding, &body).unwrap();
+                assert!(
+                    page.revision == revision && page.items.len() <= limit.unwrap_or(usize::MAX)
+                );
+                items.extend(page.items.iter().map(|item| item.to_vec()));
+                let Some(token) = ContinueToken::decode(&page.continue_token) else { break };
+                cache.retain(&store);
+                start = Some(token.start);
+            }
+            assert!(items == expected, "seed {seed}");
+        }
+        let built = [(); 2].map(|()| {
+            etcd.body(cache.store().clone(), SELECTIONS[0], Paging::default(), true, &segments);
+            segments.built()
+        });
+        assert_eq!(built[0], built[1]);
+        reused_segments |= built[0] > 0;
+    }
+    assert!(reused_segments);
+}
+
+#[test]
+fn a_write_costs_a_list_at_most_a_few_new_segments() {
+    let (rng, segments) = (&mut Rng::with_seed(1), Segments::new(64 << 20));
+    let mut etcd = Etcd::new(Encoding::Protobuf, 1000, 12_000);
+    (0..3000).for_each(|_| drop(etcd.write(rng)));
+    let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), 0);
+    for round in 0..10 {
+        let (before, write) = (segments.built(), etcd.write(rng));
+        etcd.deliver(&write, &mut cache);
+        etcd.body(cache.store().clone(), SELECTIONS[0], Paging::default(), false, &segments);
+        assert!(if round == 0 { segments.built() > 30 } else { segments.built() - before <= 3 });
+    }
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+struct Watcher {
+    id: WatcherId,
+    selection: Selection,
+    /// It has been sent everything up to here.
+    at: Revision,
+    woken: Arc<Woken>,
+    asleep: bool,
+}
+
+#[test]
+fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
+    let (mut fell_off, mut delivered) = (0, 0);
+    for seed in 0..60 {
+        let rng = &mut Rng::with_seed(seed);
+        let mut etcd = Etcd::new(encoding(seed), 3, 10);
+        let history = rng.choice([0, 100_000, usize::MAX]).unwrap();
+        let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history);
+        let mut watchers: Vec<Watcher> = Vec::new();
+        for _ in 0..60 {
+            // A long burst overruns the matches that a feed remembers.
+            for _ in 0..if rng.u8(..40) == 0 { 200 } else { rng.usize(..4) } {
+                let write = etcd.write(rng);
+                etcd.deliver(&write, &mut cache);
+            }
+            cache.take_wakers().into_iter().for_each(Waker::wake);
+            let (selection, at) = (
+                rng.choice(SELECTIONS).unwrap(),
+                (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1),
+            );
+            match cache.subscribe(selection.resolve(&etcd.schema), Projection::Full, at) {
+                Ok(id) => watchers.push(Watcher {
+                    id,
+                    selection,
+                    at,
+                    woken: Arc::default(),
+                    asleep: false,
+                }),
+                Err(error) => assert!(
+                    matches!(error, Unresumable::BelowFloor(floor) if at < floor && history != usize::MAX)
+                ),
+            }
+            watchers.retain_mut(|watcher| {
+                let (selection, at) = (watcher.selection, watcher.at);
+                let later =
+                    &etcd.history[etcd.history.partition_point(|write| write.revision <= at)..];
+                let mut owed = later.iter().filter_map(|write| write.event(selection)).peekable();
+                let next_owed = owed.peek().map(|(_, pod)| pod.revision);
+                assert!(
+                    next_owed.is_none_or(|next| cache.position(watcher.id) < next),
+                    "a bookmark would run ahead"
+                );
+                assert!(
+                    next_owed.is_none() || !watcher.asleep || watcher.woken.0.load(Relaxed),
+                    "it was not woken"
+                );
+                if rng.bool() {
+                    return true;
+                }
+                watcher.woken.0.store(false, Relaxed);
+                let next = cache.poll(watcher.id, &watcher.woken.clone().into());
+                watcher.asleep = next == Next::CaughtUp;
+                match &next {
+                    Next::Events(chunk) => {
+                        for (event_type, object) in etcd.events(chunk) {
+                            let (expected, pod) = owed.next().unwrap();
+                            assert_eq!(
+                                (event_type, object.item()),
+                                (expected, &pod.encode(etcd.schema.encoding)[..])
+                            );
+                            (watcher.at, delivered) = (pod.revision, delivered + 1);
+                        }
+                    }
+                    Next::CaughtUp => assert_eq!(
+                        (next_owed, cache.position(watcher.id)),
+                        (None, at.max(etcd.revision))
+                    ),
+                    other => {
+                        assert!(*other == Next::End(Ending::Clean) && history != usize::MAX);
+                        fell_off += 1;
+                    }
+                }
+                let stays = !matches!(next, Next::End(_)) && rng.u8(..10) > 0;
+                if !stays {
+                    cache.unsubscribe(watcher.id);
+                }
+                stays
+            });
+        }
+        watchers.iter().for_each(|watcher| cache.unsubscribe(watcher.id));
+        assert_eq!((cache.usage().feeds, cache.usage().watchers), (0, 0));
+    }
+    assert!(fell_off > 100 && delivered > 10_000, "{fell_off} {delivered}");
+}
+
+#[test]
+fn changes_that_cannot_follow_are_refused() {
+    let etcd = Etcd::new(Encoding::Json, 1, 0);
+    let pod = |uid, revision| {
+        etcd.object(&Pod {
+            namespace: "a".into(),
+            name: "p".into(),
+            uid,
+            revision,
+            ..Pod::default()
+        })
+    };
+    let mut cache = Cache::new(etcd.schema.clone(), Store::default(), 0);
+    assert!(cache.apply(EventType::Modified, pod(1, 5)).is_err());
+    cache.apply(EventType::Added, pod(1, 5)).unwrap();
+    for (event_type, uid, revision) in
+        [(EventType::Modified, 1, 5), (EventType::Added, 1, 6), (EventType::Deleted, 2, 6)]
+    {
+        assert!(cache.apply(event_type, pod(uid, revision)).is_err());
+    }
+    assert_eq!((cache.revision(), cache.store().len()), (5, 1));
+}
