@@ -12,6 +12,7 @@ mod harness;
 mod demo;
 mod lab;
 mod lists;
+mod soak;
 mod watches;
 
 use lab::Verdicts;
@@ -26,6 +27,9 @@ async fn main() {
     let given = |word: &str| arguments.iter().any(|argument| argument == word);
     if given("demo") {
         return demo::run(given("--keep")).await;
+    }
+    if given("soak") {
+        return soak::run().await;
     }
     let (mut verdicts, mut known) = (Verdicts::default(), Vec::new());
     macro_rules! parts {

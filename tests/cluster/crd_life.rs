@@ -38,10 +38,14 @@ async fn created_deleted_and_made_again() {
 #[tokio::test]
 async fn edited() {
     let plane = ControlPlane::shared().await;
-    let (crd, proxy, admin) = (plane.crd(false).await, plane.proxy("").await, plane.admin());
+    let (proxy, admin) = (plane.proxy("").await, plane.admin());
+    let crd = Crd::new(&format!("{}.levee.test", unique("edited")), "widgets", "Widget", false);
+    let mut definition = crd.definition();
+    definition["spec"]["versions"][0]["selectableFields"].take();
+    crd.install(&admin, definition.clone()).await;
     let (client, mut versions) = (
         proxy.client(&plane.account(&[everything()]).await),
-        crd.definition()["spec"]["versions"].take(),
+        definition["spec"]["versions"].take(),
     );
     let edit = async |versions: &_| {
         admin

@@ -147,7 +147,17 @@ impl Pair {
         let started = Instant::now();
         let open = async |case: &Case| {
             let [ours, theirs] = self.clients(case);
-            (ours.try_watch(&case.uri).await.unwrap(), theirs.try_watch(&case.uri).await.unwrap())
+            // Read at once: the apiserver drops what a reader has not taken by the timeout.
+            [ours.try_watch(&case.uri).await.unwrap(), theirs.try_watch(&case.uri).await.unwrap()]
+                .map(|watch| {
+                    let readable = watch.head.status == 200 && case.comparable;
+                    (
+                        watch.head.clone(),
+                        tokio::spawn(async move {
+                            if readable { watch.rest().await } else { Vec::new() }
+                        }),
+                    )
+                })
         };
         let watches = join_all(cases.iter().map(open)).await;
         let settled = generator.revision;
@@ -155,21 +165,19 @@ impl Pair {
         // On a slow machine a watch may end among the writes, on one side sooner than on the other.
         let horizon = if started.elapsed() < LIFETIME / 2 { u64::MAX } else { settled };
 
-        for (case, (ours, theirs)) in cases.iter().zip(watches) {
-            compare_heads(case, &ours.head, &theirs.head);
-            if ours.head.status != 200 || !case.comparable {
-                continue;
-            }
-            let [ours, theirs] = [ours.rest().await, theirs.rest().await].map(|mut events| {
-                events.retain(|event| {
-                    if event.kind == "BOOKMARK" {
-                        event.ends_initial_events()
-                    } else {
-                        event.item.revision <= horizon
-                    }
+        for (case, [ours, theirs]) in cases.iter().zip(watches) {
+            compare_heads(case, &ours.0, &theirs.0);
+            let [ours, theirs] =
+                [ours.1.await.unwrap(), theirs.1.await.unwrap()].map(|mut events| {
+                    events.retain(|event| {
+                        if event.kind == "BOOKMARK" {
+                            event.ends_initial_events()
+                        } else {
+                            event.item.revision <= horizon
+                        }
+                    });
+                    events
                 });
-                events
-            });
             let shape = |events: &[Event]| Vec::from_iter(events.iter().map(Event::summary));
             assert_eq!(shape(&ours), shape(&theirs), "{case:?}");
             for (ours, theirs) in ours.iter().zip(&theirs) {
