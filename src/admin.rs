@@ -105,12 +105,12 @@ impl Admin {
     /// An outage alone does not count: every replica would fail together, with good data in hand.
     fn unreadiness(&self) -> Option<&'static str> {
         let server = &self.server;
-        let checking = server.upstream.availability().borrow().health == Health::Checking;
+
         match *server.lifecycle.borrow() {
             Lifecycle::Draining(_) => Some("draining"),
             Lifecycle::CutOff => Some("cut off from every apiserver"),
             Lifecycle::Serving if server.reads.mirrors.is_warm() => None,
-            Lifecycle::Serving if checking || server.upstream.is_down() => {
+            Lifecycle::Serving if server.upstream.health() != Health::Up => {
                 Some("waiting for an apiserver")
             }
             Lifecycle::Serving => Some("warming"),

@@ -19,7 +19,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, task::Waker};
+use std::{sync::Arc, task::Waker, time::Instant};
 
 use bytes::Bytes;
 
@@ -158,8 +158,13 @@ impl Cache {
     }
 
     /// The watchers that have something new. The caller wakes them once it has let go of the cache.
-    pub fn take_wakers(&mut self) -> Vec<Waker> {
-        self.feeds.take_wakers()
+    pub fn take_wakers(&mut self, now: Instant) -> Vec<Waker> {
+        self.feeds.take_wakers(now)
+    }
+
+    /// When [`Self::take_wakers`] will have more, even if nothing else happens.
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.feeds.next_wake()
     }
 
     /// The current state, with indexes for `selector`. It costs the same for any number of objects.

@@ -2,6 +2,7 @@
 
 mod connection;
 mod forward;
+mod http2;
 mod lifecycle;
 mod listener;
 mod observe;

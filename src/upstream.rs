@@ -18,7 +18,7 @@ use http::{Method, Request, Response, StatusCode, Uri, header};
 use serde_json::Value;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, timeout},
+    time::timeout,
 };
 
 use self::{assertion::FrontProxy, endpoint::Endpoint};
@@ -46,21 +46,12 @@ pub struct Settings {
     pub reload_interval: Duration,
 }
 
-/// Whether any apiserver can be used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Availability {
-    pub health: Health,
-    /// When the present outage began.
-    pub down_since: Option<Instant>,
-    /// When the last outage ended.
-    pub recovered_at: Option<Instant>,
-}
-
 pub struct Upstream {
     settings: Settings,
     credentials: ArcSwap<Credentials>,
     endpoints: ArcSwap<Vec<Arc<Endpoint>>>,
-    availability: watch::Sender<Availability>,
+    /// That of the best endpoint.
+    health: watch::Sender<Health>,
     front_proxy: FrontProxy,
     /// Upstream refused our credentials: they may have been replaced.
     unauthorized: Notify,
@@ -114,23 +105,29 @@ pub fn json_request(
 impl Upstream {
     /// Loads the credentials. Nothing is dialled until [`Self::run`].
     pub fn new(settings: Settings) -> anyhow::Result<Arc<Self>> {
-        let health = Health::Checking;
         Ok(Arc::new(Self {
             credentials: ArcSwap::from_pointee(Credentials::load(&settings.source)?),
             settings,
             endpoints: ArcSwap::default(),
-            availability: watch::Sender::new(Availability {
-                health,
-                down_since: None,
-                recovered_at: None,
-            }),
+            health: watch::Sender::new(Health::Checking),
             front_proxy: FrontProxy::default(),
             unauthorized: Notify::new(),
         }))
     }
 
-    pub fn availability(&self) -> watch::Receiver<Availability> {
-        self.availability.subscribe()
+    pub fn health(&self) -> Health {
+        *self.health.borrow()
+    }
+
+    /// Waits briefly for a verdict on endpoints that are in doubt.
+    pub async fn settle(&self) {
+        drop(
+            timeout(
+                Duration::from_secs(2),
+                self.health.subscribe().wait_for(|health| *health != Health::Checking),
+            )
+            .await,
+        );
     }
 
     pub fn origin(&self) -> String {
@@ -138,11 +135,11 @@ impl Upstream {
     }
 
     pub fn is_down(&self) -> bool {
-        self.availability.borrow().health == Health::Down
+        self.health() == Health::Down
     }
 
     pub async fn until(&self, health: Health) {
-        let _ = self.availability().wait_for(|availability| availability.health == health).await;
+        drop(self.health.subscribe().wait_for(|now| *now == health).await);
     }
 
     pub fn endpoints(&self) -> Vec<endpoint::Report> {
@@ -209,7 +206,7 @@ impl Upstream {
         }
     }
 
-    /// The least loaded endpoint that is up. It waits briefly for a verdict on those in doubt.
+    /// The least loaded endpoint that is up.
     async fn choose(&self) -> Result<Arc<Endpoint>, SendError> {
         let least_loaded = || {
             let endpoints = self.endpoints.load();
@@ -219,9 +216,7 @@ impl Upstream {
         if let Some(endpoint) = least_loaded() {
             return Ok(endpoint);
         }
-        let mut availability = self.availability();
-        let verdict = availability.wait_for(|availability| availability.health != Health::Checking);
-        drop(timeout(Duration::from_secs(2), verdict).await);
+        self.settle().await;
         least_loaded().ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
     }
 

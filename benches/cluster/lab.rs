@@ -69,7 +69,6 @@ pub async fn median(mut run: impl AsyncFnMut() -> anyhow::Result<Sample>) -> Sam
     sample
 }
 
-#[allow(dead_code)]
 pub fn cpu_each(sample: &Sample) -> f64 {
     sample.cpu_per_operation().unwrap()
 }

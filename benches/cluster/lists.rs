@@ -8,7 +8,10 @@ use kube_levee::bench::{
     requests::{Operation, Paced},
 };
 
-use crate::lab::{Lab, Verdicts, apiserver_cpu, median};
+use crate::{
+    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median},
+    nginx::Nginx,
+};
 
 /// The size of the cluster in projectcalico/calico#5664.
 const AFFINITIES: usize = 2133;
@@ -52,7 +55,7 @@ pub async fn ipam(verdicts: &mut Verdicts) {
 
     // The apiserver waits for etcd's progress in steps of 100 ms, which would drown the difference.
     noise.abort();
-    let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(10) };
+    let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(6) };
     let (_proxy, side) = lab.proxy("").await;
     let direct = median(async || {
         lone.run(&lab.arena, &lab.direct, Operation::ConsistentList(objects.clone())).await
@@ -67,4 +70,50 @@ pub async fn ipam(verdicts: &mut Verdicts) {
         proxied.median_ms - direct.median_ms,
         5.0,
     );
+}
+
+/// Every agent lists at once, as after a rollout.
+pub async fn storms(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(1000).await;
+    let affinities = lab.arena.populate(Kind::Custom, AFFINITIES).await.unwrap();
+    let pods = lab.arena.populate(Kind::Pods, 5000).await.unwrap();
+    let gzip = ListStorm { agents: 1000, gzip: true, ..ListStorm::default() };
+    for (what, storm, objects, target) in [
+        ("affinities, gzip", gzip, &affinities, 100.0),
+        ("affinities, plain", ListStorm { gzip: false, ..gzip }, &affinities, 20.0),
+        ("affinities, gzip, 20 updates/s", ListStorm { churn: 20.0, ..gzip }, &affinities, 50.0),
+        ("pods, gzip", ListStorm { agents: 200, ..gzip }, &pods, 30.0),
+    ] {
+        // The apiserver's cost for each list is measured on fewer agents: a thousand take it minutes.
+        let direct = median(async || {
+            ListStorm { agents: 100, ..storm }.run(&lab.arena, &lab.direct, objects).await
+        })
+        .await;
+        let (proxy, side) = lab.proxy("").await;
+        let before = proxy.process.memory("VmRSS");
+        let ours = median(async || storm.run(&lab.arena, &side, objects).await).await;
+        verdicts.at_most(
+            &format!("{what}: CPU per list, to the apiserver's"),
+            cpu_each(&ours) / cpu_each(&direct),
+            1.0 / target,
+        );
+        if objects.kind == Kind::Custom && storm.churn == 0.0 {
+            // From before the mirror was filled and the agents connected.
+            verdicts.at_most(
+                &format!("{what}: MiB of growth"),
+                ((proxy.process.memory("VmHWM") - before) >> 20) as f64,
+                128.0,
+            );
+            let body = lab
+                .plane
+                .admin()
+                .get(&format!("{}?resourceVersion=0", objects.path))
+                .await
+                .ok()
+                .body;
+            if let Some(nginx) = Nginx::serving(&lab, &objects.path, &body).await {
+                median(async || storm.run(&lab.arena, &nginx.side, objects).await).await;
+            }
+        }
+    }
 }

@@ -10,8 +10,11 @@
 mod harness;
 
 mod demo;
+mod footprint;
+mod forwarding;
 mod lab;
 mod lists;
+mod nginx;
 mod soak;
 mod watches;
 
@@ -43,7 +46,15 @@ async fn main() {
     }
     parts! {
         "offload" => watches::offload,
+        "fan-out" => watches::fan_out,
+        "scale" => watches::scale,
         "ipam" => lists::ipam,
+        "lists" => lists::storms,
+        "forwarding" => forwarding::against_nginx,
+        "fairness" => forwarding::beside_a_flood,
+        "reviews" => footprint::reviews,
+        "mirrors" => footprint::many_mirrors,
+        "memory" => footprint::memory,
     }
     verdicts.print(&known);
 }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{Kind, fan_out::FanOut};
+use kube_levee::bench::{Kind, fan_out::FanOut, report};
 
-use crate::lab::{Lab, Verdicts, apiserver_cpu, median};
+use crate::lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median};
 
 pub const STEADY: FanOut =
-    FanOut { agents: 1000, rate: 20.0, duration: Duration::from_secs(8), idle_watches: 0 };
+    FanOut { agents: 1000, rate: 20.0, duration: Duration::from_secs(5), idle_watches: 0 };
 
 /// To the apiserver, a thousand watchers behind the proxy cost what one does.
 pub async fn offload(verdicts: &mut Verdicts) {
@@ -33,4 +33,87 @@ pub async fn offload(verdicts: &mut Verdicts) {
             1.5,
         );
     }
+}
+
+/// Against the apiserver's own fan-out. It also draws the plot that the docs show.
+pub async fn fan_out(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(STEADY.agents).await;
+    let objects = lab.arena.populate(Kind::Custom, 200).await.unwrap();
+    let (_proxy, side) = lab.proxy("").await;
+    let both = async |load: FanOut| {
+        let direct = median(async || load.run(&lab.arena, &lab.direct, &objects).await).await;
+        [direct, median(async || load.run(&lab.arena, &side, &objects).await).await]
+    };
+    let mut curve = Vec::new();
+    for agents in [100, 500] {
+        for side in [&lab.direct, &side] {
+            curve.push(FanOut { agents, ..STEADY }.run(&lab.arena, side, &objects).await.unwrap());
+        }
+    }
+    let [direct, ours] = both(STEADY).await;
+    verdicts.at_most(
+        "20/s: CPU per delivery, to the apiserver's",
+        cpu_each(&ours) / cpu_each(&direct),
+        1.0 / 2.5,
+    );
+    verdicts.at_most("20/s: median latency, to direct", ours.median_ms / direct.median_ms, 1.0);
+    curve.extend([direct, ours]);
+    let plot = format!("{}/fan-out.svg", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&plot, report::plots(&curve).unwrap()).unwrap();
+    println!("The plot is {plot}");
+
+    let [direct, ours] =
+        both(FanOut { rate: 200.0, duration: Duration::from_secs(3), ..STEADY }).await;
+    verdicts.at_most(
+        "200/s: CPU per delivery, to the apiserver's",
+        cpu_each(&ours) / cpu_each(&direct),
+        1.0 / 5.0,
+    );
+    verdicts.at_most("200/s: p99 latency, to direct", ours.p99_ms / direct.p99_ms, 1.0 / 4.0);
+}
+
+/// What many connections cost: busy, idle, and each with a selector of its own.
+pub async fn scale(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(10_000).await;
+    let objects = lab.arena.populate(Kind::Custom, 200).await.unwrap();
+    let (proxy, side) = lab.proxy("").await;
+    let few = median(async || STEADY.run(&lab.arena, &side, &objects).await).await;
+    let many =
+        median(async || FanOut { agents: 10_000, ..STEADY }.run(&lab.arena, &side, &objects).await)
+            .await;
+    // The whole process at its peak, with its reviews and its mirror, shared among the connections.
+    verdicts.at_most(
+        "10,000 connections: KiB each",
+        proxy.process.memory("VmHWM") as f64 / 1024.0 / 10_000.0,
+        64.0,
+    );
+    verdicts.at_most(
+        "10,000 connections: CPU per delivery, to 1,000",
+        cpu_each(&many) / cpu_each(&few),
+        1.0,
+    );
+
+    // Long enough to include each watcher's bookmark and each connection's stall check.
+    let idle =
+        FanOut { agents: 5000, rate: 0.0, duration: Duration::from_secs(60), idle_watches: 0 };
+    let idle = idle.run(&lab.arena, &side, &objects).await.unwrap();
+    verdicts.at_most(
+        "5,000 idle watchers: % of a core",
+        100.0 * idle.proxy.unwrap().cpu_seconds / idle.seconds,
+        1.0,
+    );
+
+    let pods = lab.arena.populate(Kind::NodePods, 5000).await.unwrap();
+    let per_node = async |agents| {
+        median(async || {
+            FanOut { agents, rate: 100.0, ..STEADY }.run(&lab.arena, &side, &pods).await
+        })
+        .await
+    };
+    let (few, many) = (per_node(50).await, per_node(5000).await);
+    verdicts.at_most(
+        "5,000 per-node watchers: CPU per event, to 50",
+        cpu_each(&many) / cpu_each(&few),
+        1.5,
+    );
 }

@@ -81,7 +81,7 @@ impl Auth {
 
     /// Whether a lapsed review may stand in for one that upstream cannot give.
     pub(super) fn has_grace(&self, identity: &Identity) -> bool {
-        let reachable = self.upstream.availability().borrow().health == crate::upstream::Health::Up;
+        let reachable = self.upstream.health() == crate::upstream::Health::Up;
         !reachable && identity.expires.is_some() && !identity.has_expired()
     }
 }

@@ -6,6 +6,7 @@ use std::{
     ops::Range,
     sync::Arc,
     task::Waker,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -30,6 +31,12 @@ const RECENT_MATCHES: usize = 128;
 
 /// A chunk is closed once it reaches this size.
 const CHUNK_BYTES: usize = 64 << 10;
+
+/// After waking its watchers, a feed rests for about twice the time that writing to them all takes.
+/// Events that come meanwhile go out together, so a busy feed costs half a core, not all there is.
+/// An event on a feed that is not resting goes out at once.
+const REST_PER_WATCHER: Duration = Duration::from_micros(30);
+const MAX_REST: Duration = Duration::from_millis(100);
 
 type FeedKey = (Selector, Projection);
 
@@ -65,6 +72,7 @@ struct Feed {
     recent_from: Sequence,
     watchers: Slab<Watcher>,
     dirty: bool,
+    rests_until: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -158,14 +166,24 @@ impl Feeds {
         });
     }
 
-    pub fn take_wakers(&mut self) -> Vec<Waker> {
+    pub fn take_wakers(&mut self, now: Instant) -> Vec<Waker> {
         let mut wakers = Vec::new();
-        for id in self.dirty.drain(..) {
-            let Some(feed) = self.feeds.get_mut(id) else { continue };
+        self.dirty.retain(|id| {
+            let Some(feed) = self.feeds.get_mut(*id) else { return false };
+            if feed.rests_until.is_some_and(|until| now < until) {
+                return true;
+            }
             feed.dirty = false;
+            feed.rests_until =
+                Some(now + MAX_REST.min(REST_PER_WATCHER * feed.watchers.len() as u32));
             wakers.extend(feed.watchers.iter_mut().filter_map(|(_, watcher)| watcher.waker.take()));
-        }
+            false
+        });
         wakers
+    }
+
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.dirty.iter().filter_map(|id| self.feeds.get(*id)?.rests_until).min()
     }
 
     pub fn poll(&mut self, id: WatcherId, waker: &Waker, log: &Log, schema: &Schema) -> Next {
@@ -217,6 +235,7 @@ impl Feeds {
             recent_from,
             watchers: Slab::with_capacity(1),
             dirty: false,
+            rests_until: None,
         });
         self.by_key.insert(key, id);
         self.by_term.entry(term).or_default().push(id);
@@ -233,12 +252,16 @@ impl Feeds {
             }
         }
         // Another feed may get this id.
+        if feed.dirty {
+            self.dirty.retain(|dirty| *dirty != id);
+        }
         self.last_chunk.take_if(|(feed, ..)| *feed == id);
     }
 
     fn for_each_watcher(&mut self, mut update: impl FnMut(&mut Watcher)) {
         for (id, feed) in &mut self.feeds {
             feed.watchers.iter_mut().for_each(|(_, watcher)| update(watcher));
+            feed.rests_until = None;
             if !std::mem::replace(&mut feed.dirty, true) {
                 self.dirty.push(id);
             }

@@ -7,7 +7,7 @@ use prometheus_client::registry::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
+    time::sleep,
 };
 use tracing::{Level, info};
 use tracing_subscriber::{
@@ -23,7 +23,7 @@ use crate::{
     pki,
     reads::Reads,
     server::{self, Certificate, Server, Tls},
-    upstream::{self, Health, Upstream, credentials::Source},
+    upstream::{self, Upstream, credentials::Source},
 };
 
 /// Idle things are freed after a few of these.
@@ -76,19 +76,12 @@ async fn maintain(server: Arc<Server>, tls: Arc<Tls>, reload_interval: Duration)
             server.auth.sweep();
         }
     };
-    tokio::join!(sweep, server.auth.run(), server.watch_for_cut_off(), tls.run(reload_interval));
+    tokio::join!(sweep, server.auth.run(), server.follow_outages(), tls.run(reload_interval));
 }
 
 /// An apiserver that is down may come up, but one that we do not trust is a mistake in the settings.
 async fn refuse_untrusted(upstream: &Upstream) -> Result<()> {
-    let mut availability = upstream.availability();
-    drop(
-        timeout(
-            Duration::from_secs(2),
-            availability.wait_for(|now| now.health != Health::Checking),
-        )
-        .await,
-    );
+    upstream.settle().await;
     let problems = upstream
         .endpoints()
         .into_iter()

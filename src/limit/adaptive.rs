@@ -47,8 +47,8 @@ impl AdaptiveLimit {
         self.limit.min(RAMP_START + opened * self.max) as usize
     }
 
-    pub fn handle_recovery(&mut self, at: Option<Instant>) {
-        self.recovered_at = at;
+    pub fn handle_recovery(&mut self, at: Instant) {
+        self.recovered_at = Some(at);
     }
 
     pub fn handle_answer(
@@ -106,7 +106,7 @@ mod tests {
     #[test]
     fn it_opens_slowly_after_an_outage() {
         let (mut limit, start) = (AdaptiveLimit::new(400), Instant::now());
-        limit.handle_recovery(Some(start));
+        limit.handle_recovery(start);
         assert_eq!([0, 15, 30].map(|s| limit.get(start + Duration::from_secs(s))), [8, 208, 400]);
     }
 }

@@ -70,18 +70,17 @@ impl Gate {
         })))
     }
 
-    /// `recovered_at` is when upstream's last outage ended.
-    pub async fn enter(
-        &self,
-        client: &Client,
-        list: bool,
-        recovered_at: Option<Instant>,
-    ) -> Result<Permit, Shed> {
+    /// Upstream is back after an outage.
+    pub fn note_recovery(&self) {
+        self.0.lock().limit.handle_recovery(Instant::now());
+    }
+
+    pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
         let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
         let (grant, mut granted) = oneshot::channel();
         {
             let mut state = self.0.lock();
-            state.limit.handle_recovery(recovered_at);
+
             if !state.has_room(&flow, list) {
                 return Err(Shed::UpstreamBusy);
             }
@@ -201,13 +200,12 @@ mod tests {
     /// The order in which queued requests get through a gate of one. Capitals are lists.
     async fn order(requests: &str) -> String {
         let gate = Gate::new(1);
-        let blocker = gate.enter(&client("blocker"), false, None).await.unwrap();
+        let blocker = gate.enter(&client("blocker"), false).await.unwrap();
         let mut waiting = FuturesUnordered::new();
         for name in requests.chars() {
             let gate = gate.clone();
             waiting.push(async move {
-                let permit =
-                    gate.enter(&client(&name.to_string()), name.is_uppercase(), None).await;
+                let permit = gate.enter(&client(&name.to_string()), name.is_uppercase()).await;
                 permit.map(|_| name).unwrap()
             });
         }
@@ -229,10 +227,9 @@ mod tests {
     #[tokio::test]
     async fn one_client_cannot_hold_every_permit() {
         let (gate, greedy) = (Gate::new(4), client("greedy"));
-        let _held =
-            (gate.enter(&greedy, false, None).await, gate.enter(&greedy, false, None).await);
-        assert!(gate.enter(&greedy, false, None).now_or_never().is_none());
-        assert!(gate.enter(&client("other"), false, None).await.is_ok());
+        let _held = (gate.enter(&greedy, false).await, gate.enter(&greedy, false).await);
+        assert!(gate.enter(&greedy, false).now_or_never().is_none());
+        assert!(gate.enter(&client("other"), false).await.is_ok());
         assert_eq!((gate.report().in_flight, gate.report().queued), (2, 0));
     }
 }

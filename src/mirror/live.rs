@@ -87,7 +87,7 @@ impl Live {
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut cache = self.cache();
         let result = change(&mut cache);
-        let (revision, wakers) = (cache.revision(), cache.take_wakers());
+        let (revision, wakers) = (cache.revision(), cache.take_wakers(Instant::now().into()));
         self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
         drop(cache);
         wakers.into_iter().for_each(Waker::wake);

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::{Instrument, info, info_span, warn};
 
 use super::{
@@ -222,7 +222,17 @@ async fn follow(
     charge: &mut Charge,
 ) -> Result<(), Failure> {
     let mut events = Vec::new();
-    while let Some(event) = watch.next().await? {
+    loop {
+        let next_wake = live.cache().next_wake();
+        let event = match next_wake {
+            Some(due) => timeout_at(due.into(), watch.next()).await,
+            None => Ok(watch.next().await),
+        };
+        let Ok(event) = event else {
+            live.update(|_| ());
+            continue;
+        };
+        let Some(event) = event? else { return Ok(()) };
         events.push(event);
         while let Some(event) = watch.next_buffered()? {
             events.push(event);
@@ -243,7 +253,6 @@ async fn follow(
         live.note_alive(Instant::now());
         charge.set(weight)?;
     }
-    Ok(())
 }
 
 /// Probes whenever the watch has been silent. A ping would prove only the link, which a balancer

@@ -1,20 +1,19 @@
 //! One agent's connection, from its handshake to its end.
 
-use std::{
-    net::SocketAddr,
-    pin::{Pin, pin},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
-use futures_util::TryFutureExt;
+use futures_util::{
+    StreamExt, TryFutureExt,
+    future::{Either, select},
+    stream::FuturesUnordered,
+};
 use http::{Request, Response};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
     service::service_fn,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::TcpStream,
@@ -25,6 +24,7 @@ use tracing::debug;
 
 use super::{
     Server, Tls,
+    http2::{Corked, Spawner, Task},
     peer::{Peer, Tracked},
     stack::{MAX_HEAD_BYTES, Stack},
 };
@@ -42,6 +42,11 @@ const SEND_BUFFER: usize = 64 << 10;
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+enum Alarm {
+    Retire,
+    Stalled,
+}
 
 impl Server {
     pub(super) async fn serve_connection(
@@ -77,14 +82,15 @@ impl Server {
             }
         });
         if http2 {
-            let connection = Box::pin(
-                http2::Builder::new(TokioExecutor::new())
-                    .max_concurrent_streams(MAX_STREAMS)
-                    .max_header_list_size(MAX_BUFFERED_HEAD as u32)
-                    .max_send_buf_size(SEND_BUFFER)
-                    .serve_connection(TokioIo::new(io), service),
-            );
-            self.drive(&peer, connection, |connection| connection.graceful_shutdown()).await;
+            let (io, spawner) = (Corked::new(*io), Spawner::default());
+            let connection = http2::Builder::new(spawner.clone())
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_header_list_size(MAX_BUFFERED_HEAD as u32)
+                .max_send_buf_size(SEND_BUFFER)
+                .serve_connection(TokioIo::new(io.clone()), service);
+            let task = Box::pin(Task::new(connection, io, spawner));
+            self.drive(&peer, task, |task| task.get_mut().connection.as_mut().graceful_shutdown())
+                .await;
         } else {
             let connection = Box::pin(
                 http1::Builder::new()
@@ -116,29 +122,30 @@ impl Server {
         mut connection: Pin<Box<C>>,
         shut_down: fn(Pin<&mut C>),
     ) {
-        let mut retirement = pin!(async {
-            tokio::select! {
-                () = self.retirement() => {}
-                () = peer.unwanted.notified() => {}
-            }
-        });
-        let mut retired = false;
-        loop {
-            tokio::select! {
-                biased;
-                _ = &mut connection => return,
-                () = &mut retirement, if !retired => {
-                    // GOAWAY first, so that agents resume their watches on a new connection.
-                    shut_down(connection.as_mut());
-                    peer.closing.cancel();
-                    retired = true;
+        // In a set of their own, so that they are polled only when they ring, not with each event.
+        let mut alarms = FuturesUnordered::from_iter([
+            Either::Left(Box::pin(async {
+                tokio::select! {
+                    () = self.retirement() => {}
+                    () = peer.unwanted.notified() => {}
                 }
-                () = sleep(self.settings.stall_timeout) => {
-                    if peer.end_period() {
-                        return self.connections.note_cut("stalled");
-                    }
+                Alarm::Retire
+            })),
+            Either::Right(Box::pin(async {
+                sleep(self.settings.stall_timeout).await;
+                while !peer.end_period() {
+                    sleep(self.settings.stall_timeout).await;
                 }
+                Alarm::Stalled
+            })),
+        ]);
+        while let Either::Right((alarm, _)) = select(&mut connection, alarms.next()).await {
+            if !matches!(alarm, Some(Alarm::Retire)) {
+                return self.connections.note_cut("stalled");
             }
+            // GOAWAY first, so that agents resume their watches on a new connection.
+            shut_down(connection.as_mut());
+            peer.closing.cancel();
         }
     }
 }

@@ -47,8 +47,7 @@ impl Server {
         {
             None
         } else {
-            let recovered_at = self.upstream.availability().borrow().recovered_at;
-            let permit = self.gate.enter(&client, class == Class::List, recovered_at).await?;
+            let permit = self.gate.enter(&client, class == Class::List).await?;
             // A stream only takes its turn: a pod behind `proxy` might never answer.
             Some(permit).filter(|_| class != Class::Stream)
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::Server;
@@ -51,24 +51,21 @@ impl Server {
     }
 
     /// Follows upstream's availability, for ever.
-    pub async fn watch_for_cut_off(&self) {
+    pub async fn follow_outages(&self) {
         let change = |from, to| {
             self.lifecycle
                 .send_if_modified(|state| *state == from && std::mem::replace(state, to) == from)
         };
         loop {
             self.upstream.until(Health::Down).await;
-            let Some(down_since) = self.upstream.availability().borrow().down_since else {
-                continue;
-            };
-            tokio::select! {
-                () = self.upstream.until(Health::Up) => continue,
-                () = sleep_until(down_since + self.settings.max_staleness) => {}
+            if timeout(self.settings.max_staleness, self.upstream.until(Health::Up)).await.is_err()
+            {
+                warn!("cut off from every apiserver; sending agents away");
+                change(Lifecycle::Serving, Lifecycle::CutOff);
+                self.upstream.until(Health::Up).await;
+                change(Lifecycle::CutOff, Lifecycle::Serving);
             }
-            warn!("cut off from every apiserver; sending agents away");
-            change(Lifecycle::Serving, Lifecycle::CutOff);
-            self.upstream.until(Health::Up).await;
-            change(Lifecycle::CutOff, Lifecycle::Serving);
+            self.gate.note_recovery();
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Answer, Availability, Connection, Credentials, Health, Lane, SendError, Target, Upstream,
+    Answer, Connection, Credentials, Health, Lane, SendError, Target, Upstream,
     connection::send_alone, endpoint::Endpoint, json_request,
 };
 
@@ -124,22 +124,19 @@ impl Upstream {
             }
             _ => {}
         }
-        self.publish_availability();
+        self.publish_health();
     }
 
-    fn publish_availability(&self) {
-        self.availability.send_if_modified(|availability| {
-            let Availability { health: was, down_since, recovered_at } = *availability;
-            let health =
-                self.endpoints.load().iter().map(|e| e.health()).min().unwrap_or(Health::Down);
-            let now = Some(Instant::now());
-            let (down_since, recovered_at) = match health {
-                Health::Up => (None, down_since.and(now).or(recovered_at)),
-                Health::Checking => (down_since, recovered_at),
-                Health::Down => (down_since.or(now), recovered_at),
-            };
-            *availability = Availability { health, down_since, recovered_at };
-            health != was
+    fn publish_health(&self) {
+        self.health.send_if_modified(|health| {
+            let best = self
+                .endpoints
+                .load()
+                .iter()
+                .map(|endpoint| endpoint.health())
+                .min()
+                .unwrap_or(Health::Down);
+            std::mem::replace(health, best) != best
         });
     }
 
@@ -166,7 +163,7 @@ impl Upstream {
         old.iter()
             .filter(|endpoint| !targets.contains(&endpoint.target))
             .for_each(|e| e.retired.cancel());
-        self.publish_availability();
+        self.publish_health();
         for endpoint in added {
             let upstream = self.clone();
             tokio::spawn(async move {

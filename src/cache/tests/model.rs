@@ -3,6 +3,7 @@
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Wake, Waker},
+    time::{Duration, Instant},
 };
 
 use super::*;
@@ -107,14 +108,15 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
         let mut etcd = Etcd::new(encoding(seed), 3, 10);
         let history = rng.choice([0, 100_000, usize::MAX]).unwrap();
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history);
-        let mut watchers: Vec<Watcher> = Vec::new();
+        let (mut watchers, mut now) = (Vec::<Watcher>::new(), Instant::now());
         for _ in 0..60 {
             // A long burst overruns the matches that a feed remembers.
             for _ in 0..if rng.u8(..40) == 0 { 200 } else { rng.usize(..4) } {
                 let write = etcd.write(rng);
                 etcd.deliver(&write, &mut cache);
             }
-            cache.take_wakers().into_iter().for_each(Waker::wake);
+            now += Duration::from_secs(1);
+            cache.take_wakers(now).into_iter().for_each(Waker::wake);
             let (selection, at) = (
                 rng.choice(SELECTIONS).unwrap(),
                 (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1),
@@ -205,4 +207,31 @@ fn changes_that_cannot_follow_are_refused() {
         assert!(cache.apply(event_type, pod(uid, revision)).is_err());
     }
     assert_eq!((cache.revision(), cache.store().len()), (5, 1));
+}
+
+#[test]
+fn a_busy_feed_rests_and_a_quiet_one_beside_it_does_not() {
+    let (etcd, now) = (Etcd::new(Encoding::Json, 1, 0), Instant::now());
+    let mut cache = Cache::new(etcd.schema.clone(), Store::default(), usize::MAX);
+    let mut subscribe = |selection: Selection| {
+        cache.subscribe(selection.resolve(&etcd.schema), Projection::Full, 0).unwrap()
+    };
+    let watchers =
+        Vec::from_iter((0..1000).map(|_| SELECTIONS[0]).chain([SELECTIONS[1]]).map(&mut subscribe));
+    for (revision, namespace, woken) in [(1, "b", 1000), (2, "a", 1), (3, "b", 0)] {
+        for watcher in &watchers {
+            while revision < 3 && cache.poll(*watcher, Waker::noop()) != Next::CaughtUp {}
+        }
+        let pod = Pod {
+            namespace: namespace.into(),
+            name: format!("p{revision}"),
+            revision,
+            ..Pod::default()
+        };
+        cache.apply(EventType::Added, etcd.object(&pod)).unwrap();
+        assert_eq!(cache.take_wakers(now).len(), woken);
+    }
+    assert_eq!(cache.take_wakers(cache.next_wake().unwrap()).len(), 1000);
+    let Next::Events(chunk) = cache.poll(watchers[0], Waker::noop()) else { panic!() };
+    assert_eq!((etcd.events(&chunk).len(), cache.next_wake()), (2, None));
 }

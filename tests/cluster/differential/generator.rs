@@ -180,6 +180,8 @@ impl Generator {
                 (self.pick(&["", "n1", "n2"]), self.rng.bool(), self.rng.u8(..6));
 
             let kind = &self.kinds[at];
+            // Deleting a Service also deletes the Endpoints of its name.
+            let name = &*format!("{name}{}", if kind.plural == "endpoints" { "e" } else { "" });
             let collection = kind.path(kind.namespaced.then_some(namespace));
             let path = format!("{collection}/{name}");
             let mut metadata =
@@ -243,6 +245,7 @@ impl Generator {
             (self.kinds[at].crd.is_some(), true, form_urlencoded::Serializer::new(String::new()));
         let namespace =
             (namespaced && self.rng.bool()).then(|| self.pick(&["a", "a-b", "a0", "absent"]));
+        let mut own_field = false;
         let (labelled, fielded) = (self.rng.bool(), self.rng.u8(..5) < 2);
         if labelled {
             hit = !self.rarely();
@@ -266,6 +269,7 @@ impl Generator {
             };
             hit &= !BAD_FIELDS.contains(&field)
                 && (self.minor_version > 30 || !newer_fields.contains(&field));
+            own_field = custom && newer_fields.contains(&field);
             query.append_pair("fieldSelector", field);
         }
         if self.rarely() {
@@ -286,6 +290,9 @@ impl Generator {
             18 => ("application/json;as=Table;g=meta.k8s.io;v=v1".into(), false),
             _ => ("application/yaml".into(), false),
         };
+
+        // A mirror of only the metadata cannot see the fields of a custom resource.
+        hit &= !(own_field && accept.starts_with(&format!("{PROTOBUF};")));
 
         // A read at "any" revision is comparable once both caches have the last write.
         let history = self.kinds[at].history.clone();

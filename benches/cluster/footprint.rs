@@ -1,0 +1,157 @@
+//! What grows with the cluster, and what must not.
+
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, StreamExt, stream};
+use kube_levee::bench::{
+    Kind,
+    fan_out::FanOut,
+    list_storm::ListStorm,
+    requests::{Operation, Paced},
+};
+use serde_json::json;
+
+use crate::{
+    harness::{
+        Crd,
+        fixtures::{create_all, everything},
+    },
+    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, runs},
+    watches::STEADY,
+};
+
+pub async fn reviews(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(1000).await;
+    let objects = lab.arena.populate(Kind::Custom, 20).await.unwrap();
+    let (proxy, side) = lab.proxy(&format!("--shared-identity {}", lab.arena.user())).await;
+    let sample = FanOut { idle_watches: 9, duration: Duration::from_secs(1), ..STEADY }
+        .run(&lab.arena, &side, &objects)
+        .await
+        .unwrap();
+    assert_eq!((sample.hits, sample.wrong + sample.failed), (10_000, 0));
+    for (kind, target) in [("TokenReview", 1000.0), ("SubjectAccessReview", 40.0)] {
+        verdicts.at_most(
+            &format!("1,000 agents with 10 watches: {kind}s"),
+            proxy.metric("levee_reviews_total", &[kind]).await,
+            target,
+        );
+    }
+}
+
+/// The cost of a request and of an event, with one mirror and with 500.
+pub async fn many_mirrors(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(100).await;
+    let objects = lab.arena.populate(Kind::Custom, 200).await.unwrap();
+    let (crds, admin) = (
+        Vec::from_iter(
+            (0..499).map(|i| Crd::new(&format!("g{i}.levee.test"), "widgets", "Widget", false)),
+        ),
+        lab.plane.admin(),
+    );
+    stream::iter(&crds).for_each_concurrent(16, |crd| crd.install(&admin, crd.definition())).await;
+    let (proxy, side) = lab.proxy("--client-qps 0").await;
+    let costs = async |idle_watches| {
+        let lists = Paced { agents: 100, rate: 2000.0, duration: Duration::from_secs(3) };
+        let request = median(async || {
+            lists.run(&lab.arena, &side, Operation::SelectiveList(objects.clone())).await
+        })
+        .await;
+        let event = median(async || {
+            FanOut { agents: 100, rate: 100.0, idle_watches, ..STEADY }
+                .run(&lab.arena, &side, &objects)
+                .await
+        })
+        .await;
+        (cpu_each(&request), cpu_each(&event))
+    };
+    let one = costs(0).await;
+    let client = proxy.client(&lab.plane.account(&[everything()]).await);
+    stream::iter(&crds)
+        .for_each_concurrent(8, async |crd| drop(client.get(&crd.path()).await.hit()))
+        .await;
+    assert_eq!(proxy.metric("levee_mirrors", &["live"]).await, 500.0);
+    let many = costs(25).await;
+    // "Level" is taken to mean within a quarter, which is about what repeated runs differ by.
+    verdicts.at_most("500 mirrors: CPU per request, to 1", many.0 / one.0, 1.25);
+    verdicts.at_most("500 mirrors, 2,500 selectors: CPU per event, to 1", many.1 / one.1, 1.25);
+}
+
+pub async fn memory(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(1).await;
+    let account = lab.plane.account(&[everything()]).await;
+    // The median of: seconds to fill, the peak, and the growth to it, with a list served whole.
+    let fill = async |lab: &Lab, path: &str| {
+        let (mut samples, mut wire) = (Vec::new(), 0);
+        for _ in 0..runs() {
+            let (proxy, _) = lab.proxy("").await;
+            let (client, before, started) =
+                (proxy.client(&account), proxy.process.memory("VmRSS"), Instant::now());
+            client
+                .insist("GET", &format!("{path}?resourceVersion=0&labelSelector=none"), None)
+                .await
+                .hit();
+            let seconds = started.elapsed().as_secs_f64();
+            wire = client.get(&format!("{path}?resourceVersion=0")).await.ok().body.len();
+            let peak = proxy.process.memory("VmHWM");
+            samples.push([seconds, peak as f64, (peak - before) as f64]);
+        }
+        let medians = [0, 1, 2].map(|i| {
+            samples.sort_by(|a, b| a[i].total_cmp(&b[i]));
+            samples[samples.len() / 2][i]
+        });
+        println!(
+            "{} MiB on the wire: filled in {:.2} s, peak RSS {} MiB",
+            wire >> 20,
+            medians[0],
+            medians[1] as usize >> 20
+        );
+        (medians, wire as f64)
+    };
+    let objects = lab.arena.populate(Kind::Custom, 10_000).await.unwrap();
+    let (small, _) = fill(&lab, &objects.path).await;
+
+    let large = lab.plane.crd(false).await;
+    let object = |i| {
+        large.object(&format!("w{i}"), json!({}), json!({ "color": Vec::from_iter((0..6250).map(|_| format!("{:016x}", fastrand::u64(..)))).concat() }))
+    };
+    create_all(&lab.plane.admin(), &large.path(), (0..170 + 1301).map(object)).await;
+    let ([_, peak, _], wire) = fill(&lab, &large.path()).await;
+    verdicts.at_most("1,471 objects of 100 KB: RSS, to their wire size", peak / wire, 2.0);
+    let (proxy, proxied) = lab.proxy("").await;
+    for (side, client) in [
+        (&proxied, proxy.client(&account)),
+        (&lab.direct, proxy.client(&account).at(lab.plane.address)),
+    ] {
+        let list = async |_| {
+            drop(
+                client
+                    .fresh()
+                    .insist("GET", &format!("{}?resourceVersion=0", large.path()), None)
+                    .await
+                    .ok(),
+            )
+        };
+        let ((), sample) =
+            side.measure(stream::iter(0..10).for_each_concurrent(5, list).map(Ok)).await.unwrap();
+        let growth = sample.apiserver.unwrap().resident_growth_bytes >> 20;
+        println!(
+            "10 lists of them, {}: the apiserver used {:.2} s of CPU and grew by {growth} MiB",
+            side.name,
+            apiserver_cpu(&sample)
+        );
+    }
+    drop(proxy);
+
+    let objects = lab.arena.populate(Kind::Custom, 100_000).await.unwrap();
+    let (big, wire) = fill(&lab, &objects.path).await;
+    verdicts.at_most("100,000 objects: RSS, to their wire size", big[1] / wire, 2.0);
+    verdicts.at_most("100,000 objects: fill time each, to 10,000", big[0] / small[0] / 10.0, 1.25);
+    verdicts.at_most("100,000 objects: memory each, to 10,000", big[2] / small[2] / 10.0, 1.25);
+    let (_proxy, side) = lab.proxy("").await;
+    median(async || {
+        ListStorm { agents: 4, gzip: true, ..ListStorm::default() }
+            .run(&lab.arena, &side, &objects)
+            .await
+    })
+    .await;
+}
