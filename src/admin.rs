@@ -3,6 +3,7 @@
 mod client;
 mod metrics;
 pub mod process;
+mod profile;
 mod status;
 
 use std::{
@@ -22,6 +23,7 @@ use tokio::{
 };
 
 pub use self::client::fetch;
+use self::profile::Format;
 use crate::{
     body::Body,
     server::{Lifecycle, Server, Tls},
@@ -33,6 +35,8 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CONNECTION_TIME: Duration = Duration::from_secs(120);
 
 const TEXT: &str = "text/plain; charset=utf-8";
+
+const PAGE_POLICY: &str = "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'";
 
 pub struct Admin {
     server: Arc<Server>,
@@ -98,6 +102,23 @@ impl Admin {
                 "only for loopback; use `kubectl port-forward` and localhost\n",
             ),
             "/status" => respond(StatusCode::OK, "application/json", self.status().to_string()),
+            "/" => {
+                let mut page = respond(
+                    StatusCode::OK,
+                    "text/html; charset=utf-8",
+                    include_str!("admin/page.html"),
+                );
+                page.headers_mut()
+                    .insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(PAGE_POLICY));
+                page
+            }
+            "/page.js" => respond(StatusCode::OK, "text/javascript", include_str!("admin/page.js")),
+            "/debug/pprof/profile" => {
+                profiled(&request, Format::Pprof, "application/octet-stream").await
+            }
+            "/debug/pprof/flamegraph" => {
+                profiled(&request, Format::FlameGraph, "image/svg+xml").await
+            }
             _ => respond(StatusCode::NOT_FOUND, TEXT, "not found\n"),
         }
     }
@@ -115,6 +136,17 @@ impl Admin {
             }
             Lifecycle::Serving => Some("warming"),
         }
+    }
+}
+
+async fn profiled(
+    request: &Request<Incoming>,
+    format: Format,
+    content_type: &'static str,
+) -> Response<Body> {
+    match profile::take(request.uri().query().unwrap_or_default(), format).await {
+        Ok(bytes) => respond(StatusCode::OK, content_type, bytes),
+        Err(error) => respond(StatusCode::BAD_REQUEST, TEXT, format!("{error:#}\n")),
     }
 }
 

@@ -1,10 +1,13 @@
 //! The command line.
 
 mod bench;
+mod certs;
 mod config_file;
+mod doctor;
 mod flags;
 mod kubeconfig;
 mod serve;
+mod status;
 
 use std::{
     io::{self, Write},
@@ -28,6 +31,12 @@ enum Command {
     Serve(Box<flags::Flags>),
     /// Write a kubeconfig that points at the proxy
     Kubeconfig(Box<kubeconfig::Args>),
+    /// Issue a serving certificate that agents trust
+    Certs(Box<certs::Args>),
+    /// Check a deployment, and say how to fix what is wrong
+    Doctor(Box<doctor::Args>),
+    /// Show what a running proxy is doing
+    Status(status::Args),
     /// Measure simulated agents, direct and through a proxy
     Bench(Box<bench::Args>),
     /// Print a shell's completion script
@@ -62,6 +71,9 @@ fn run() -> Result<()> {
         match command {
             Command::Serve(flags) => serve::run(*flags).await,
             Command::Kubeconfig(args) => kubeconfig::run(*args).await,
+            Command::Certs(args) => certs::run(*args).await,
+            Command::Doctor(args) => doctor::run(*args).await,
+            Command::Status(args) => status::run(args).await,
             Command::Bench(args) => bench::run(*args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -77,16 +89,30 @@ fn run() -> Result<()> {
 
 /// A flag beats a variable, which beats the file: the file's values become the flags' defaults.
 fn parse() -> Result<Cli> {
-    let command = Cli::command().mut_subcommand("serve", config_file::with_variables);
-    let cli = Cli::from_arg_matches(&command.clone().get_matches())?;
-    let Command::Serve(flags) = &cli.command else { return Ok(cli) };
-    let Some(path) = &flags.config else { return Ok(cli) };
+    let with_settings = |command: clap::Command,
+                         change: &dyn Fn(clap::Command) -> clap::Command| {
+        command.mut_subcommand("serve", change).mut_subcommand("doctor", change)
+    };
+    let command = with_settings(Cli::command(), &config_file::with_variables);
+    let mut cli = Cli::from_arg_matches(&command.clone().get_matches())?;
+    let Some(path) = cli.settings().and_then(|flags| flags.config.clone()) else { return Ok(cli) };
 
-    let file = config_file::ConfigFile::read(path)?;
-    let command = command.mut_subcommand("serve", |serve| file.as_defaults_of(serve));
-    let mut cli = Cli::from_arg_matches(&command.get_matches())?;
-    if let Command::Serve(flags) = &mut cli.command {
+    let file = config_file::ConfigFile::read(&path)?;
+    let mut cli = Cli::from_arg_matches(
+        &with_settings(command, &|serve| file.as_defaults_of(serve)).get_matches(),
+    )?;
+    if let Some(flags) = cli.settings() {
         flags.user_limits = file.user_limits;
     }
     Ok(cli)
+}
+
+impl Cli {
+    fn settings(&mut self) -> Option<&mut flags::Flags> {
+        match &mut self.command {
+            Command::Serve(flags) => Some(flags),
+            Command::Doctor(args) => Some(&mut args.serve),
+            _ => None,
+        }
+    }
 }

@@ -7,6 +7,7 @@
 mod admin;
 mod api;
 mod auth;
+mod bell;
 #[doc(hidden)]
 pub mod bench;
 mod body;

@@ -155,6 +155,11 @@ pub fn not_after(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
 }
 
+pub fn days_until(end: Option<SystemTime>) -> u64 {
+    end.and_then(|end| end.duration_since(SystemTime::now()).ok())
+        .map_or(0, |left| left.as_secs() / 86_400)
+}
+
 pub fn covers(certificate: &CertificateDer<'_>, name: &str) -> bool {
     let name = ServerName::try_from(name.replace('*', "any")).ok();
     name.zip(ParsedCertificate::try_from(certificate).ok())

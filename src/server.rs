@@ -1,5 +1,7 @@
 //! The side that agents talk to.
 
+mod audit;
+mod census;
 mod connection;
 mod forward;
 mod http2;
@@ -19,6 +21,7 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 pub use self::{
+    audit::AuditLog,
     lifecycle::Lifecycle,
     listener::bind,
     observe::Traffic,
@@ -57,6 +60,9 @@ pub struct Server {
     /// Health checks of unauthenticated callers that are upstream. Each takes a connection.
     urgent_strangers: Slots,
     pub traffic: Traffic,
+    /// Only when observing.
+    pub census: Option<census::Census>,
+    audit: Option<AuditLog>,
     pub lifecycle: watch::Sender<Lifecycle>,
     pub connections: listener::Connections,
     /// Connections, and the tunnels that outlive them.
@@ -70,6 +76,7 @@ impl Server {
         auth: Auth,
         clients: Clients,
         reads: Reads,
+        audit: Option<AuditLog>,
         registry: &mut Registry,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -80,6 +87,8 @@ impl Server {
             lifecycle: watch::Sender::new(Lifecycle::Serving),
             connections: listener::Connections::new(settings.max_connections, registry),
             tasks: TaskTracker::new(),
+            census: settings.observe.then(Default::default),
+            audit,
             settings,
             upstream,
             auth,

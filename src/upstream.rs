@@ -61,14 +61,19 @@ pub struct Upstream {
 #[derive(Debug)]
 pub struct Answer {
     pub status: StatusCode,
+    pub headers: http::HeaderMap,
     pub body: Bytes,
 }
 
 impl Answer {
     pub async fn read(response: Response<Body>) -> Result<Self, SendError> {
-        let status = response.status();
-        let body = response.into_body().read_to_end(MAX_ANSWER_BYTES).await;
-        Ok(Self { status, body: body.map_err(|error| SendError::maybe_sent(&*error))? })
+        let (head, body) = response.into_parts();
+        let body = body.read_to_end(MAX_ANSWER_BYTES).await;
+        Ok(Self {
+            status: head.status,
+            headers: head.headers,
+            body: body.map_err(|error| SendError::maybe_sent(&*error))?,
+        })
     }
 
     /// Null if the body is not JSON.

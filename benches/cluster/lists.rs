@@ -9,6 +9,7 @@ use kube_levee::bench::{
 };
 
 use crate::{
+    harness::{fixtures::named, unique},
     lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median},
     nginx::Nginx,
 };
@@ -21,19 +22,19 @@ pub async fn ipam(verdicts: &mut Verdicts) {
     let mut lab = Lab::start(200).await;
     let objects = lab.arena.populate(Kind::Custom, AFFINITIES).await.unwrap();
     // Other writes keep etcd's revision ahead of the mirror's, so a probe alone proves nothing.
-    let plane = lab.plane.clone();
-    let noise = tokio::spawn(async move {
-        let (admin, mut ticks) = (plane.admin(), tokio::time::interval(Duration::from_millis(100)));
-        loop {
-            ticks.tick().await;
-            admin
-                .create(
-                    "/api/v1/namespaces/default/configmaps",
-                    crate::harness::fixtures::named(&crate::harness::unique("noise")),
-                )
-                .await;
-        }
-    });
+    let noise_every = |millis| {
+        let (admin, mut ticks) =
+            (lab.plane.admin(), tokio::time::interval(Duration::from_millis(millis)));
+        tokio::spawn(async move {
+            loop {
+                ticks.tick().await;
+                admin
+                    .create("/api/v1/namespaces/default/configmaps", named(&unique("noise")))
+                    .await;
+            }
+        })
+    };
+    let noise = noise_every(100);
     let storm = ListStorm { agents: 200, gzip: true, consistent: true, churn: 0.0 };
     let direct = median(async || storm.run(&lab.arena, &lab.direct, &objects).await).await;
     // A new proxy for each run, so that every token still has to be reviewed.
@@ -53,8 +54,9 @@ pub async fn ipam(verdicts: &mut Verdicts) {
         0.5,
     );
 
-    // The apiserver waits for etcd's progress in steps of 100 ms, which would drown the difference.
+    // Still a write between any two lists, but so few that the apiserver seldom waits 100 ms for etcd.
     noise.abort();
+    let noise = noise_every(500);
     let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(6) };
     let (_proxy, side) = lab.proxy("").await;
     let direct = median(async || {
@@ -70,6 +72,7 @@ pub async fn ipam(verdicts: &mut Verdicts) {
         proxied.median_ms - direct.median_ms,
         5.0,
     );
+    noise.abort();
 }
 
 /// Every agent lists at once, as after a rollout.

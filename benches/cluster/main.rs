@@ -52,6 +52,7 @@ async fn main() {
         "lists" => lists::storms,
         "forwarding" => forwarding::against_nginx,
         "fairness" => forwarding::beside_a_flood,
+        "profile" => watches::profile,
         "reviews" => footprint::reviews,
         "mirrors" => footprint::many_mirrors,
         "memory" => footprint::memory,

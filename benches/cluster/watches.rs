@@ -117,3 +117,26 @@ pub async fn scale(verdicts: &mut Verdicts) {
         1.5,
     );
 }
+
+/// The admin port's profile of a release build under load must have our function names.
+pub async fn profile(verdicts: &mut Verdicts) {
+    let mut lab = Lab::start(STEADY.agents).await;
+    let objects = lab.arena.populate(Kind::Custom, 20).await.unwrap();
+    let (proxy, side) = lab.proxy("").await;
+    let take = async {
+        proxy.until_metric("levee_watchers", &[], 1000.0).await;
+        crate::harness::proxy::plain_get(
+            proxy.admin_address,
+            "localhost",
+            "/debug/pprof/profile?seconds=3",
+        )
+        .await
+        .1
+    };
+    let (profile, _) = tokio::join!(take, STEADY.run(&lab.arena, &side, &objects));
+    let file = format!("{}/fan-out.pprof", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::write(&file, &profile).unwrap();
+    println!("The profile is {file}");
+    let unnamed = !String::from_utf8_lossy(&profile).contains("kube_levee::reads::watch");
+    verdicts.at_most("profiles without our function names", f64::from(u8::from(unnamed)), 0.0);
+}

@@ -18,6 +18,7 @@ impl Admin {
             "residentBytes": usage.map(|usage| usage.resident_bytes),
             "connections": server.connections.open(),
             "requests": server.traffic.report(),
+            "observed": server.census.as_ref().map(|census| census.report()),
             "forwarding": server.gate.report(),
             "upstreams": server.upstream.endpoints(),
             "mirrors": mirrors.reports(),

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::schema::TypeNames;
+use super::{resource::Resource, schema::TypeNames};
 
 const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -70,6 +70,12 @@ impl Form {
         // Custom resources have no protobuf form, but their metadata does.
         let unavailable = Self { encoding: Encoding::Protobuf, projection: Projection::Full };
         clauses.iter().find(|clause| builtin || clause.form != Some(unavailable))?.form
+    }
+
+    /// All that an encoding can carry. Of a custom resource, protobuf carries only the metadata.
+    pub fn whole(resource: &Resource, encoding: Encoding) -> Self {
+        let full = encoding == Encoding::Json || resource.is_builtin();
+        Self { encoding, projection: if full { Projection::Full } else { Projection::Metadata } }
     }
 
     /// The `Accept` header that asks for exactly this form.

@@ -39,6 +39,10 @@ pub struct Flags {
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 
+    /// Log each read served from the cache here, as Kubernetes audit events; `-` is standard output
+    #[arg(long, value_name = "FILE")]
+    pub audit_log_path: Option<PathBuf>,
+
     #[command(flatten, next_help_heading = "Upstream")]
     pub upstream: UpstreamFlags,
 

@@ -22,7 +22,7 @@ use crate::{
     mirror::{self, Mirrors, Policy},
     pki,
     reads::Reads,
-    server::{self, Certificate, Server, Tls},
+    server::{self, AuditLog, Certificate, Server, Tls},
     upstream::{self, Upstream, credentials::Source},
 };
 
@@ -38,8 +38,20 @@ pub async fn run(flags: Flags) -> Result<()> {
     let reads =
         Reads { mirrors: mirrors.clone(), bookmark_interval: flags.cache.bookmark_interval };
     let clients = Clients::new(flags.limit_settings());
-    let server =
-        Server::new(flags.server_settings(), upstream.clone(), auth, clients, reads, &mut registry);
+    let audit = flags
+        .audit_log_path
+        .as_ref()
+        .map(|path| AuditLog::open(path, &mut registry))
+        .transpose()?;
+    let server = Server::new(
+        flags.server_settings(),
+        upstream.clone(),
+        auth,
+        clients,
+        reads,
+        audit,
+        &mut registry,
+    );
     let tls = Arc::new(Tls::new(flags.certificate()?)?);
     let listener = server::bind(flags.serving.listen, "--listen")?;
     let admin_listener = server::bind(flags.serving.admin_listen, "--admin-listen")?;
@@ -117,7 +129,7 @@ impl Flags {
         self.upstream.probe_interval.min(self.cache.max_staleness / 3)
     }
 
-    fn upstream_settings(&self) -> Result<upstream::Settings> {
+    pub(super) fn upstream_settings(&self) -> Result<upstream::Settings> {
         let front_proxy = pair(
             (&self.identity.proxy_client_cert_file, "--proxy-client-cert-file"),
             (&self.identity.proxy_client_key_file, "--proxy-client-key-file"),
@@ -141,7 +153,7 @@ impl Flags {
         }
     }
 
-    fn mirror_settings(&self) -> mirror::Settings {
+    pub(super) fn mirror_settings(&self) -> mirror::Settings {
         let cache = &self.cache;
         let half_of_memory = || process::memory_limit().map_or(2 << 30, |limit| limit / 2);
         mirror::Settings {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{
         Malformed,
-        accept::{Encoding, Projection},
+        accept::{Encoding, Form, Projection},
         builtin,
         event::Event,
         list::Page,
@@ -56,7 +56,7 @@ pub async fn discover(link: &Link, key: &MirrorKey) -> Result<Arc<Schema>, Failu
         link,
         resource,
         namespaced: info.namespaced,
-        form: Source::form(resource, *encoding),
+        form: Form::whole(resource, *encoding),
     };
 
     let candidates = if resource.is_builtin() {
@@ -103,8 +103,7 @@ async fn custom_fields(source: Source<'_>, info: &ResourceInfo) -> Result<Vec<Fi
     let aggregated = || Failure::Refused("it is an aggregated API, not a custom resource".into());
     // A custom resource is stored in etcd and written from a map, which shows even in an empty list.
     // These checks need no right beyond listing it.
-    let body =
-        Source { form: Source::form(resource, Encoding::Json), ..source }.probe().await?.body;
+    let body = Source { form: Form::whole(resource, Encoding::Json), ..source }.probe().await?.body;
     if info.storage.is_none()
         || !body.starts_with(br#"{"apiVersion":"#)
         || memchr::memmem::find(&body, br#""continue":"""#).is_none()

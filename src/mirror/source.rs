@@ -10,7 +10,7 @@ use super::budget::{Charge, OverBudget};
 use crate::{
     api::{
         Malformed, Revision,
-        accept::{Encoding, Form, Projection},
+        accept::Form,
         event::{Event, EventType, Framer},
         list::Page,
         object::Object,
@@ -109,14 +109,8 @@ pub struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn new(link: &'a Link, schema: &'a Schema) -> Self {
-        let form = Self::form(&schema.resource, schema.encoding);
+        let form = Form::whole(&schema.resource, schema.encoding);
         Self { link, resource: &schema.resource, namespaced: schema.namespaced, form }
-    }
-
-    /// Of a custom resource, protobuf can carry only the metadata.
-    pub fn form(resource: &Resource, encoding: Encoding) -> Form {
-        let whole = encoding == Encoding::Json || resource.is_builtin();
-        Form { encoding, projection: if whole { Projection::Full } else { Projection::Metadata } }
     }
 
     /// A path that selects one unused name. Any wider selector makes older apiservers scan etcd.

@@ -18,7 +18,7 @@ use crate::{
         accept::Encoding,
         resource::{Pattern, Resource},
     },
-    upstream::Health,
+    upstream::{Answer, Health},
 };
 
 /// CRDs can appear after we start.
@@ -51,9 +51,12 @@ impl FromStr for Warm {
 impl Warm {
     /// The mirrors that the pattern names, each in its group's most preferred version that has it.
     /// `None` if upstream could not say.
-    pub async fn resolve(&self, upstream: &crate::upstream::Upstream) -> Option<Vec<MirrorKey>> {
+    pub async fn resolve<F: Future<Output = Option<Answer>>>(
+        &self,
+        fetch: impl Fn(String) -> F,
+    ) -> Option<Vec<MirrorKey>> {
         let get = async |path: &str| {
-            let answer = upstream.ask(Method::GET, path, None).await.ok()?;
+            let answer = fetch(path.into()).await?;
             // 503 is an aggregated API that is down, and never to be mirrored anyway.
             let settled = matches!(
                 answer.status,
@@ -108,7 +111,11 @@ impl Mirrors {
     async fn warm_once(self: &Arc<Self>) -> Option<()> {
         let mut pinned = Vec::new();
         for warm in &self.settings.warm {
-            let keys = warm.resolve(&self.upstream).await?;
+            let keys = warm
+                .resolve(
+                    |path| async move { self.upstream.ask(Method::GET, &path, None).await.ok() },
+                )
+                .await?;
             if keys.is_empty() && !self.is_warm() {
                 warn!(pattern = %warm.pattern, "upstream has no such resource to warm yet");
             }

@@ -25,6 +25,7 @@ use crate::{
         schema::WatchList,
         status::Status,
     },
+    bell::Bell,
     body::Body,
     cache::{Ending, Listing, Next, Segments, Unresumable},
     limit::Shed,
@@ -118,6 +119,7 @@ impl Reading<'_> {
             bookmark_interval,
             deadline,
             leave: leave.boxed(),
+            bell: Bell::default(),
             stage: Stage::Following,
         };
         Ok(respond(&live.schema, true, Body::new(body)))
@@ -161,6 +163,8 @@ struct WatchBody {
     /// The next bookmark or the deadline, whichever is first.
     timer: Pin<Box<Sleep>>,
     leave: BoxFuture<'static, ()>,
+    /// For the timer and `leave`.
+    bell: Bell,
     stage: Stage,
 }
 
@@ -213,12 +217,14 @@ impl WatchBody {
 
     /// Starts the ending if it is time. Returns whether a bookmark is due.
     fn poll_timers(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(cx) = &mut self.bell.answer(cx) else { return false };
         let rang = self.timer.poll_unpin(cx).is_ready();
         if (rang && self.timer.deadline() >= self.deadline) || self.leave.poll_unpin(cx).is_ready()
         {
             self.stage = Stage::Ending { chunks_left: LAST_CHUNKS };
         } else if rang && let Some(interval) = self.bookmark_interval {
             self.timer.as_mut().reset(self.deadline.min(Instant::now() + interval));
+            self.bell.ring();
         }
         rang
     }

@@ -1,12 +1,15 @@
 //! One agent's connection, from its handshake to its end.
 
-use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
-
-use futures_util::{
-    StreamExt, TryFutureExt,
-    future::{Either, select},
-    stream::FuturesUnordered,
+use std::{
+    future::poll_fn,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
 };
+
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use hyper::{
     body::Incoming,
@@ -28,7 +31,7 @@ use super::{
     peer::{Peer, Tracked},
     stack::{MAX_HEAD_BYTES, Stack},
 };
-use crate::{auth::PeerCertificate, body::Body};
+use crate::{auth::PeerCertificate, bell::Bell, body::Body};
 
 const MAX_STREAMS: u32 = 250;
 
@@ -42,11 +45,6 @@ const SEND_BUFFER: usize = 64 << 10;
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
-
-enum Alarm {
-    Retire,
-    Stalled,
-}
 
 impl Server {
     pub(super) async fn serve_connection(
@@ -122,30 +120,36 @@ impl Server {
         mut connection: Pin<Box<C>>,
         shut_down: fn(Pin<&mut C>),
     ) {
-        // In a set of their own, so that they are polled only when they ring, not with each event.
-        let mut alarms = FuturesUnordered::from_iter([
-            Either::Left(Box::pin(async {
+        let mut retirement = pin!(
+            async {
                 tokio::select! {
                     () = self.retirement() => {}
                     () = peer.unwanted.notified() => {}
                 }
-                Alarm::Retire
-            })),
-            Either::Right(Box::pin(async {
-                sleep(self.settings.stall_timeout).await;
-                while !peer.end_period() {
-                    sleep(self.settings.stall_timeout).await;
-                }
-                Alarm::Stalled
-            })),
-        ]);
-        while let Either::Right((alarm, _)) = select(&mut connection, alarms.next()).await {
-            if !matches!(alarm, Some(Alarm::Retire)) {
-                return self.connections.note_cut("stalled");
             }
-            // GOAWAY first, so that agents resume their watches on a new connection.
-            shut_down(connection.as_mut());
-            peer.closing.cancel();
-        }
+            .fuse()
+        );
+        let mut stalled = pin!(async {
+            sleep(self.settings.stall_timeout).await;
+            while !peer.end_period() {
+                sleep(self.settings.stall_timeout).await;
+            }
+        });
+        let bell = Bell::default();
+        poll_fn(|cx| {
+            if let Some(cx) = &mut bell.answer(cx) {
+                if stalled.as_mut().poll(cx).is_ready() {
+                    self.connections.note_cut("stalled");
+                    return Poll::Ready(());
+                }
+                if retirement.as_mut().poll(cx).is_ready() {
+                    // GOAWAY first, so that agents resume their watches on a new connection.
+                    shut_down(connection.as_mut());
+                    peer.closing.cancel();
+                }
+            }
+            connection.as_mut().poll(cx).map(drop)
+        })
+        .await;
     }
 }

@@ -21,6 +21,8 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 
+use crate::bell::Bell;
+
 /// Collects the streams that hyper starts.
 #[derive(Clone, Default)]
 pub struct Spawner(Arc<Mutex<Vec<BoxFuture<'static, ()>>>>);
@@ -33,15 +35,20 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Spawner
 
 /// A TLS stream whose records wait in rustls' own buffer until that is full or the turn ends.
 #[derive(Clone)]
-pub struct Corked(Arc<Mutex<TlsStream<TcpStream>>>);
+pub struct Corked(Arc<Socket>);
+
+struct Socket {
+    tls: Mutex<TlsStream<TcpStream>>,
+    readable: Bell,
+}
 
 impl Corked {
     pub fn new(io: TlsStream<TcpStream>) -> Self {
-        Self(Arc::new(Mutex::new(io)))
+        Self(Arc::new(Socket { tls: Mutex::new(io), readable: Bell::default() }))
     }
 
     fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_flush(cx)
+        Pin::new(&mut *self.0.tls.lock()).poll_flush(cx)
     }
 }
 
@@ -51,7 +58,10 @@ impl AsyncRead for Corked {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_read(cx, buffer)
+        let Some(cx) = &mut self.0.readable.answer(cx) else { return Poll::Pending };
+        let read = ready!(Pin::new(&mut *self.0.tls.lock()).poll_read(cx, buffer));
+        self.0.readable.ring();
+        Poll::Ready(read)
     }
 }
 
@@ -69,7 +79,7 @@ impl AsyncWrite for Corked {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let encrypt = || self.0.lock().get_mut().1.writer().write_vectored(slices);
+        let encrypt = || self.0.tls.lock().get_mut().1.writer().write_vectored(slices);
         match encrypt()? {
             0 => ready!(self.poll_uncork(cx))?,
             taken => return Poll::Ready(Ok(taken)),
@@ -87,7 +97,7 @@ impl AsyncWrite for Corked {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_shutdown(cx)
+        Pin::new(&mut *self.0.tls.lock()).poll_shutdown(cx)
     }
 }
 

@@ -67,14 +67,18 @@ struct Labels {
     code: u16,
 }
 
-/// Requests by outcome, then by reason.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct TrafficReport(BTreeMap<&'static str, BTreeMap<&'static str, u64>>);
+#[derive(Debug, Serialize)]
+pub struct Count {
+    outcome: &'static str,
+    reason: &'static str,
+    count: u64,
+}
 
 pub struct Traffic {
     requests: Family<Labels, Counter>,
     latency: Family<[(&'static str, &'static str); 1], Histogram>,
-    report: Mutex<TrafficReport>,
+    /// By outcome and reason.
+    report: Mutex<BTreeMap<(&'static str, &'static str), u64>>,
 }
 
 impl Traffic {
@@ -91,8 +95,12 @@ impl Traffic {
         Self { requests, latency, report: Mutex::default() }
     }
 
-    pub fn report(&self) -> TrafficReport {
-        self.report.lock().clone()
+    pub fn report(&self) -> Vec<Count> {
+        self.report
+            .lock()
+            .iter()
+            .map(|(&(outcome, reason), &count)| Count { outcome, reason, count })
+            .collect()
     }
 }
 
@@ -102,8 +110,7 @@ pub async fn observe(
     next: impl Next<Box<Call>, Infallible>,
 ) -> Result<Response<Body>, Infallible> {
     let (class, arrived, peer) = (call.class.into(), call.arrived, call.peer.clone());
-    let (uri, audit_id) =
-        (call.request.uri().clone(), call.request.headers().get(AUDIT_ID).cloned());
+    let (uri, audit_id) = (call.request.uri().clone(), call.audit_id.clone());
     let mut response = next.oneshot(call).await?;
 
     let outcome = response.extensions().get().copied().unwrap_or(Outcome::Refused("unknown"));
@@ -119,14 +126,7 @@ pub async fn observe(
         .latency
         .get_or_create(&[("outcome", labels.outcome)])
         .observe(arrived.elapsed().as_secs_f64());
-    *traffic
-        .report
-        .lock()
-        .0
-        .entry(labels.outcome)
-        .or_default()
-        .entry(labels.reason)
-        .or_default() += 1;
+    *traffic.report.lock().entry((labels.outcome, labels.reason)).or_default() += 1;
     // Only the path: the query of an `exec` holds its command line.
     debug!(peer = %peer.address, path = ?uri.path(), class, labels.outcome, labels.reason, labels.code, "request");
 
@@ -134,16 +134,18 @@ pub async fn observe(
     if let Some(cache_status) = outcome.cache_status() {
         headers.append(CACHE_STATUS, cache_status);
     }
-    if !headers.contains_key(AUDIT_ID) {
-        headers.extend(audit_id.or_else(new_audit_id).map(|id| (AUDIT_ID, id)));
-    }
+    headers.entry(AUDIT_ID).or_insert(audit_id);
     Ok(response)
 }
 
-fn new_audit_id() -> Option<HeaderValue> {
-    uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes())
-        .into_uuid()
-        .to_string()
-        .try_into()
-        .ok()
+/// The caller's own, or a new one.
+pub fn audit_id(headers: &http::HeaderMap) -> HeaderValue {
+    let new = || {
+        uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes())
+            .into_uuid()
+            .to_string()
+            .try_into()
+            .ok()
+    };
+    headers.get(AUDIT_ID).cloned().or_else(new).unwrap_or(HeaderValue::from_static(""))
 }

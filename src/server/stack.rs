@@ -3,13 +3,13 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response};
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
 use super::{
-    Server,
-    observe::{Outcome, observe},
+    Server, census,
+    observe::{Outcome, audit_id, observe},
     peer::Peer,
     refusal::{Refusal, rescue},
     step::step,
@@ -52,6 +52,7 @@ pub struct Call {
     pub request: Request<Body>,
     pub peer: Arc<Peer>,
     pub arrived: Instant,
+    pub audit_id: HeaderValue,
     pub class: Class,
     pub read: Result<Box<Read>, Bypass>,
 }
@@ -65,7 +66,14 @@ pub struct Admitted {
 fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
     let request::Classified { class, read } =
         request::classify(request.method(), request.uri(), request.headers());
-    Box::new(Call { request, peer, arrived: Instant::now(), class, read })
+    Box::new(Call {
+        audit_id: audit_id(request.headers()),
+        request,
+        peer,
+        arrived: Instant::now(),
+        class,
+        read,
+    })
 }
 
 async fn authenticate(
@@ -75,10 +83,15 @@ async fn authenticate(
 ) -> Result<Response<Body>, Refusal> {
     check_shape(&call.request)?;
     let (peer, headers) = (&call.peer, call.request.headers());
-    let caller = server
+    let caller = match server
         .auth
         .authenticate(peer.certificate.as_ref(), headers, &peer.review_allowance)
-        .await?;
+        .await
+    {
+        // An observer refuses nothing that the apiserver can judge for itself.
+        Err(_) if server.settings.observe && peer.certificate.is_none() => Caller::Unproven,
+        caller => caller?,
+    };
     next.oneshot((call, caller)).await
 }
 
@@ -127,11 +140,25 @@ async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<B
         Ok(read) => read_from_mirror(&server, read, caller, client, &call.peer, call.arrived).await,
         Err(why) => Err((*why).into()),
     };
+    let known = call.read.as_deref().ok().zip(caller.identity().map(|identity| &identity.user));
     match answer {
-        Ok(response) => Ok(Outcome::Hit.mark(response)),
+        Ok(response) => {
+            if let Some((audit, (read, user))) = server.audit.as_ref().zip(known) {
+                audit.record(call, read, user);
+            }
+            Ok(Outcome::Hit.mark(response))
+        }
         Err(Miss::Shed(why)) => Err(why.into()),
         Err(Miss::Forward(why, slot)) => {
+            let counted = server
+                .census
+                .as_ref()
+                .zip(known)
+                .map(|(census, (read, user))| (census, census::Kind::of(&user.username, read)));
             let response = server.forward(admitted).await?;
+            if let Some((census, kind)) = counted.filter(|_| response.status().is_success()) {
+                census.count(kind, why == Bypass::Observe);
+            }
             Ok(Outcome::Forwarded(why).mark(response.map(|body| body.holding(slot))))
         }
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, Method, Request, StatusCode, header};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
@@ -11,6 +11,8 @@ use super::{
     Answer, Connection, Credentials, Lane, Target, credentials::Source, json_request,
     kubeconfig::Choice,
 };
+
+use crate::body::Body;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// After 429, as in client-go.
@@ -45,6 +47,15 @@ impl Cluster {
                 HeaderValue::from_static("application/merge-patch+json"),
             );
         }
+        self.exchange(request).await
+    }
+
+    pub async fn get(&self, path: &str, accept: &str) -> Result<Answer> {
+        self.exchange(Request::get(path).header(header::ACCEPT, accept).body(Body::empty())?).await
+    }
+
+    async fn exchange(&self, mut request: Request<Body>) -> Result<Answer> {
+        let path = request.uri().clone();
         self.credentials.sign(request.headers_mut()).await?;
         let answer =
             timeout(TIMEOUT, async { Answer::read(self.connection.send(request).await?).await });

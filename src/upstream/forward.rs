@@ -111,7 +111,6 @@ impl Upstream {
 async fn explain_refused_impersonation(
     response: Response<Body>,
 ) -> Result<Response<Body>, ForwardError> {
-    let headers = response.headers().clone();
     let answer = Answer::read(response).await?;
     if memchr::memmem::find(&answer.body, b"cannot impersonate resource").is_some() {
         return Err(ForwardError::CannotAssert(
@@ -119,7 +118,7 @@ async fn explain_refused_impersonation(
         ));
     }
     let mut response = Response::new(Body::full(answer.body));
-    (*response.status_mut(), *response.headers_mut()) = (answer.status, headers);
+    (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
     Ok(response)
 }
 

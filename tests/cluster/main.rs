@@ -7,7 +7,9 @@
 mod harness;
 
 mod crd_life;
+mod deploy;
 mod differential;
+mod doctor;
 mod fan_out;
 mod forwarding;
 mod freshness;
@@ -20,3 +22,4 @@ mod replays;
 mod replicas;
 mod shedding;
 mod startup;
+mod visibility;

@@ -154,3 +154,56 @@ async fn credentials_come_from_an_exec_plugin_too() {
         assert_eq!(proxy.anonymous().get("/api/v1/nodes").await.status, 403);
     }
 }
+
+#[tokio::test]
+async fn files_work_as_people_save_them() {
+    let plane = ControlPlane::shared().await;
+    let (own, reader) = (plane.account_in(PROXIES).await, plane.account(&[everything()]).await);
+    type Save = fn(&str) -> Vec<u8>;
+    let ways: [(Save, &str); 3] = [
+        (|text| text.replace('\n', "\r\n").into(), "genrsa -traditional 2048"),
+        (|text| format!("\u{feff}{text}").into(), "ecparam -name prime256v1 -genkey"),
+        (
+            |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            "genpkey -algorithm ed25519",
+        ),
+    ];
+    for (save, make_key) in ways {
+        let home = Scratch::new();
+        // PKCS#1, SEC1 and PKCS#8, in turn.
+        let mut openssl = std::process::Command::new("sh");
+        let sign = "req -x509 -key key.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+        openssl
+            .current_dir(home.root())
+            .args(["-c", &format!("openssl {make_key} > key.pem && openssl {sign}")]);
+        let certificate = crate::harness::process::output_of(openssl).await;
+        let clusters = format!(
+            "# ours\nclusters:\n- name: c\n  cluster: {{server: '{}', certificate-authority: ../pki/ca.crt}}\n",
+            plane.address
+        );
+        let users = json!({
+            "current-context": "x",
+            "contexts": [{ "name": "x", "context": { "cluster": "c", "user": "u" } }],
+            "users": [{ "name": "u", "user": { "tokenFile": "token" } }],
+        });
+        for (name, text) in [
+            ("kube/clusters", clusters),
+            ("pki/users.json", serde_json::to_string_pretty(&users).unwrap()),
+            ("pki/ca.crt", plane.ca.pem()),
+            ("pki/token", format!("{}\n", own.token)),
+            ("pki/tls.crt", certificate.clone()),
+            ("pki/tls.key", fs::read_to_string(home.path("key.pem")).unwrap()),
+            ("etc/config", "---\n# ours\ntls-cert-file: ../pki/tls.crt # relative\ntls-private-key-file: ../pki/tls.key\nwarm: nodes\ncache:\n".into()),
+        ] {
+            home.write(name, save(&text));
+        }
+        let mut serve = command(&home);
+        serve.env("KUBECONFIG", "kube/clusters:absent::pki/users.json").args([
+            "serve",
+            "--config",
+            "etc/config",
+        ]);
+        let proxy = Proxy::spawn(serve, home, &certificate).await.ready().await;
+        proxy.client(&reader).get("/api/v1/nodes?resourceVersion=0").await.hit();
+    }
+}

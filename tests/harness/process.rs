@@ -144,14 +144,30 @@ pub fn free_address() -> SocketAddr {
 
 /// Runs a command to its end. Returns whether it succeeded, and all that it printed.
 pub async fn run(command: Command) -> (bool, String) {
-    let mut command = tokio::process::Command::from(command);
-    let output = tokio::time::timeout(
-        super::PATIENCE,
-        command.stdin(Stdio::null()).kill_on_drop(true).output(),
-    );
-    let output = output.await.expect("the command did not end").unwrap();
+    let output = finish(command).await;
     (
         output.status.success(),
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
     )
+}
+
+/// The standard output of a command that must succeed.
+pub async fn output_of(command: Command) -> String {
+    let output = finish(command).await;
+    assert!(
+        output.status.success(),
+        "{}{}",
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+async fn finish(command: Command) -> std::process::Output {
+    let mut command = tokio::process::Command::from(command);
+    let output = tokio::time::timeout(
+        2 * super::PATIENCE,
+        command.stdin(Stdio::null()).kill_on_drop(true).output(),
+    );
+    output.await.expect("the command did not end").unwrap()
 }

@@ -14,11 +14,15 @@ use super::{
     sum_metric, until,
 };
 
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_kube-levee");
+/// `LEVEE_TEST_PROGRAM` names an installed copy to test instead.
+pub fn program() -> String {
+    std::env::var("LEVEE_TEST_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_kube-levee").into())
+}
 
 /// The program, with none of our own settings or kubeconfigs in reach.
 pub fn command(home: &Scratch) -> Command {
-    let mut command = Command::new(PROGRAM);
+    let mut command = Command::new(program());
+    command.current_dir(home.root());
     command.env_clear().env("HOME", home.root()).env("PATH", std::env::var_os("PATH").unwrap());
     command
 }

@@ -1,0 +1,38 @@
+groups:
+  - name: kube-levee
+    rules:
+      - alert: KubeLeveeCutOff
+        expr: levee_upstream_endpoints{state="up"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} can reach no apiserver. Run `kube-levee doctor` in its pod."
+      - alert: KubeLeveeMirrorStale
+        expr: levee_mirror_staleness_seconds > 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The mirror of {{ $labels.resource }} on {{ $labels.instance }} has lost its watch."
+      - alert: KubeLeveeShedding
+        expr: sum by (instance) (rate(levee_requests_total{outcome="shed"}[5m])) > 0.05 * sum by (instance) (rate(levee_requests_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} answers 429 to over 5% of requests. `kube-levee status` names the clients."
+      - alert: KubeLeveeNotMirroring
+        expr: sum by (instance) (rate(levee_requests_total{reason="no-mirror", code="200"}[10m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} forwards reads that it should cache. `kube-levee status` says why."
+      - alert: KubeLeveeCacheNearlyFull
+        expr: sum by (instance) (levee_mirror_bytes) > 0.55 * sum by (instance) (levee_cache_limit_bytes)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may soon drop a mirror. Raise its memory limit."
+      - alert: KubeLeveeCertificateExpiring
+        expr: levee_serving_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} ends within 14 days. Renew it with `kube-levee certs`."

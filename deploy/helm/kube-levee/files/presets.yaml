@@ -1,0 +1,42 @@
+# What each agent lists and watches, and the accounts that its usual manifests run as.
+calico:
+  resources:
+    - pods
+    - nodes
+    - namespaces
+    - serviceaccounts
+    - services
+    - endpointslices.discovery.k8s.io
+    - networkpolicies.networking.k8s.io
+    - "*.crd.projectcalico.org"
+    - "*.policy.networking.k8s.io"
+  accounts:
+    - kube-system:calico-node
+    - kube-system:calico-cni-plugin
+    - calico-system:calico-node
+    - calico-system:calico-cni-plugin
+cilium:
+  resources:
+    - pods
+    - nodes
+    - namespaces
+    - services
+    - endpointslices.discovery.k8s.io
+    - networkpolicies.networking.k8s.io
+    - customresourcedefinitions.apiextensions.k8s.io:json
+    - "*.cilium.io"
+  accounts:
+    - kube-system:cilium
+flannel:
+  resources:
+    - nodes:json
+  accounts:
+    - kube-flannel:flannel
+kube-proxy:
+  resources:
+    - nodes
+    - services
+    - endpointslices.discovery.k8s.io
+    - servicecidrs.networking.k8s.io
+  accounts:
+    - kube-system:kube-proxy

@@ -1,0 +1,240 @@
+# Written by scripts/render-manifest. Set `upstream` and the image, and drop what your agents do not read.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kube-levee
+      app.kubernetes.io/instance: kube-levee
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+data:
+  config.yaml: |
+    admin-listen: 0.0.0.0:7444
+    drain-timeout: 120s
+    listen: 0.0.0.0:7443
+    log-format: json
+    observe: false
+    shared-identity:
+    - system:serviceaccount:calico-system:calico-cni-plugin
+    - system:serviceaccount:calico-system:calico-node
+    - system:serviceaccount:kube-flannel:flannel
+    - system:serviceaccount:kube-system:calico-cni-plugin
+    - system:serviceaccount:kube-system:calico-node
+    - system:serviceaccount:kube-system:cilium
+    - system:serviceaccount:kube-system:kube-proxy
+    tls-cert-file: /var/run/kube-levee/tls/tls.crt
+    tls-private-key-file: /var/run/kube-levee/tls/tls.key
+    upstream:
+    - https://apiserver.example:6443
+    warm:
+    - '*.cilium.io'
+    - '*.crd.projectcalico.org'
+    - '*.policy.networking.k8s.io'
+    - customresourcedefinitions.apiextensions.k8s.io:json
+    - endpointslices.discovery.k8s.io
+    - namespaces
+    - networkpolicies.networking.k8s.io
+    - nodes
+    - nodes:json
+    - pods
+    - serviceaccounts
+    - servicecidrs.networking.k8s.io
+    - services
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+rules:
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: ["cilium.io"], resources: ["*"], verbs: [list, watch]}
+  - {apiGroups: ["crd.projectcalico.org"], resources: ["*"], verbs: [list, watch]}
+  - {apiGroups: ["policy.networking.k8s.io"], resources: ["*"], verbs: [list, watch]}
+  - {apiGroups: ["apiextensions.k8s.io"], resources: ["customresourcedefinitions"], verbs: [list, watch]}
+  - {apiGroups: ["discovery.k8s.io"], resources: ["endpointslices"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: ["namespaces"], verbs: [list, watch]}
+  - {apiGroups: ["networking.k8s.io"], resources: ["networkpolicies"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: ["nodes"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: ["pods"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: ["serviceaccounts"], verbs: [list, watch]}
+  - {apiGroups: ["networking.k8s.io"], resources: ["servicecidrs"], verbs: [list, watch]}
+  - {apiGroups: [""], resources: ["services"], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kube-levee}
+subjects:
+  - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
+---
+# One ConfigMap, which holds the public certificate of the client CA.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
+---
+# For Prometheus, and for agents that can rely on kube-proxy. The others need a balancer.
+apiVersion: v1
+kind: Service
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+spec:
+  selector:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+  ports:
+    - {name: https, port: 7443, targetPort: https}
+    - {name: admin, port: 7444, targetPort: admin}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  namespace: kube-system
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+spec:
+  replicas: 3
+  # A surge would need a spare node for its host ports.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  # The next replica goes only once this one's predecessor has had time to drain.
+  minReadySeconds: 120
+  progressDeadlineSeconds: 840
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kube-levee
+      app.kubernetes.io/instance: kube-levee
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kube-levee
+        app.kubernetes.io/instance: kube-levee
+      annotations:
+        checksum/config: be68eaf44176196c5fb93de752d58cf427a69a61add4e84a3a194a5056fb0857
+    spec:
+      # It must run before the pod network and the cluster's DNS do.
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: system-cluster-critical
+      tolerations:
+        - {operator: Exists, effect: NoSchedule}
+        - {operator: Exists, effect: NoExecute}
+        - {operator: Exists, key: CriticalAddonsOnly}
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      topologySpreadConstraints:
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: kube-levee
+              app.kubernetes.io/instance: kube-levee
+      serviceAccountName: kube-levee
+      imagePullSecrets: []
+      terminationGracePeriodSeconds: 135
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: kube-levee
+          image: kube-levee:0.1.0
+          imagePullPolicy: IfNotPresent
+          args: [serve]
+          env:
+            # A variable, so that `kube-levee doctor` in this pod has the same settings.
+            - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
+          ports:
+            - {name: https, containerPort: 7443, hostPort: 7443}
+            - {name: admin, containerPort: 7444, hostPort: 7444}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, path: /livez, port: admin}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, path: /readyz, port: admin}
+            timeoutSeconds: 5
+            periodSeconds: 5
+          resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"500m","memory":"512Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
+            - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: kube-levee}
+        - name: tls
+          secret: {secretName: kube-levee-tls, defaultMode: 288}
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: kube-levee
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+spec:
+  priorityLevelConfiguration: {name: system}
+  matchingPrecedence: 500
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {namespace: kube-system, name: kube-levee}
+      resourceRules:
+        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], namespaces: ["*"], clusterScope: true}
+      nonResourceRules:
+        - {verbs: ["*"], nonResourceURLs: ["*"]}

@@ -1,0 +1,69 @@
+// Callers choose some of the names shown here, so text only ever becomes a text node.
+"use strict";
+
+function element(tag, children, className = "") {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function format(key, value) {
+  if (typeof value !== "number") return String(value ?? "");
+  if (key.endsWith("Bytes")) return value < 2 ** 20 ? `${Math.ceil(value / 1024)} KiB` : `${(value / 2 ** 20).toFixed(1)} MiB`;
+  return key.endsWith("Seconds") ? `${value.toFixed(1)} s` : value.toLocaleString("en");
+}
+
+function table(title, rows, columns) {
+  if (!rows?.length) return [];
+  const keys = Object.keys(columns).filter((key) => rows.some((row) => row[key] !== null));
+  const align = (key) => (rows.some((row) => typeof row[key] === "number") ? "number" : "");
+  const style = (key, value) => (key === "state" && !["live", "up"].includes(value) ? "bad" : align(key));
+  const head = element("tr", keys.map((key) => element("th", [columns[key]], align(key))));
+  const body = rows.map((row) => element("tr", keys.map((key) => element("td", [format(key, row[key])], style(key, row[key])))));
+  return [element("h2", [title]), element("table", [head, ...body])];
+}
+
+function show(status) {
+  const count = (outcome) => status.requests.filter((row) => row.outcome === outcome).reduce((sum, row) => sum + row.count, 0);
+  const absorbable = status.observed?.absorbable ?? 0;
+  const totals = [
+    ["hit", status.observed ? "would be absorbed" : "absorbed", count("hit") + absorbable],
+    ["forwarded", "forwarded", count("forwarded") - absorbable],
+    ["shed", "shed or refused", count("shed") + count("refused")],
+  ];
+  const all = Math.max(1, totals.reduce((sum, total) => sum + total[2], 0));
+  const memory = format("Bytes", status.residentBytes);
+  document.querySelector("#summary").replaceChildren(`${status.version} · ${status.state} · ${status.connections} connections · ${memory}`);
+  document.querySelector("#totals").replaceChildren(...totals.map(([outcome, label, value]) => {
+    const figure = element("b", [format("", value)]);
+    figure.style.color = `var(--${outcome})`;
+    return element("div", [figure, `${label} (${Math.round((100 * value) / all)}%)`]);
+  }));
+  document.querySelector("#bar").replaceChildren(...totals.map(([outcome, , value]) => {
+    const part = element("div", []);
+    Object.assign(part.style, { flexGrow: value, background: `var(--${outcome})` });
+    return part;
+  }));
+  document.querySelector("main").replaceChildren(
+    ...table("Most repeated reads", status.observed?.reads, { user: "User", verb: "Verb", resource: "Resource", requests: "Requests", absorbable: "Absorbable" }),
+    ...table("Mirrors", status.mirrors, {
+      resource: "Resource", encoding: "Encoding", state: "State", objects: "Objects", storeBytes: "Size",
+      watchers: "Watchers", feeds: "Selectors", stalenessSeconds: "Staleness", problem: "Problem",
+    }),
+    ...table("Heaviest clients", status.clients, { name: "Client", requests: "Requests", forwarded: "Forwarded", shed: "Shed", watches: "Watches" }),
+    ...table("Why requests were not absorbed", status.requests.filter((row) => row.outcome !== "hit"), { outcome: "Outcome", reason: "Reason", count: "Requests" }),
+    ...table("Apiservers", status.upstreams, { name: "Address", state: "State", inFlight: "In use", problem: "Problem" }),
+  );
+}
+
+async function refresh() {
+  try {
+    show(await (await fetch("status")).json());
+  } catch {
+    document.querySelector("#summary").replaceChildren(element("span", ["The proxy does not answer. These figures are old."], "bad"));
+  }
+  setTimeout(refresh, 2000);
+}
+
+refresh();

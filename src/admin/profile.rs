@@ -1,0 +1,45 @@
+//! CPU profiles, in pprof's format or as a flame graph.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use pprof::{ProfilerGuardBuilder, protos::Message};
+use tokio::task::spawn_blocking;
+
+const DEFAULT_SECONDS: u64 = 30;
+const MAX_SECONDS: u64 = 90;
+
+/// Not a round number, so that it does not beat with timers.
+const SAMPLES_PER_SECOND: i32 = 99;
+
+pub enum Format {
+    Pprof,
+    FlameGraph,
+}
+
+/// Samples for the `seconds` in `query`.
+pub async fn take(query: &str, format: Format) -> Result<Vec<u8>> {
+    let seconds = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "seconds");
+    let seconds = seconds
+        .map_or(Some(DEFAULT_SECONDS), |(_, text)| text.parse().ok())
+        .filter(|s| (1..=MAX_SECONDS).contains(s));
+    let seconds = seconds.with_context(|| format!("`seconds` must be from 1 to {MAX_SECONDS}"))?;
+    let profile = move || {
+        // Unwinding from a signal is not safe while inside these.
+        let builder = ProfilerGuardBuilder::default()
+            .frequency(SAMPLES_PER_SECOND)
+            .blocklist(&["libc", "libgcc", "pthread", "vdso"]);
+        let profiler = builder.build().context("another profile is being taken")?;
+        std::thread::sleep(Duration::from_secs(seconds));
+        let (report, mut bytes) = (profiler.report().build()?, Vec::new());
+        match format {
+            Format::Pprof => report.pprof()?.write_to_vec(&mut bytes)?,
+            Format::FlameGraph => {
+                ensure!(!report.data.is_empty(), "no samples: the proxy was idle");
+                report.flamegraph(&mut bytes)?;
+            }
+        }
+        Ok(bytes)
+    };
+    spawn_blocking(profile).await?
+}

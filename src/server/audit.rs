@@ -1,0 +1,101 @@
+//! A log of the reads served from mirrors, which the apiserver's own audit log no longer sees.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::mpsc,
+};
+
+use anyhow::{Context, Result};
+use http::header;
+use prometheus_client::{metrics::counter::Counter, registry::Registry};
+use serde_json::json;
+use time::OffsetDateTime;
+
+use super::stack::Call;
+use crate::api::{identity::UserInfo, request::Read};
+
+/// A slow disk must not slow agents. Events beyond this are dropped, and counted.
+const MAX_QUEUED: usize = 4096;
+
+pub struct AuditLog {
+    queue: mpsc::SyncSender<String>,
+    dropped: Counter,
+}
+
+impl AuditLog {
+    /// `-` is standard output. A file is appended to, so it can be rotated by truncation.
+    pub fn open(path: &Path, registry: &mut Registry) -> Result<Self> {
+        let output: Box<dyn Write + Send> = match path.to_str() {
+            Some("-") => Box::new(io::stdout()),
+            _ => Box::new(
+                File::options().append(true).create(true).mode(0o600).open(path).with_context(
+                    || {
+                        format!(
+                            "--audit-log-path: cannot write {}; choose a writable file, or `-`",
+                            path.display()
+                        )
+                    },
+                )?,
+            ),
+        };
+        let ((queue, queued), dropped) =
+            (mpsc::sync_channel::<String>(MAX_QUEUED), Counter::default());
+        registry.register(
+            "audit_events_dropped",
+            "Audit events that could not be written",
+            dropped.clone(),
+        );
+        let (mut output, lost) = (BufWriter::new(output), dropped.clone());
+        std::thread::Builder::new().name("audit".into()).spawn(move || {
+            while let Ok(first) = queued.recv() {
+                let lines =
+                    Vec::from_iter([first].into_iter().chain(queued.try_iter().take(MAX_QUEUED)));
+                if lines
+                    .iter()
+                    .try_for_each(|line| output.write_all(line.as_bytes()))
+                    .and_then(|()| output.flush())
+                    .is_err()
+                {
+                    lost.inc_by(lines.len() as u64);
+                }
+            }
+        })?;
+        Ok(Self { queue, dropped })
+    }
+
+    pub(super) fn record(&self, call: &Call, read: &Read, user: &UserInfo) {
+        let (now, resource) = (OffsetDateTime::now_utc(), &read.resource);
+        let event = json!({
+            "kind": "Event",
+            "apiVersion": "audit.k8s.io/v1",
+            "level": "Metadata",
+            "auditID": call.audit_id.to_str().ok(),
+            "stage": if read.verb() == "watch" { "ResponseStarted" } else { "ResponseComplete" },
+            "requestURI": call.request.uri().path_and_query().map(|target| target.as_str()),
+            "verb": read.verb(),
+            "user": user,
+            "sourceIPs": [call.peer.address.ip()],
+            "userAgent": call.request.headers().get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()),
+            "objectRef": {
+                "apiGroup": resource.group, "apiVersion": resource.version, "resource": resource.plural,
+                "namespace": read.namespace, "name": read.name(),
+            },
+            "responseStatus": { "metadata": {}, "code": 200 },
+            "requestReceivedTimestamp": micro_time(now - call.arrived.elapsed()),
+            "stageTimestamp": micro_time(now),
+            "annotations": { "authorization.k8s.io/decision": "allow" },
+        });
+        if self.queue.try_send(format!("{event}\n")).is_err() {
+            self.dropped.inc();
+        }
+    }
+}
+
+/// Kubernetes' `MicroTime`, which needs exactly six digits.
+fn micro_time(at: OffsetDateTime) -> String {
+    let (hour, minute, second, micro) = at.to_hms_micro();
+    format!("{}T{hour:02}:{minute:02}:{second:02}.{micro:06}Z", at.date())
+}

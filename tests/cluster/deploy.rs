@@ -1,0 +1,309 @@
+//! What is in `deploy/`, and the certificates that go with it.
+
+use std::{fs, process::Command};
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Client, ControlPlane, Options, Process, Proxy, Scratch,
+    agents::{self, subscriptions},
+    fixtures::{Account, PROXIES, everything, named},
+    informer::{Informers, churn},
+    process::{free_address, output_of, run},
+    programs::{ROOT, on_path, tool},
+    proxy::{command, program},
+    skip, until,
+};
+
+fn helm(release: &str, values: &str) -> Command {
+    let mut helm = tool("helm", "kubernetes-helm");
+    helm.args([
+        "template",
+        release,
+        &format!("{ROOT}/deploy/helm/kube-levee"),
+        "--namespace=kube-system",
+        "--kube-version=1.34.3",
+        "--set",
+        values,
+    ]);
+    helm
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_preset_serves_its_agent_from_the_cache() {
+    // The pod's files are laid out in a mount namespace of its own.
+    let unshare = || {
+        let mut unshare = Command::new("unshare");
+        unshare
+            .arg("--mount")
+            .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        unshare
+    };
+    if !unshare().arg("true").status().is_ok_and(|status| status.success()) {
+        return skip("the chart", "it needs a mount namespace");
+    }
+    let plane = ControlPlane::start(Options::default()).await;
+    let (admin, kubeconfig) = (plane.admin(), plane.admin().kubeconfig(&plane.folder, "admin"));
+    agents::install(&plane).await;
+    admin.create("/api/v1/namespaces", named("kube-flannel")).await;
+
+    for (preset, namespace, agent) in [
+        ("calico", "kube-system", "calico-node"),
+        ("cilium", "kube-system", "cilium"),
+        ("flannel", "kube-flannel", "flannel"),
+        ("kube-proxy", "kube-system", "kube-proxy"),
+    ] {
+        let (pod, name) = (Scratch::new(), format!("{preset}-kube-levee"));
+        let manifest = output_of(helm(
+            preset,
+            &format!("presets.{preset}=true,upstreams={{{}}}", admin.url()),
+        ))
+        .await;
+        plane
+            .kubectl(
+                &kubeconfig,
+                &format!("apply --validate=strict -f {}", pod.write("manifest.yaml", manifest)),
+            )
+            .await;
+
+        // What the kubelet would do with the Deployment that the apiserver now holds.
+        let spec = admin
+            .get(&format!("/apis/apps/v1/namespaces/kube-system/deployments/{name}"))
+            .await
+            .json()["spec"]["template"]["spec"]
+            .take();
+        let (container, text) =
+            (&spec["containers"][0], |value: &Value| value.as_str().unwrap().to_owned());
+        for (mount, volume) in container["volumeMounts"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .zip(spec["volumes"].as_array().unwrap())
+        {
+            let folder = text(&mount["mountPath"]).replace("/var/", "");
+            match volume["configMap"]["name"].as_str() {
+                Some(map) => {
+                    let data = &admin
+                        .get(&format!("/api/v1/namespaces/kube-system/configmaps/{map}"))
+                        .await
+                        .json()["data"];
+                    data.as_object().unwrap().iter().for_each(|(file, contents)| {
+                        drop(pod.write(&format!("{folder}/{file}"), text(contents)))
+                    });
+                }
+                None => drop(plane.ca.server("kube-levee").save(&pod, &format!("{folder}/tls"))),
+            }
+        }
+        let own = Account {
+            namespace: "kube-system".into(),
+            name: text(&spec["serviceAccountName"]),
+            token: String::new(),
+        };
+        let own = Account { token: plane.token(&own, json!({})).await, ..own };
+        for (file, contents) in
+            [("token", &own.token), ("ca.crt", &plane.ca.pem()), ("namespace", &own.namespace)]
+        {
+            pod.write(&format!("run/secrets/kubernetes.io/serviceaccount/{file}"), contents);
+        }
+        let mut serve = unshare();
+        serve.args([
+            "sh",
+            "-c",
+            r#"mount --bind "$0" /var/run && exec "$@""#,
+            &pod.path("run"),
+            &program(),
+        ]);
+        serve
+            .args(container["args"].as_array().unwrap().iter().map(text))
+            .env_remove("KUBECONFIG")
+            .env("HOME", pod.root());
+        serve.envs(
+            container["env"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|variable| (text(&variable["name"]), text(&variable["value"]))),
+        );
+        // The `kubernetes` Service is unreachable before the network is up, and must not be needed.
+        serve
+            .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+            .env("KUBERNETES_SERVICE_PORT", free_address().port().to_string());
+        let proxy = Proxy::spawn(serve, pod, &plane.ca.pem()).await.ready().await;
+
+        admin
+            .create(&format!("/api/v1/namespaces/{namespace}/serviceaccounts"), named(agent))
+            .await;
+        let agent =
+            Account { namespace: namespace.into(), name: agent.into(), token: String::new() };
+        plane.grant(&agent.user(), None, &[everything()]).await;
+        let mut wanted = subscriptions(preset);
+        wanted.retain(|subscription| {
+            plane.minor_version >= 33 || !subscription.path.contains("servicecidrs")
+        });
+        let (streams, mut reviews) =
+            (plane.streams_lists("streaming lists under a preset"), Vec::new());
+        for node in ["a", "b"] {
+            let client = proxy.anonymous().token(&plane.pod_token(&agent, node).await);
+            join_all(wanted.iter().map(|subscription| subscription.open(&client, streams))).await;
+            reviews.push(proxy.metric("levee_reviews_total", &["SubjectAccessReview"]).await);
+        }
+        assert_eq!(reviews[0], reviews[1], "the pods of {preset} share their verdicts");
+        let as_proxy = plane.anonymous().token(&own.token);
+        assert_eq!(as_proxy.get("/api/v1/secrets").await.status, 403);
+        assert_eq!(as_proxy.header("impersonate-user", "anyone").get("/version").await.status, 403);
+    }
+}
+
+#[tokio::test]
+async fn the_chart_checks_its_values_and_the_plain_manifest_is_current() {
+    for (values, complaint) in [
+        ("replicas=3", "upstreams"),
+        ("upstreams={http://a}", "upstreams"),
+        ("upstreams={https://a},presets.calco=true", "calco"),
+    ] {
+        let (rendered, output) = run(helm("kube-levee", values)).await;
+        assert!(!rendered && output.contains(complaint), "{output}");
+    }
+    let options = "upstreams={https://a},alerts.enabled=true,alerts.labels.a=b,serviceMonitor.enabled=true,frontProxySecretName=front,\
+                   tls.certManager.enabled=true,tls.certManager.issuerRef.name=ca,extraResources={configmaps},config.client-qps=5";
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple(&output_of(helm("kube-levee", options)).await).unwrap();
+    let of = |kind: &str| documents.iter().find(|document| document["kind"] == kind).unwrap();
+    assert_eq!(
+        (
+            &of("PrometheusRule")["metadata"]["labels"]["a"],
+            &of("Certificate")["spec"]["issuerRef"]["name"]
+        ),
+        (&json!("b"), &json!("ca"))
+    );
+    assert!(
+        of("PrometheusRule")["spec"]["groups"].is_array()
+            && of("ServiceMonitor")["spec"]["endpoints"][0]["port"] == "admin"
+    );
+    assert!(
+        ["client-qps: 5", "- configmaps", "proxy-client-key-file"].iter().all(|line| of(
+            "ConfigMap"
+        )["data"]
+            .to_string()
+            .contains(line))
+    );
+
+    let rendered = output_of(Command::new(format!("{ROOT}/scripts/render-manifest"))).await;
+    assert!(
+        rendered == fs::read_to_string(format!("{ROOT}/deploy/kube-levee.yaml")).unwrap(),
+        "run scripts/render-manifest > deploy/kube-levee.yaml"
+    );
+}
+
+#[tokio::test]
+async fn kubectl_accepts_a_certificate_from_each_mode() {
+    let plane = ControlPlane::shared().await;
+    if !plane.programs.has("kube-controller-manager") {
+        return skip("certs", "KUBEBUILDER_ASSETS has no kube-controller-manager");
+    }
+    let (home, account, namespace) =
+        (Scratch::new(), plane.account(&[everything()]).await, plane.namespace().await);
+    let (admin, (ca, key)) =
+        (plane.admin().kubeconfig(&home, "admin"), plane.ca.pair().save(&home, "cluster-ca"));
+    let mut manager = plane.programs.command("kube-controller-manager");
+    manager.args([
+        "--kubeconfig",
+        &admin,
+        "--secure-port=0",
+        "--leader-elect=false",
+        "--controllers=csrsigning",
+    ]);
+    let _manager = Process::spawn(
+        manager.args(["--cluster-signing-cert-file", &ca, "--cluster-signing-key-file", &key]),
+        home.path("manager.log").into(),
+    );
+    let certs = |flags: &str| {
+        let mut certs = command(&home);
+        certs
+            .args(["certs", "--name=127.0.0.1,levee.example", "--kubeconfig", &admin])
+            .args(flags.split_whitespace());
+        certs
+    };
+    let signer = "--approve --signer kubernetes.io";
+    for (folder, flags) in [
+        ("ca", format!("--ca-cert {ca} --ca-key {key}")),
+        ("csr", format!("{signer}/kubelet-serving")),
+        ("private", String::new()),
+    ] {
+        output_of(certs(&format!("{flags} --output {folder} --secret {namespace}/tls"))).await;
+        let file = |name: &str| home.path(&format!("{folder}/{name}"));
+        let stored =
+            plane.admin().get(&format!("/api/v1/namespaces/{namespace}/secrets/tls")).await.json();
+        assert_eq!(
+            stored["data"]["tls.crt"],
+            base64::Engine::encode(
+                &base64::prelude::BASE64_STANDARD,
+                fs::read(file("tls.crt")).unwrap()
+            )
+        );
+
+        let serve = plane.setup(plane.account_in(PROXIES).await);
+        let proxy = serve
+            .start(&format!(
+                "--tls-cert-file {} --tls-private-key-file {}",
+                file("tls.crt"),
+                file("tls.key")
+            ))
+            .await;
+        let trusted = if flags.is_empty() {
+            fs::read_to_string(file("ca.crt")).unwrap()
+        } else {
+            plane.ca.pem()
+        };
+        let kubeconfig =
+            Client::new(proxy.address, &trusted).token(&account.token).kubeconfig(&home, "agent");
+        assert!(plane.kubectl(&kubeconfig, "auth whoami").await.contains(&account.user()));
+    }
+    for (flags, complaint) in [
+        (format!("{signer}/kube-apiserver-client -o refused"), "another --signer"),
+        ("-o ca".into(), "another CA"),
+    ] {
+        let (issued, output) = run(certs(&flags)).await;
+        assert!(!issued && output.contains(complaint), "{output}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn haproxy_keeps_agents_working_when_every_replica_is_stopped() {
+    let Some(haproxy) = on_path("haproxy") else { return skip("HAProxy", "it is not installed") };
+    let plane = ControlPlane::shared().await;
+    let (crd, folder, address) = (plane.crd(false).await, Scratch::new(), free_address());
+    let mut replicas = join_all((0..3).map(|_| plane.proxy(""))).await;
+    let mut config = fs::read_to_string(format!("{ROOT}/deploy/haproxy.cfg"))
+        .unwrap()
+        .replace("192.0.2.10:6443", &address.to_string());
+    for (number, replica) in (1..).zip(&replicas) {
+        config = config.replace(
+            &format!("192.0.2.1{number}:7443 port 7444"),
+            &format!("{} port {}", replica.address, replica.admin_address.port()),
+        );
+        config = config.replace(&format!("192.0.2.{number}:6443"), &plane.address.to_string());
+    }
+    assert!(!config.contains("192.0.2"), "every address must be on loopback");
+    let _haproxy = Process::spawn(
+        Command::new(haproxy).args(["-db", "-f", &folder.write("haproxy.cfg", config)]),
+        folder.path("log").into(),
+    );
+    let client = plane.anonymous().token(&plane.account(&[crd.readable()]).await.token).at(address);
+    let served = async || {
+        client
+            .fresh()
+            .try_send("GET", &format!("{}?resourceVersion=0", crd.path()), None)
+            .await
+            .ok()
+            .map(|reply| reply.served().to_owned())
+    };
+    until("a replica serves", async || served().await.as_deref() == Some("hit")).await;
+    let informers = Informers::start(&client, &crd.path(), 8).await;
+
+    replicas.clear();
+    churn(&plane.admin(), &crd, 30).await;
+    informers.until_right(&plane.admin()).await;
+    until("the apiserver serves", async || served().await.as_deref() == Some("direct")).await;
+}

@@ -1,0 +1,338 @@
+//! Seeing it work: observe mode, status, metrics, profiles, the audit log, and the docs of them.
+
+use std::{collections::BTreeSet, fs, process::Command};
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use crate::harness::{
+    ControlPlane, Options, Proxy, Scratch, agents,
+    fixtures::{create_all, everything, pod},
+    process::{output_of, run},
+    programs::{ROOT, on_path, tool},
+    proxy::{command, plain_get},
+    skip, until,
+};
+
+async fn status(proxy: &Proxy, flags: &[&str]) -> String {
+    let mut status = command(&proxy.folder);
+    status.args(["status", "--admin", &format!("http://{}", proxy.admin_address)]).args(flags);
+    output_of(status).await
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
+}
+
+#[tokio::test]
+async fn an_observer_forwards_everything_and_reports_what_it_would_absorb() {
+    let plane = ControlPlane::shared().await;
+    let (proxy, account) = (
+        plane.proxy("--observe --client-qps 0.001 --client-burst 1 --warm nodes").await,
+        plane.account(&[everything()]).await,
+    );
+    let client = proxy.client(&account);
+    for _ in 0..6 {
+        assert_eq!(client.get("/api/v1/nodes").await.ok().served(), "observe");
+    }
+    client.get("/api/v1/namespaces/default/secrets").await.ok();
+    client.get("/version").await.ok();
+    assert_eq!(
+        proxy.client(&plane.account_in("default").await).get("/api/v1/nodes").await.status,
+        403
+    );
+    assert_eq!(
+        proxy.anonymous().token("junk").get("/api/v1/nodes").await.served(),
+        "unauthenticated"
+    );
+
+    let report: Value = serde_json::from_str(&status(&proxy, &["--json"]).await).unwrap();
+    assert_eq!(
+        report["observed"]["reads"][0],
+        json!({ "user": account.user(), "verb": "list", "resource": "nodes", "requests": 6, "absorbable": 6 })
+    );
+    assert_eq!(
+        (&report["observed"]["reads"][1]["absorbable"], &report["mirrors"]),
+        (&json!(0), &json!([]))
+    );
+    assert!(status(&proxy, &[]).await.contains("would have absorbed 6 (60%)"));
+}
+
+#[tokio::test]
+async fn the_audit_log_has_the_shape_of_the_apiservers() {
+    let plane = ControlPlane::shared().await;
+    let (proxy, account) =
+        (plane.proxy("--audit-log-path audit.log").await, plane.account(&[everything()]).await);
+    let (client, path) = (
+        proxy.client(&account).header("user-agent", "agent/1"),
+        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?resourceVersion=0&fieldSelector=metadata.name=x",
+    );
+    client.get("/version").await.ok();
+    let reply = client.get(path).await;
+    client.at(plane.address).get(path).await.ok();
+    let log = || fs::read_to_string(proxy.folder.path("audit.log")).unwrap();
+    until("it is written", async || log().ends_with('\n')).await;
+
+    let (ours, theirs): (Value, _) =
+        (serde_json::from_str(&log()).unwrap(), plane.audit(&account.user()).pop().unwrap());
+    for key in [
+        "kind",
+        "apiVersion",
+        "level",
+        "requestURI",
+        "verb",
+        "user",
+        "sourceIPs",
+        "userAgent",
+        "objectRef",
+    ] {
+        assert_eq!(ours[key], theirs[key], "{key}");
+    }
+    assert_eq!((reply.served(), &ours["auditID"]), ("hit", &json!(reply.header("audit-id"))));
+    assert_eq!(
+        ours["stageTimestamp"].to_string().len(),
+        theirs["stageTimestamp"].to_string().len()
+    );
+}
+
+#[tokio::test]
+async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
+    let plane = ControlPlane::shared().await;
+    let proxy =
+        plane.proxy("--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s").await;
+    let (client, _silent) = (
+        proxy.client(&plane.account(&[everything()]).await),
+        std::net::TcpStream::connect(proxy.address),
+    );
+    for _fill_then_proof in 0..2 {
+        client.get("/api/v1/nodes").await.hit();
+    }
+    until("a connection is cut", async || {
+        proxy.metric("levee_connections_cut_total", &[]).await > 0.0
+    })
+    .await;
+    let (metrics, alerts) =
+        (proxy.admin("/metrics").await.1, "deploy/helm/kube-levee/files/alerts.yaml");
+    let mut lint = tool("promtool", "prometheus");
+    let linted = lint
+        .args(["check", "metrics"])
+        .stdin(fs::File::open(proxy.folder.write("metrics", &metrics)).unwrap())
+        .output()
+        .unwrap();
+    assert!(linted.status.success(), "{linted:?}");
+
+    let dashboard: Value = serde_json::from_str(&read("deploy/grafana-dashboard.json")).unwrap();
+    let query = |panel: &Value| json!({ "record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "5m") });
+    let queries = json!({ "groups": [{ "name": "dashboard", "rules": Vec::from_iter(dashboard["panels"].as_array().unwrap().iter().map(query)) }] });
+    let mut rules = tool("promtool", "prometheus");
+    rules.args([
+        "check",
+        "rules",
+        &format!("{ROOT}/{alerts}"),
+        &proxy.folder.write("queries.json", queries.to_string()),
+    ]);
+    output_of(rules).await;
+
+    let names = |text: &str| {
+        let words = text
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .filter(|word| word.len() > 6 && word.starts_with("levee_"));
+        BTreeSet::from_iter(words.map(|word| {
+            word.trim_end_matches("_bucket")
+                .trim_end_matches("_count")
+                .trim_end_matches("_sum")
+                .to_owned()
+        }))
+    };
+    assert_eq!(names(&read("docs/metrics.md")), names(&metrics));
+    for file in [alerts, "deploy/grafana-dashboard.json", "docs/failure-modes.md"] {
+        assert!(
+            names(&read(file)).len() > 4 && names(&read(file)).is_subset(&names(&metrics)),
+            "{file}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_docs_have_every_flag_with_its_default() {
+    let home = Scratch::new();
+    let mut help = command(&home);
+    help.args(["serve", "--help"]);
+    let (help, docs) = (output_of(help).await, read("docs/configuration.md"));
+    let flags = Vec::from_iter(
+        help.split("\n      --")
+            .skip(1)
+            .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")),
+    );
+    for flag in &flags {
+        let name = flag.split(' ').next().unwrap();
+        let row = docs
+            .lines()
+            .find(|line| line.starts_with(&format!("| `{name}` |")))
+            .unwrap_or_else(|| panic!("no row for {name}"));
+        let default =
+            flag.split_once("[default: ").map(|(_, rest)| rest.split(']').next().unwrap());
+        assert!(
+            default.is_none_or(
+                |default| row.split('|').nth(2).unwrap().replace('`', "").trim() == default
+            ),
+            "{row}: {default:?}"
+        );
+    }
+    assert_eq!(docs.lines().filter(|line| line.starts_with("| `")).count(), flags.len());
+
+    let mut completions = command(&home);
+    completions.args(["completions", "bash"]);
+    assert!(output_of(completions).await.contains("--max-staleness"));
+}
+
+/// `LEVEE_SCREENSHOT=FILE` also saves a picture of the page.
+#[tokio::test(flavor = "multi_thread")]
+async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
+    let plane = ControlPlane::start(Options::default()).await;
+    agents::install(&plane).await;
+    create_all(
+        &plane.admin(),
+        "/api/v1/namespaces/default/pods",
+        (0..300).map(|i| pod(&format!("web-{i}"), &format!("node-{}", i % 4))),
+    )
+    .await;
+    let (proxy, account) = (plane.proxy("").await, plane.account(&[everything()]).await);
+    let nodes = join_all((0..4).map(async |node| {
+        proxy.anonymous().token(&plane.pod_token(&account, &format!("node-{node}")).await)
+    }))
+    .await;
+    let wanted = agents::subscriptions("kube-proxy")
+        .into_iter()
+        .chain(agents::subscriptions("cilium").into_iter().skip(2).take(1));
+    let wanted =
+        Vec::from_iter(wanted.filter(|subscription| !subscription.path.contains("servicecidrs")));
+    let _watches = join_all(
+        nodes
+            .iter()
+            .flat_map(|node| wanted.iter().map(|subscription| subscription.open(node, false))),
+    )
+    .await;
+    let load = join_all(nodes.iter().map(async |node| {
+        for _ in 0..1000 {
+            agents::calico_pod_add(node, true).await;
+            join_all((0..30).map(|_| node.get("/api/v1/pods?resourceVersion=0"))).await;
+        }
+    }));
+
+    let look = async {
+        for (path, start) in [("profile", &b""[..]), ("flamegraph", b"<?xml")] {
+            let (code, body) = plain_get(
+                proxy.admin_address,
+                "localhost",
+                &format!("/debug/pprof/{path}?seconds=2"),
+            )
+            .await;
+            assert!(
+                code == 200
+                    && body.starts_with(start)
+                    && String::from_utf8_lossy(&body).contains("kube_levee::"),
+                "{path}"
+            );
+        }
+        let Some(chromium) = on_path("chromium") else {
+            return skip("the status page", "chromium is not installed");
+        };
+        let browse = async |action: &str| {
+            let mut browser = Command::new(&chromium);
+            browser.args("--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync".split(' '));
+            browser
+                .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
+                .arg(format!("--user-data-dir={}", proxy.folder.path("browser")));
+            browser.args([
+                "--virtual-time-budget=1000",
+                "--window-size=1120,860",
+                action,
+                &format!("http://{}/", proxy.admin_address),
+            ]);
+            run(browser).await.1
+        };
+        if let Ok(file) = std::env::var("LEVEE_SCREENSHOT") {
+            browse(&format!("--screenshot={file}")).await;
+        }
+        let hostile = proxy
+            .anonymous()
+            .certificate(&plane.ca.client("<img src=x>\u{1b}[2J", &["system:masters"]));
+        hostile.get("/api/v1/nodes?resourceVersion=0").await.hit();
+        let page = browse("--dump-dom").await;
+        assert!(
+            page.contains("<td class=\"\">pods</td>")
+                && page.contains("absorbed (")
+                && page.contains("on node-3"),
+            "{page}"
+        );
+        assert!(page.contains("&lt;img src=x&gt;") && !page.contains("<img"));
+        let table = status(&proxy, &[]).await;
+        assert!(
+            table.contains(r"<img src=x>\u{1b}[2J")
+                && !(table + &proxy.process.log()).contains('\u{1b}')
+        );
+    };
+    tokio::select! {
+        _ = load => panic!("the load ran out"),
+        () = look => {}
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn bench_asks_first_checks_its_answers_and_cleans_up() {
+    let plane = ControlPlane::start(Options::default()).await;
+    let (proxy, home, admin) = (plane.proxy("").await, Scratch::new(), plane.admin());
+    let bench = |flags: &str| {
+        let mut bench = command(&home);
+        bench
+            .args([
+                "bench",
+                "--kubeconfig",
+                &admin.kubeconfig(&home, "admin"),
+                "--server",
+                &proxy.anonymous().url(),
+            ])
+            .args(flags.split_whitespace());
+        bench
+    };
+    let crds = async || admin.get(crate::harness::fixtures::CRDS).await.list().items.len();
+    let (ran, output) = run(bench("")).await;
+    assert!(!ran && output.contains("--yes") && crds().await == 0, "{output}");
+
+    let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded";
+    let samples: Vec<Value> = serde_json::from_str(&output_of(bench(flags)).await).unwrap();
+    assert_eq!(samples.len(), 4 * 2 * 2);
+    for sample in &samples {
+        assert!(
+            sample["operations"].as_u64() > Some(0)
+                && sample["failed"] == 0
+                && sample["wrong"] == 0,
+            "{sample}"
+        );
+        assert!(
+            sample["apiserver"]["cpuSeconds"].is_number()
+                && sample["proxy"].is_object() == (sample["side"] == "kube-levee"),
+            "{sample}"
+        );
+    }
+    assert!(samples[2]["apiserverWatches"].as_u64() >= Some(4) && samples[3]["hits"] == 4);
+    assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 4);
+    until("its CRD is gone", async || crds().await == 0).await;
+
+    let mut interrupted = crate::harness::Process::spawn(
+        &mut bench("--yes --agents 2 --duration 10m"),
+        home.path("log").into(),
+    );
+    until("it has started", async || crds().await == 1).await;
+    interrupted.signal(rustix::process::Signal::INT);
+    until("it has cleaned up", async || interrupted.exit_status().is_some() && crds().await == 0)
+        .await;
+    let namespaces = admin.get("/api/v1/namespaces").await.list().items;
+    assert!(
+        namespaces
+            .iter()
+            .filter(|item| item.key.contains("bench"))
+            .all(|item| item.json()["status"]["phase"] == "Terminating")
+    );
+}
