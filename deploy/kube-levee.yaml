@@ -213,11 +213,15 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - name: config
           configMap: {name: kube-levee}
         - name: tls
           secret: {secretName: kube-levee-tls, defaultMode: 288}
+        # The profiler needs one temporary file.
+        - name: tmp
+          emptyDir: {sizeLimit: 64Mi}
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema

@@ -4,7 +4,7 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     io::Write,
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -102,12 +102,17 @@ pub fn read_key_pair(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
     })
 }
 
-/// Replaces a file all at once, readable only by its owner.
+/// Replaces a file all at once. A new one is readable only by its owner.
 pub fn write_private(path: &Path, contents: &str) -> Result<()> {
     let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
     let write = || {
         let mut file =
             fs::File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        // A service that could read the old file must be able to read the new one.
+        if let Ok(old) = fs::metadata(path) {
+            fchown(&file, Some(old.uid()), Some(old.gid()))?;
+            file.set_permissions(old.permissions())?;
+        }
         file.write_all(contents.as_bytes())?;
         file.sync_all()?;
         fs::rename(&temporary, path)

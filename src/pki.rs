@@ -42,6 +42,7 @@ pub struct Authority {
     pub pem: String,
     issuer: Issuer<'static, KeyPair>,
     expires: SystemTime,
+    is_root: bool,
 }
 
 impl Authority {
@@ -59,7 +60,9 @@ impl Authority {
                 der,
                 KeyPair::try_from(&files::read_private_key(key)?)?,
             )?,
-            pem: files::read_text(certificate)?,
+            // Not the text of the file, which may hold the key too.
+            pem: to_pem(&pair.cert),
+            is_root: is_signed_by(der, der),
         })
     }
 
@@ -91,8 +94,9 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
+        let chain = if self.is_root { "" } else { &self.pem };
         Ok(Issued {
-            certificate: params.signed_by(&key, &self.issuer)?.pem(),
+            certificate: params.signed_by(&key, &self.issuer)?.pem() + chain,
             key: key.serialize_pem(),
         })
     }

@@ -241,6 +241,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn is_http2(&self) -> bool {
+        self.connection.is_http2()
+    }
+
     pub async fn get(&self, path: &str, accept: &str) -> Result<Response<Body>, SendError> {
         let request = Request::get(path).header(header::ACCEPT, accept).body(Body::empty());
         let mut request = request.map_err(|error| SendError::not_sent(&error))?;

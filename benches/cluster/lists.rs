@@ -10,7 +10,7 @@ use kube_levee::bench::{
 
 use crate::{
     harness::{fixtures::named, unique},
-    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median},
+    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, runs},
     nginx::Nginx,
 };
 
@@ -57,21 +57,25 @@ pub async fn ipam(verdicts: &mut Verdicts) {
     // Still a write between any two lists, but so few that the apiserver seldom waits 100 ms for etcd.
     noise.abort();
     let noise = noise_every(500);
-    let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(6) };
+    let lone = Paced { agents: 1, rate: 1.5, duration: Duration::from_secs(20) };
     let (_proxy, side) = lab.proxy("").await;
-    let direct = median(async || {
-        lone.run(&lab.arena, &lab.direct, Operation::ConsistentList(objects.clone())).await
-    })
-    .await;
-    let proxied = median(async || {
-        lone.run(&lab.arena, &side, Operation::ConsistentList(objects.clone())).await
-    })
-    .await;
-    verdicts.at_most(
-        "a lone consistent list: ms added at the median",
-        proxied.median_ms - direct.median_ms,
-        5.0,
-    );
+    // The two take turns, because a list's time drifts by more than the difference that is sought.
+    let after = async |millis, side| {
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+        lone.run(&lab.arena, side, Operation::ConsistentList(objects.clone())).await.unwrap()
+    };
+    let mut added = Vec::new();
+    for _ in 0..runs() {
+        let (direct, proxied) = tokio::join!(after(0, &lab.direct), after(333, &side));
+        println!(
+            "a lone list: {:.1} ms direct, {:.1} ms through the proxy",
+            direct.median_ms, proxied.median_ms
+        );
+        assert_eq!(proxied.failed + proxied.wrong, 0);
+        added.push(proxied.median_ms - direct.median_ms);
+    }
+    added.sort_by(f64::total_cmp);
+    verdicts.at_most("a lone consistent list: ms added at the median", added[added.len() / 2], 5.0);
     noise.abort();
 }
 

@@ -29,7 +29,9 @@ pub async fn take(query: &str, format: Format) -> Result<Vec<u8>> {
         let builder = ProfilerGuardBuilder::default()
             .frequency(SAMPLES_PER_SECOND)
             .blocklist(&["libc", "libgcc", "pthread", "vdso"]);
-        let profiler = builder.build().context("another profile is being taken")?;
+        let profiler = builder.build().context(
+            "cannot start a profile; only one can run at a time, and it needs a writable /tmp",
+        )?;
         std::thread::sleep(Duration::from_secs(seconds));
         let (report, mut bytes) = (profiler.report().build()?, Vec::new());
         match format {

@@ -99,6 +99,10 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
         shared.await
     }
 
+    pub fn is_in_flight(&self, key: &Digest) -> bool {
+        self.tables.lock().in_flight.contains_key(key)
+    }
+
     pub fn forget(&self, key: &Digest) {
         self.tables.lock().grants.pop(key);
     }

@@ -51,7 +51,9 @@ impl Auth {
             Known::Fresh(Some(identity)) if identity.has_expired() => return Ok(Caller::Unproven),
             Known::Fresh(Some(identity)) => return Ok(Caller::Token { identity, on_grace: false }),
             Known::Lapsed(identity) => Some(identity),
-            Known::Nothing if allowance.0.check().is_err() => return Err(Shed::Reviews.into()),
+            Known::Nothing if !self.tokens.is_in_flight(&key) && allowance.0.check().is_err() => {
+                return Err(Shed::Reviews.into());
+            }
             Known::Nothing => None,
         };
         let kind = if lapsed.is_some() { Kind::KnownToken } else { Kind::NewToken };

@@ -93,8 +93,6 @@ impl FanOut {
         }
         drop(opened);
         timeout(4 * CATCH_UP, all_opened.recv()).await.context("the watches did not open")?;
-        let apiserver_watches =
-            arena.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
 
         let spread = if per_node { self.agents } else { objects.count };
         let work = async {
@@ -114,6 +112,9 @@ impl FanOut {
             Ok((updates, finished))
         };
         let ((updates, watchers), sample) = side.measure(work).await?;
+        // The agents are still watching, and whatever a proxy opened only to start them has ended.
+        let apiserver_watches =
+            arena.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
         let tallies = watchers
             .into_iter()
             .map(|watcher| Ok(watcher?.check(&updates)))

@@ -86,12 +86,29 @@ pub async fn run(args: Args) -> Result<()> {
             args.cluster.load()?.config.root_cert.into_iter().flatten().map(Into::into),
         )),
     };
+    let certificates = files::parse_certificates(&ca).unwrap_or_default();
+    let differs = |pem: &str| {
+        files::parse_certificates(pem)
+            .is_ok_and(|old| !old.iter().any(|old| certificates.contains(old)))
+    };
     // Before anyone is asked to approve a certificate that could then not be saved.
     if let Some(folder) = &args.output {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        let other = files::read_text(&folder.join("ca.crt")).is_ok_and(|existing| existing != ca);
+        let other =
+            files::read_text(&folder.join("ca.crt")).is_ok_and(|existing| differs(&existing));
         ensure!(!other, "{} holds another CA's ca.crt; choose another --output", folder.display());
+    }
+    if let Some((namespace, name)) = &args.secret {
+        let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+        let existing =
+            Cluster::connect(&args.cluster).await?.send(Method::GET, &path, None).await?.json();
+        let pem =
+            BASE64_STANDARD.decode(existing["data"]["ca.crt"].as_str().unwrap_or_default())?;
+        ensure!(
+            !differs(&String::from_utf8_lossy(&pem)),
+            "the Secret {namespace}/{name} is from another CA, which agents trust; sign with that one, or delete the Secret first"
+        );
     }
     let Issued { certificate, key } = match (&authority, &args.signer) {
         (Some(authority), _) => authority.issue(&args.name, args.duration)?,

@@ -246,6 +246,10 @@ impl Findings {
                 format!("etcd has compacted the revision of {resource}"),
                 "look at its staleness in `kube-levee status`",
             ),
+            status if status != StatusCode::OK => self.fail(
+                format!("the apiserver did not list {resource} at the cache's revision: {status}"),
+                "try again; if it lasts, check that --upstream is this cluster",
+            ),
             _ => self.fail(
                 format!("cached {resource} differ from the apiserver's"),
                 "check that --upstream is this cluster, then restart the proxy",

@@ -302,7 +302,9 @@ impl<'a> Prover<'a> {
 fn survive<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(failure @ (Failure::Inconsistent(_) | Failure::Refused(_))) => Err(failure),
+        Err(failure @ (Failure::Transient(_) | Failure::Inconsistent(_) | Failure::Refused(_))) => {
+            Err(failure)
+        }
         Err(failure) => {
             tracing::debug!(%failure, "a freshness proof failed");
             Ok(None)

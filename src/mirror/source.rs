@@ -32,9 +32,12 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 /// Why a mirror's session with upstream ended.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    /// The link or the apiserver failed. What we hold is still good.
+    /// The link failed. What we hold is still good.
     #[error("{0}")]
     Transient(String),
+    /// The apiserver is there, but overloaded or failing.
+    #[error("{0}")]
+    Busy(String),
     /// Upstream cannot give us the changes since our revision.
     #[error("{0}")]
     Gap(&'static str),
@@ -75,6 +78,7 @@ impl Failure {
             404 => Self::Refused("upstream does not serve it".into()),
             405 | 406 => Self::Refused(format!("upstream answered {code}: {message}")),
             410 => Self::Gap("upstream no longer has our revision"),
+            429 | 500.. => Self::Busy(format!("upstream answered {code}: {message}")),
             _ => Self::Transient(format!("upstream answered {code}: {message}")),
         }
     }

@@ -78,6 +78,11 @@ impl Sync<'_> {
 
     /// Everything that happens on one connection.
     async fn session(&mut self, link: &Link) -> Result<Infallible, Failure> {
+        if !link.is_http2() {
+            return Err(Failure::Refused(
+                "upstream speaks only HTTP/1.1, over which no probe can vouch for a watch".into(),
+            ));
+        }
         let (live, mut watch) = match self.mirror.live() {
             Some(live) if !self.must_fill => (live, None),
             earlier => self.fill(link, earlier).await.inspect_err(|_| self.failed_fills += 1)?,
@@ -180,7 +185,7 @@ impl Sync<'_> {
             _ if given_up && self.mirror.live().is_none() => {
                 return self.drop_mirror(&failure, Duration::from_secs(5)).await;
             }
-            Failure::Transient(_) => {}
+            Failure::Transient(_) | Failure::Busy(_) => {}
             Failure::Gap(_) => self.must_fill = true,
             Failure::Inconsistent(_) => self.reset(Phase::Filling, Ending::Expired),
         }
@@ -269,6 +274,9 @@ async fn check_liveness(mirrors: &Mirrors, live: &Live, prover: &Prover<'_>) -> 
         // The apiserver itself may wait 3 s for its cache.
         match timeout(interval.max(Duration::from_secs(4)), prover.probe()).await {
             Ok(Ok(_)) => live.note_alive(sent_at),
+            // Under overload a new watch would be harder to get than this one is to keep.
+            Ok(Err(Failure::Busy(_))) | Err(_)
+                if live.staleness() < mirrors.settings.max_staleness / 2 => {}
             Ok(Err(failure)) => return failure,
             Err(_) => return Failure::Transient("a probe went unanswered".into()),
         }

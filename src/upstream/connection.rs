@@ -151,6 +151,10 @@ impl Connection {
         }
     }
 
+    pub(super) fn is_http2(&self) -> bool {
+        self.sender.is_some()
+    }
+
     pub(super) fn max_streams(&self) -> usize {
         self.max_streams
     }

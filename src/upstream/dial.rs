@@ -10,6 +10,7 @@ use hyper_util::client::legacy::connect::{
 };
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::{BoxError, ServiceExt};
@@ -17,6 +18,7 @@ use tower::{BoxError, ServiceExt};
 use super::{Credentials, Lane, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// One apiserver: a URL, and which of its name's addresses to dial.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +52,10 @@ impl Target {
                 (None, None) => TcpStream::connect((host, port)).await?,
             };
             tcp.set_nodelay(true)?;
+            // HTTP/1.1 and tunnels have no pings.
+            SockRef::from(&tcp).set_tcp_keepalive(
+                &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6),
+            )?;
             let mut tls = credentials.tls(lane).clone();
             tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
             let name = credentials

@@ -12,7 +12,7 @@ use crate::harness::{
     informer::{Informers, churn},
     process::{free_address, output_of, run},
     programs::{ROOT, on_path, tool},
-    proxy::{command, program},
+    proxy::{can_mount, command, command_with_mount},
     skip, until,
 };
 
@@ -32,16 +32,8 @@ fn helm(release: &str, values: &str) -> Command {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn each_preset_serves_its_agent_from_the_cache() {
-    // The pod's files are laid out in a mount namespace of its own.
-    let unshare = || {
-        let mut unshare = Command::new("unshare");
-        unshare
-            .arg("--mount")
-            .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
-        unshare
-    };
-    if !unshare().arg("true").status().is_ok_and(|status| status.success()) {
-        return skip("the chart", "it needs a mount namespace");
+    if !can_mount("the chart") {
+        return;
     }
     let plane = ControlPlane::start(Options::default()).await;
     let (admin, kubeconfig) = (plane.admin(), plane.admin().kubeconfig(&plane.folder, "admin"));
@@ -92,6 +84,7 @@ async fn each_preset_serves_its_agent_from_the_cache() {
                         drop(pod.write(&format!("{folder}/{file}"), text(contents)))
                     });
                 }
+                None if volume["secret"].is_null() => {}
                 None => drop(plane.ca.server("kube-levee").save(&pod, &format!("{folder}/tls"))),
             }
         }
@@ -106,18 +99,8 @@ async fn each_preset_serves_its_agent_from_the_cache() {
         {
             pod.write(&format!("run/secrets/kubernetes.io/serviceaccount/{file}"), contents);
         }
-        let mut serve = unshare();
-        serve.args([
-            "sh",
-            "-c",
-            r#"mount --bind "$0" /var/run && exec "$@""#,
-            &pod.path("run"),
-            &program(),
-        ]);
-        serve
-            .args(container["args"].as_array().unwrap().iter().map(text))
-            .env_remove("KUBECONFIG")
-            .env("HOME", pod.root());
+        let mut serve = command_with_mount(&pod, &pod.path("run"), "/var/run");
+        serve.args(container["args"].as_array().unwrap().iter().map(text));
         serve.envs(
             container["env"]
                 .as_array()
@@ -225,16 +208,22 @@ async fn kubectl_accepts_a_certificate_from_each_mode() {
             .args(flags.split_whitespace());
         certs
     };
+    let both =
+        home.write("both.pem", [&ca, &key].map(|file| fs::read_to_string(file).unwrap()).concat());
     let signer = "--approve --signer kubernetes.io";
     for (folder, flags) in [
-        ("ca", format!("--ca-cert {ca} --ca-key {key}")),
+        ("ca", format!("--ca-cert {both} --ca-key {both}")),
         ("csr", format!("{signer}/kubelet-serving")),
         ("private", String::new()),
     ] {
-        output_of(certs(&format!("{flags} --output {folder} --secret {namespace}/tls"))).await;
+        let secret = if flags.is_empty() { "private" } else { "tls" };
+        output_of(certs(&format!("{flags} --output {folder} --secret {namespace}/{secret}"))).await;
         let file = |name: &str| home.path(&format!("{folder}/{name}"));
-        let stored =
-            plane.admin().get(&format!("/api/v1/namespaces/{namespace}/secrets/tls")).await.json();
+        let stored = plane
+            .admin()
+            .get(&format!("/api/v1/namespaces/{namespace}/secrets/{secret}"))
+            .await
+            .json();
         assert_eq!(
             stored["data"]["tls.crt"],
             base64::Engine::encode(
@@ -242,6 +231,8 @@ async fn kubectl_accepts_a_certificate_from_each_mode() {
                 fs::read(file("tls.crt")).unwrap()
             )
         );
+
+        assert!(!fs::read_to_string(file("ca.crt")).unwrap().contains("PRIVATE"));
 
         let serve = plane.setup(plane.account_in(PROXIES).await);
         let proxy = serve
@@ -263,6 +254,7 @@ async fn kubectl_accepts_a_certificate_from_each_mode() {
     for (flags, complaint) in [
         (format!("{signer}/kube-apiserver-client -o refused"), "another --signer"),
         ("-o ca".into(), "another CA"),
+        (format!("--secret {namespace}/tls"), "another CA"),
     ] {
         let (issued, output) = run(certs(&flags)).await;
         assert!(!issued && output.contains(complaint), "{output}");

@@ -5,10 +5,11 @@ use std::{process::Command, time::Duration};
 use serde_json::json;
 
 use crate::harness::{
-    ControlPlane, Options,
+    ControlPlane, Options, Proxy, Scratch,
     fixtures::{PROXIES, everything, named, revision},
     informer::{Counts, Informers, amid_churn, churn},
     process::run,
+    proxy::{can_mount, command_with_mount},
     relay::Relay,
     until,
 };
@@ -224,4 +225,38 @@ async fn a_restore_of_etcd_makes_every_informer_list_again() {
         client.get(&format!("{}?resourceVersion=0", crd.path())).await.hit().names(),
         ["w1"]
     );
+}
+
+#[tokio::test]
+async fn each_address_of_a_name_is_an_endpoint() {
+    if !can_mount("names with several addresses") {
+        return;
+    }
+    let (plane, home) = (ControlPlane::shared().await, Scratch::new());
+    let first = Relay::start(&[plane.address], Duration::ZERO).await;
+    let port = first.address.port();
+    let _second = Relay::on(
+        tokio::net::TcpListener::bind(("127.0.0.2", port)).await.unwrap(),
+        &[plane.address],
+        Duration::ZERO,
+    );
+    let hosts = home.write("hosts", "127.0.0.1 localhost\n127.0.0.2 localhost\n");
+    let kubeconfig =
+        plane.anonymous().token(&plane.account_in(PROXIES).await.token).kubeconfig(&home, "own");
+    let (certificate, key) = plane.ca.server("kube-levee").save(&home, "tls");
+    let mut serve = command_with_mount(&home, &hosts, "/etc/hosts");
+    serve.env("RESOLV_MULTI", "on").args([
+        "serve",
+        "--kubeconfig",
+        &kubeconfig,
+        "--upstream",
+        &format!("https://localhost:{port}"),
+    ]);
+    serve.args(["--tls-cert-file", &certificate, "--tls-private-key-file", &key]);
+    let proxy = Proxy::spawn(serve, home, &plane.ca.pem()).await;
+    proxy.until_metric("levee_upstream_endpoints", &["up"], 2.0).await;
+
+    drop(first);
+    proxy.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
+    proxy.client(&plane.account(&[everything()]).await).get("/api/v1/nodes").await.hit();
 }

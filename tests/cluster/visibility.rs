@@ -9,7 +9,7 @@ use crate::harness::{
     ControlPlane, Options, Proxy, Scratch, agents,
     fixtures::{create_all, everything, pod},
     process::{output_of, run},
-    programs::{ROOT, on_path, tool},
+    programs::{ROOT, on_path},
     proxy::{command, plain_get},
     skip, until,
 };
@@ -97,6 +97,9 @@ async fn the_audit_log_has_the_shape_of_the_apiservers() {
 
 #[tokio::test]
 async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
+    let Some(promtool) = on_path("promtool") else {
+        return skip("the metrics", "promtool is not installed");
+    };
     let plane = ControlPlane::shared().await;
     let proxy =
         plane.proxy("--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s").await;
@@ -113,7 +116,7 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
     .await;
     let (metrics, alerts) =
         (proxy.admin("/metrics").await.1, "deploy/helm/kube-levee/files/alerts.yaml");
-    let mut lint = tool("promtool", "prometheus");
+    let mut lint = Command::new(&promtool);
     let linted = lint
         .args(["check", "metrics"])
         .stdin(fs::File::open(proxy.folder.write("metrics", &metrics)).unwrap())
@@ -124,7 +127,7 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
     let dashboard: Value = serde_json::from_str(&read("deploy/grafana-dashboard.json")).unwrap();
     let query = |panel: &Value| json!({ "record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "5m") });
     let queries = json!({ "groups": [{ "name": "dashboard", "rules": Vec::from_iter(dashboard["panels"].as_array().unwrap().iter().map(query)) }] });
-    let mut rules = tool("promtool", "prometheus");
+    let mut rules = Command::new(&promtool);
     rules.args([
         "check",
         "rules",
@@ -221,20 +224,8 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
     }));
 
     let look = async {
-        for (path, start) in [("profile", &b""[..]), ("flamegraph", b"<?xml")] {
-            let (code, body) = plain_get(
-                proxy.admin_address,
-                "localhost",
-                &format!("/debug/pprof/{path}?seconds=2"),
-            )
+        until("there is load", async || proxy.metric("levee_requests_total", &[]).await > 1500.0)
             .await;
-            assert!(
-                code == 200
-                    && body.starts_with(start)
-                    && String::from_utf8_lossy(&body).contains("kube_levee::"),
-                "{path}"
-            );
-        }
         let Some(chromium) = on_path("chromium") else {
             return skip("the status page", "chromium is not installed");
         };
@@ -246,7 +237,7 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
                 .arg(format!("--user-data-dir={}", proxy.folder.path("browser")));
             browser.args([
                 "--virtual-time-budget=1000",
-                "--window-size=1120,860",
+                "--window-size=1120,940",
                 action,
                 &format!("http://{}/", proxy.admin_address),
             ]);
@@ -273,9 +264,25 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
                 && !(table + &proxy.process.log()).contains('\u{1b}')
         );
     };
+    let profile = async {
+        for (path, start) in [("profile", &b""[..]), ("flamegraph", b"<?xml")] {
+            let (code, body) = plain_get(
+                proxy.admin_address,
+                "localhost",
+                &format!("/debug/pprof/{path}?seconds=2"),
+            )
+            .await;
+            assert!(
+                code == 200
+                    && body.starts_with(start)
+                    && String::from_utf8_lossy(&body).contains("kube_levee::"),
+                "{path}"
+            );
+        }
+    };
     tokio::select! {
         _ = load => panic!("the load ran out"),
-        () = look => {}
+        () = async { look.await; profile.await } => {}
     }
 }
 

@@ -15,15 +15,52 @@ use super::{
 };
 
 /// `LEVEE_TEST_PROGRAM` names an installed copy to test instead.
-pub fn program() -> String {
+fn program() -> String {
     std::env::var("LEVEE_TEST_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_kube-levee").into())
 }
 
 /// The program, with none of our own settings or kubeconfigs in reach.
 pub fn command(home: &Scratch) -> Command {
-    let mut command = Command::new(program());
-    command.current_dir(home.root());
-    command.env_clear().env("HOME", home.root()).env("PATH", std::env::var_os("PATH").unwrap());
+    isolated(Command::new(program()), home)
+}
+
+/// The same, in a mount namespace of its own where `source` stands in for `target`.
+pub fn command_with_mount(home: &Scratch, source: &str, target: &str) -> Command {
+    let mut command = isolated(unshare(), home);
+    command.args([
+        "sh",
+        "-c",
+        r#"mount --bind "$0" "$1" && shift && exec "$@""#,
+        source,
+        target,
+        &program(),
+    ]);
+    command
+}
+
+/// If not, `what` is reported as skipped.
+pub fn can_mount(what: &str) -> bool {
+    let can = unshare().arg("true").status().is_ok_and(|status| status.success());
+    if !can {
+        super::skip(what, "it needs a mount namespace");
+    }
+    can
+}
+
+fn unshare() -> Command {
+    let mut unshare = Command::new("unshare");
+    unshare
+        .arg("--mount")
+        .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    unshare
+}
+
+fn isolated(mut command: Command, home: &Scratch) -> Command {
+    command
+        .current_dir(home.root())
+        .env_clear()
+        .env("HOME", home.root())
+        .env("PATH", std::env::var_os("PATH").unwrap());
     command
 }
 

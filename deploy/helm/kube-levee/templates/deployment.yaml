@@ -81,6 +81,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
             {{- if .Values.frontProxySecretName }}
             - {name: front-proxy, mountPath: /var/run/kube-levee/front-proxy, readOnly: true}
             {{- end }}
@@ -89,6 +90,9 @@ spec:
           configMap: {name: {{ include "kube-levee.name" . }}}
         - name: tls
           secret: {secretName: {{ .Values.tls.secretName }}, defaultMode: 288}
+        # The profiler needs one temporary file.
+        - name: tmp
+          emptyDir: {sizeLimit: 64Mi}
         {{- with .Values.frontProxySecretName }}
         - name: front-proxy
           secret: {secretName: {{ . }}, defaultMode: 288}
