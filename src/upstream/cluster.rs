@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 
 use super::{
     Answer, Connection, Credentials, Lane, Target, credentials::Source, json_request,
@@ -20,7 +23,8 @@ const MAX_RETRIES: u32 = 10;
 
 pub struct Cluster {
     pub credentials: Arc<Credentials>,
-    connection: Connection,
+    target: Target,
+    connection: Mutex<Arc<Connection>>,
 }
 
 impl Cluster {
@@ -31,11 +35,17 @@ impl Cluster {
     }
 
     pub async fn connect_to(target: &Target, credentials: Arc<Credentials>) -> Result<Self> {
-        let connection = Connection::open(target, credentials.clone(), Lane::Own, TIMEOUT).await;
-        Ok(Self {
-            connection: connection.with_context(|| format!("cannot connect to {target}"))?,
-            credentials,
-        })
+        let connection = Mutex::new(open(target, &credentials).await?);
+        Ok(Self { credentials, target: target.clone(), connection })
+    }
+
+    /// The apiserver closes a connection that has been idle for 90 s.
+    async fn connection(&self) -> Result<Arc<Connection>> {
+        let mut connection = self.connection.lock().await;
+        if !connection.is_current(&self.credentials) {
+            *connection = open(&self.target, &self.credentials).await?;
+        }
+        Ok(connection.clone())
     }
 
     /// Any answer, whatever its status. A PATCH is a merge patch.
@@ -57,8 +67,9 @@ impl Cluster {
     async fn exchange(&self, mut request: Request<Body>) -> Result<Answer> {
         let path = request.uri().clone();
         self.credentials.sign(request.headers_mut()).await?;
+        let connection = self.connection().await?;
         let answer =
-            timeout(TIMEOUT, async { Answer::read(self.connection.send(request).await?).await });
+            timeout(TIMEOUT, async { Answer::read(connection.send(request).await?).await });
         Ok(answer.await.with_context(|| format!("no answer to {path}"))??)
     }
 
@@ -90,4 +101,9 @@ impl Cluster {
             |key| status[key].as_str().map(String::from).context("the apiserver gave no token");
         Ok((text("token")?, text("expirationTimestamp")?))
     }
+}
+
+async fn open(target: &Target, credentials: &Arc<Credentials>) -> Result<Arc<Connection>> {
+    let connection = Connection::open(target, credentials.clone(), Lane::Own, TIMEOUT).await;
+    connection.map(Arc::new).with_context(|| format!("cannot connect to {target}"))
 }
