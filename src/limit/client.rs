@@ -72,20 +72,31 @@ impl fmt::Display for ClientKey {
     }
 }
 
-/// What a request takes from its client's bucket, in tenths of a plain forwarded request.
+/// What a request takes from its client's bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cost(u32);
+pub enum Cost {
+    /// A read that a mirror may answer.
+    Read,
+    /// The rest, for such a read that turns out to be forwarded.
+    Surcharge,
+    /// Both at once, for a request that no mirror can answer. Were it paid in parts, a client
+    /// far over its rate would spend all on first parts, and get nothing.
+    Forwarded,
+}
 
 impl Cost {
+    /// One plain forwarded request.
     const UNIT: u32 = 10;
 
-    /// What every request pays on arrival, and all that a read from the cache pays.
-    pub const ARRIVAL: Self = Self(2);
-
-    /// The rest, paid once a request turns out to be forwarded.
-    pub fn surcharge(class: Class) -> Self {
-        let requests = if matches!(class, Class::List | Class::Watch) { 5 } else { 1 };
-        Self(requests * Self::UNIT - Self::ARRIVAL.0)
+    fn amount(self, class: Class) -> u32 {
+        let read = Self::UNIT / 5;
+        let forwarded =
+            Self::UNIT * if matches!(class, Class::List | Class::Watch) { 5 } else { 1 };
+        match self {
+            Self::Read => read,
+            Self::Surcharge => forwarded - read,
+            Self::Forwarded => forwarded,
+        }
     }
 }
 
@@ -214,8 +225,15 @@ impl Client {
     }
 
     pub async fn charge(&self, class: Class, cost: Cost) -> Result<(), Shed> {
-        self.recent_cost.fetch_add(cost.0.into(), Relaxed);
-        if cost == Cost::ARRIVAL { &self.requests } else { &self.forwarded }.fetch_add(1, Relaxed);
+        self.requests.fetch_add((cost != Cost::Surcharge).into(), Relaxed);
+        let (forwards, cost) = (cost != Cost::Read, cost.amount(class));
+        self.recent_cost.fetch_add(cost.into(), Relaxed);
+        self.pay(class, cost).await?;
+        self.forwarded.fetch_add(forwards.into(), Relaxed);
+        Ok(())
+    }
+
+    async fn pay(&self, class: Class, cost: u32) -> Result<(), Shed> {
         let urgent = matches!(class, Class::Lease | Class::Health);
         let Some(bucket) = (if urgent { &self.urgent_bucket } else { &self.bucket }) else {
             return Ok(());
@@ -278,9 +296,9 @@ impl Bucket {
     }
 
     /// On failure, how long until there will be enough.
-    fn take(&self, cost: Cost) -> Result<(), Duration> {
+    fn take(&self, cost: u32) -> Result<(), Duration> {
         // A cost above the bucket's size could never be paid.
-        let cost = NonZeroU32::new(cost.0).map_or(NonZeroU32::MIN, |cost| cost.min(self.size));
+        let cost = NonZeroU32::new(cost).map_or(NonZeroU32::MIN, |cost| cost.min(self.size));
         match self.limiter.check_n(cost) {
             Ok(Err(not_until)) => Err(not_until.wait_time_from(self.limiter.clock().now())),
             _ => Ok(()),

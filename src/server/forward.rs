@@ -28,9 +28,11 @@ const INITIAL_EVENTS_TIME: std::time::Duration = std::time::Duration::from_secs(
 
 impl Server {
     pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
-        let Admitted { call, caller, client } = admitted;
+        let Admitted { call, caller, client, paid } = admitted;
         let (mut request, class) = (call.request, call.class);
-        client.charge(class, Cost::surcharge(class)).await?;
+        if paid == Cost::Read {
+            client.charge(class, Cost::Surcharge).await?;
+        }
         let lasting = matches!(class, Class::Watch | Class::Stream);
         let slot = lasting
             .then(|| self.upstream_streams.take().ok_or(Shed::UpstreamWatches))

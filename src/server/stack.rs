@@ -61,6 +61,7 @@ pub struct Admitted {
     pub call: Box<Call>,
     pub caller: Caller,
     pub client: Arc<Client>,
+    pub paid: Cost,
 }
 
 fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
@@ -121,11 +122,15 @@ async fn limit(
         }
         None => server.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
     };
-    client.charge(call.class, Cost::ARRIVAL).await?;
+    let paid = match &call.read {
+        Ok(read) if server.reads.mirrors.settings.policy.allows(&read.resource) => Cost::Read,
+        _ => Cost::Forwarded,
+    };
+    client.charge(call.class, paid).await?;
     let open = matches!(call.class, Class::Watch | Class::Stream)
         .then(|| client.open_watch())
         .transpose()?;
-    let response = next.oneshot(Admitted { call, caller, client }).await?;
+    let response = next.oneshot(Admitted { call, caller, client, paid }).await?;
     Ok(match open {
         Some(slot) => response.map(|body| body.holding(slot)),
         None => response,
@@ -133,7 +138,7 @@ async fn limit(
 }
 
 async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<Body>, Refusal> {
-    let Admitted { call, caller, client } = &mut admitted;
+    let Admitted { call, caller, client, .. } = &mut admitted;
     let impersonates = impersonates(call.request.headers());
     let answer = match &call.read {
         Ok(_) if impersonates => Err(Bypass::Impersonation.into()),

@@ -5,13 +5,13 @@ use std::{
     time::Instant,
 };
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::json;
 use tokio::net::TcpStream;
 
 use crate::harness::{
-    ControlPlane, Options,
+    ControlPlane, Options, PATIENCE,
     fixtures::{PROXIES, create_all, everything, named},
     informer::{Informers, churn},
     until,
@@ -34,17 +34,19 @@ async fn one_greedy_node_is_held_to_its_quota_and_fifty_others_never_notice() {
 
     let (sent, served, started) = (AtomicUsize::new(0), AtomicUsize::new(0), Instant::now());
     let allowed = || 10.0 + QPS * started.elapsed().as_secs_f64();
-    let greedy = join_all((0..16).map(async |_| {
-        while (sent.fetch_add(1, Relaxed) as f64) < 100.0 * allowed() {
-            assert!(
-                started.elapsed() < crate::harness::PATIENCE,
-                "this machine cannot offer a hundred times the quota"
-            );
-            match agents[0].get("/version").await {
-                reply if reply.status == 200 => drop(served.fetch_add(1, Relaxed)),
-                reply => reply.assert_shed("client-rate"),
+    // Its burst is spent at once. What it gets after that is its rate, which its flood must not eat.
+    let is_done = || sent.load(Relaxed) as f64 >= 100.0 * allowed() && served.load(Relaxed) >= 15;
+    let greedy = select_all((0..16).map(|_| {
+        Box::pin(async {
+            while !is_done() {
+                assert!(started.elapsed() < PATIENCE, "{served:?} of {sent:?} were served");
+                sent.fetch_add(1, Relaxed);
+                match agents[0].get("/version").await {
+                    reply if reply.status == 200 => drop(served.fetch_add(1, Relaxed)),
+                    reply => reply.assert_shed("client-rate"),
+                }
             }
-        }
+        })
     }));
     let polite = join_all(agents[1..].iter().map(async |agent| {
         for _ in 0..8 {
@@ -52,7 +54,7 @@ async fn one_greedy_node_is_held_to_its_quota_and_fifty_others_never_notice() {
         }
     }));
     tokio::join!(greedy, polite);
-    assert!((1.0..=allowed()).contains(&(served.into_inner() as f64)));
+    assert!(served.load(Relaxed) as f64 <= allowed());
     assert!(proxy.status().await["clients"][0]["name"].as_str().unwrap().ends_with(" on n0"));
     for _ in 0..30 {
         proxy.client(&exempt).get("/version").await.ok();
