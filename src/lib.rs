@@ -13,6 +13,7 @@ pub mod bench;
 mod body;
 mod cache;
 mod cli;
+mod crew;
 mod files;
 mod limit;
 mod mirror;

@@ -3,8 +3,8 @@
 mod audit;
 mod census;
 mod connection;
+mod cork;
 mod forward;
-mod http2;
 mod lifecycle;
 mod listener;
 mod observe;

@@ -123,12 +123,12 @@ impl Listing {
 
     pub fn next_chunk(&mut self, segments: &Segments) -> Option<Bytes> {
         let mut chunk = std::mem::take(&mut self.head);
+        // Joining copies, and a reader that lags would hold that copy. Plain segments are too large.
+        if self.shared && !self.is_compressed() && self.left > 0 {
+            return Some(if chunk.is_empty() { self.next_segment(segments) } else { chunk.into() });
+        }
         while self.left > 0 && chunk.len() < MIN_CHUNK_BYTES {
-            let segment = self.next_segment(segments);
-            if chunk.is_empty() && segment.len() >= MIN_CHUNK_BYTES {
-                return Some(segment);
-            }
-            chunk.extend_from_slice(&segment);
+            chunk.extend_from_slice(&self.next_segment(segments));
         }
         if self.left == 0 {
             let tail = std::mem::take(&mut self.tail);

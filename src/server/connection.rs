@@ -3,9 +3,9 @@
 use std::{
     future::poll_fn,
     net::SocketAddr,
-    pin::{Pin, pin},
+    pin::pin,
     sync::Arc,
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -27,11 +27,11 @@ use tracing::debug;
 
 use super::{
     Server, Tls,
-    http2::{Corked, Spawner, Task},
+    cork::Corked,
     peer::{Peer, Tracked},
     stack::{MAX_HEAD_BYTES, Stack},
 };
-use crate::{auth::PeerCertificate, bell::Bell, body::Body};
+use crate::{auth::PeerCertificate, bell::Bell, body::Body, crew::Crew};
 
 const MAX_STREAMS: u32 = 250;
 
@@ -80,17 +80,30 @@ impl Server {
             }
         });
         if http2 {
-            let (io, spawner) = (Corked::new(*io), Spawner::default());
-            let connection = http2::Builder::new(spawner.clone())
-                .max_concurrent_streams(MAX_STREAMS)
-                .max_header_list_size(MAX_BUFFERED_HEAD as u32)
-                .max_send_buf_size(SEND_BUFFER)
-                .serve_connection(TokioIo::new(io.clone()), service);
-            let task = Box::pin(Task::new(connection, io, spawner));
-            self.drive(&peer, task, |task| task.get_mut().connection.as_mut().graceful_shutdown())
-                .await;
+            let (io, mut crew) = (Corked::new(*io), Crew::default());
+            let mut connection = Box::pin(
+                http2::Builder::new(crew.executor())
+                    .max_concurrent_streams(MAX_STREAMS)
+                    .max_header_list_size(MAX_BUFFERED_HEAD as u32)
+                    .max_send_buf_size(SEND_BUFFER)
+                    .serve_connection(TokioIo::new(io.clone()), service),
+            );
+            self.drive(&peer, move |cx, retire| {
+                if retire {
+                    connection.as_mut().graceful_shutdown();
+                }
+                if crew.poll_with(cx, |cx| connection.as_mut().poll(cx)).is_ready() {
+                    return Poll::Ready(());
+                }
+                // Through the same waker as h2's own writes: the socket remembers only one.
+                match io.poll_uncork(&mut crew.context()) {
+                    Poll::Ready(Err(_)) => Poll::Ready(()),
+                    _ => Poll::Pending,
+                }
+            })
+            .await;
         } else {
-            let connection = Box::pin(
+            let mut connection = Box::pin(
                 http1::Builder::new()
                     .timer(TokioTimer::new())
                     .header_read_timeout(HTTP1_IDLE_TIMEOUT)
@@ -98,7 +111,13 @@ impl Server {
                     .serve_connection(TokioIo::new(io), service)
                     .with_upgrades(),
             );
-            self.drive(&peer, connection, |connection| connection.graceful_shutdown()).await;
+            self.drive(&peer, move |cx, retire| {
+                if retire {
+                    connection.as_mut().graceful_shutdown();
+                }
+                connection.as_mut().poll(cx).map(drop)
+            })
+            .await;
         }
     }
 
@@ -113,13 +132,8 @@ impl Server {
         )
     }
 
-    /// Runs the connection until it ends, retiring it when its time comes and cutting it if it stalls.
-    async fn drive<C: Future>(
-        &self,
-        peer: &Peer,
-        mut connection: Pin<Box<C>>,
-        shut_down: fn(Pin<&mut C>),
-    ) {
+    /// Runs the connection until it ends or stalls. `turn` is told, once, when to retire it.
+    async fn drive(&self, peer: &Peer, mut turn: impl FnMut(&mut Context<'_>, bool) -> Poll<()>) {
         let mut retirement = pin!(
             async {
                 tokio::select! {
@@ -137,18 +151,18 @@ impl Server {
         });
         let bell = Bell::default();
         poll_fn(|cx| {
-            if let Some(cx) = &mut bell.answer(cx) {
-                if stalled.as_mut().poll(cx).is_ready() {
-                    self.connections.note_cut("stalled");
-                    return Poll::Ready(());
-                }
-                if retirement.as_mut().poll(cx).is_ready() {
-                    // GOAWAY first, so that agents resume their watches on a new connection.
-                    shut_down(connection.as_mut());
-                    peer.closing.cancel();
-                }
+            let Some(timers) = &mut bell.answer(cx) else { return turn(cx, false) };
+            if stalled.as_mut().poll(timers).is_ready() {
+                self.connections.note_cut("stalled");
+                return Poll::Ready(());
             }
-            connection.as_mut().poll(cx).map(drop)
+            let retire = retirement.as_mut().poll(timers).is_ready();
+            let ended = turn(cx, retire);
+            // After GOAWAY, so that agents resume their watches on a new connection.
+            if retire {
+                peer.closing.cancel();
+            }
+            ended
         })
         .await;
     }

@@ -1,15 +1,20 @@
 //! HTTP to one apiserver, over one connection.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{error::Error, future::poll_fn, sync::Arc, task::Poll, time::Duration};
+
+use futures_util::FutureExt;
 
 use http::{HeaderValue, Request, Response, Uri, Version, header};
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::time::{Instant, sleep};
+use hyper::{
+    client::conn::{http1, http2},
+    rt::Executor,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{io::BufReader, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Credentials, Lane, Target};
-use crate::body::Body;
+use crate::{body::Body, crew::Crew};
 
 /// What an unread response can make us buffer.
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -17,6 +22,9 @@ const STREAM_WINDOW: u32 = 512 << 10;
 /// Far above all stream windows together, so that unread responses never stall the streams beside
 /// them. It also sets h2's allowance for unread small frames.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+
+/// rustls asks the socket for 4 KiB at a time.
+const READ_BUFFER: usize = 32 << 10;
 
 /// The most streams that we put on one connection, whatever the server allows.
 const MAX_STREAMS: usize = 250;
@@ -74,7 +82,8 @@ impl Connection {
         lane: Lane,
         ping_interval: Duration,
     ) -> Result<Self, SendError> {
-        let tls = target.dial(&credentials, lane, &["h2", "http/1.1"]).await?;
+        let buffered = |tcp| BufReader::with_capacity(READ_BUFFER, tcp);
+        let tls = target.dial_with(&credentials, lane, &["h2", "http/1.1"], buffered).await?;
         let closed = CancellationToken::new();
         let mut connection = Self {
             target: target.clone(),
@@ -87,7 +96,8 @@ impl Connection {
         if tls.get_ref().1.alpn_protocol() != Some(b"h2") {
             return Ok(connection);
         }
-        let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+        let mut crew = Crew::default();
+        let (sender, mut driver) = http2::Builder::new(crew.executor())
             .timer(TokioTimer::new())
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -100,22 +110,22 @@ impl Connection {
             .map_err(|error| SendError::not_sent(&error))?;
         // A request beyond the server's limit would wait behind watches for ever, so we must know
         // that limit. hyper has no way to await the SETTINGS frame that holds it.
-        let deadline = Instant::now() + ping_interval;
-        while driver.current_max_send_streams() == 0 {
-            if Instant::now() > deadline {
-                return Err(SendError::NotSent(
-                    "the HTTP/2 handshake failed; is our client certificate valid?".into(),
-                ));
+        let (handshake, settings) = (&mut crew, &mut driver);
+        let limit = poll_fn(move |cx| {
+            match (handshake.poll_unpin(cx), settings.current_max_send_streams()) {
+                (Poll::Pending, 0) => Poll::Pending,
+                (_, limit) => Poll::Ready(limit),
             }
-            sleep(Duration::from_millis(1)).await;
-        }
-        connection.max_streams = driver.current_max_send_streams().min(MAX_STREAMS);
+        });
+        let Ok(limit @ 1..) = timeout(ping_interval, limit).await else {
+            let why = "the HTTP/2 handshake failed; is our client certificate valid?";
+            return Err(SendError::NotSent(why.into()));
+        };
+        connection.max_streams = limit.min(MAX_STREAMS);
         connection.sender = Some(sender);
         let closed = connection.closed.clone().drop_guard();
-        tokio::spawn(async move {
-            let _closed = closed;
-            driver.await
-        });
+        crew.executor().execute(driver.map(|_| drop(closed)));
+        tokio::spawn(crew);
         Ok(connection)
     }
 

@@ -11,7 +11,11 @@ use hyper_util::client::legacy::connect::{
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::{BoxError, ServiceExt};
 
@@ -44,6 +48,17 @@ impl Target {
         lane: Lane,
         alpn: &[&str],
     ) -> Result<TlsStream<TcpStream>, SendError> {
+        self.dial_with(credentials, lane, alpn, |tcp| tcp).await
+    }
+
+    /// `wrap` makes what lies between the socket and TLS.
+    pub(super) async fn dial_with<T: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        credentials: &Credentials,
+        lane: Lane,
+        alpn: &[&str],
+        wrap: impl FnOnce(TcpStream) -> T,
+    ) -> Result<TlsStream<T>, SendError> {
         let connect = async {
             let (host, port) = self.host_and_port();
             let tcp = match (&credentials.proxy, self.address) {
@@ -62,7 +77,7 @@ impl Target {
                 .server_name
                 .clone()
                 .map_or_else(|| ServerName::try_from(host.to_owned()), Ok)?;
-            Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, tcp).await?)
+            Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, wrap(tcp)).await?)
         };
         match timeout(CONNECT_TIMEOUT, connect).await {
             Ok(connected) => connected.map_err(|error| SendError::not_sent(&*error)),

@@ -1,0 +1,87 @@
+//! One write to the socket per turn of an HTTP/2 connection.
+//!
+//! h2 writes each frame on its own, so that a list would cost a system call for every 16 KiB.
+
+use std::{
+    io::{self, IoSlice, Write},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+use tokio_rustls::server::TlsStream;
+
+use crate::bell::Bell;
+
+/// A TLS stream whose records wait in rustls' own buffer until that is full or the turn ends.
+#[derive(Clone)]
+pub struct Corked(Arc<Socket>);
+
+struct Socket {
+    tls: Mutex<TlsStream<TcpStream>>,
+    readable: Bell,
+}
+
+impl Corked {
+    pub fn new(io: TlsStream<TcpStream>) -> Self {
+        Self(Arc::new(Socket { tls: Mutex::new(io), readable: Bell::default() }))
+    }
+
+    pub fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.tls.lock()).poll_flush(cx)
+    }
+}
+
+impl AsyncRead for Corked {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Some(cx) = &mut self.0.readable.answer(cx) else { return Poll::Pending };
+        let read = ready!(Pin::new(&mut *self.0.tls.lock()).poll_read(cx, buffer));
+        self.0.readable.ring();
+        Poll::Ready(read)
+    }
+}
+
+impl AsyncWrite for Corked {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let encrypt = || self.0.tls.lock().get_mut().1.writer().write_vectored(slices);
+        match encrypt()? {
+            0 => ready!(self.poll_uncork(cx))?,
+            taken => return Poll::Ready(Ok(taken)),
+        }
+        Poll::Ready(encrypt())
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    /// Only [`Self::poll_uncork`] flushes.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.tls.lock()).poll_shutdown(cx)
+    }
+}
