@@ -6,7 +6,6 @@ use futures_util::{FutureExt, StreamExt, stream};
 use kube_levee::bench::{
     Kind,
     fan_out::FanOut,
-    list_storm::ListStorm,
     requests::{Operation, Paced},
 };
 use serde_json::json;
@@ -147,11 +146,4 @@ pub async fn memory(verdicts: &mut Verdicts) {
     verdicts.at_most("100,000 objects: RSS, to their wire size", big[1] / wire, 2.0);
     verdicts.at_most("100,000 objects: fill time each, to 10,000", big[0] / small[0] / 10.0, 1.25);
     verdicts.at_most("100,000 objects: memory each, to 10,000", big[2] / small[2] / 10.0, 1.25);
-    let (_proxy, side) = lab.proxy("").await;
-    median(async || {
-        ListStorm { agents: 4, gzip: true, ..ListStorm::default() }
-            .run(&lab.arena, &side, &objects)
-            .await
-    })
-    .await;
 }

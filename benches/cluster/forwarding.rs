@@ -5,7 +5,7 @@ use std::time::Duration;
 use kube_levee::bench::requests::{Operation, Paced};
 
 use crate::{
-    lab::{Lab, Verdicts, cpu_each, median},
+    lab::{Lab, Verdicts, cpu_each, median, medians},
     nginx::Nginx,
 };
 
@@ -14,19 +14,19 @@ const LOAD: Paced = Paced { agents: 50, rate: 200.0, duration: Duration::from_se
 pub async fn against_nginx(verdicts: &mut Verdicts) {
     let lab = Lab::start(LOAD.agents).await;
     let (_proxy, side) = lab.proxy("").await;
-    let on =
-        async |side| median(async || LOAD.run(&lab.arena, side, Operation::Forwarded).await).await;
-    let (direct, ours) = (on(&lab.direct).await, on(&side).await);
+    let get = async |side| LOAD.run(&lab.arena, side, Operation::Forwarded).await;
+    let [direct, ours] = medians([&lab.direct, &side], get).await;
     verdicts.at_most(
         "forwarded GET: ms added at the median",
         ours.median_ms - direct.median_ms,
         0.5,
     );
-    let nginx = Nginx::passing(&lab).await;
-    if let Some(nginx) = &nginx {
+    if let Some(nginx) = Nginx::passing(&lab).await {
+        let get = async |side| LOAD.run(&lab.arena, side, Operation::Forwarded).await;
+        let [theirs, ours] = medians([&nginx.side, &side], get).await;
         verdicts.at_most(
             "forwarded GET: CPU, to nginx's",
-            cpu_each(&ours) / cpu_each(&on(&nginx.side).await),
+            cpu_each(&ours) / cpu_each(&theirs),
             1.0,
         );
     }

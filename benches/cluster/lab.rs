@@ -50,23 +50,28 @@ pub fn runs() -> usize {
 
 /// The median of several runs, which it also prints. A wrong answer ends the benchmark.
 pub async fn median(mut run: impl AsyncFnMut() -> anyhow::Result<Sample>) -> Sample {
-    let mut samples = Vec::new();
-    for _ in 0..runs() {
-        samples.push(run().await.unwrap());
-    }
-    let sample = Sample::median(samples).unwrap();
-    println!(
-        "{}{} bytes each, {} hits\n",
-        report::table(std::slice::from_ref(&sample)),
-        sample.bytes / sample.operations.max(1),
-        sample.hits
-    );
-    assert_eq!(sample.wrong, 0, "wrong answers");
-    assert!(
-        sample.side != "kube-levee" || sample.failed == 0,
-        "operations failed through the proxy"
-    );
+    let [sample] = medians([()], async |()| run().await).await;
     sample
+}
+
+/// The same for each of `cases`. They take turns, because a shared machine's speed drifts.
+pub async fn medians<T: Copy, const N: usize>(
+    cases: [T; N],
+    mut run: impl AsyncFnMut(T) -> anyhow::Result<Sample>,
+) -> [Sample; N] {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..runs() {
+        for (case, samples) in cases.into_iter().zip(&mut samples) {
+            samples.push(run(case).await.unwrap());
+        }
+    }
+    let medians = samples.map(|samples| Sample::median(samples).unwrap());
+    println!("{}", report::table(&medians));
+    for sample in &medians {
+        assert_eq!(sample.wrong, 0, "wrong answers");
+        assert!(sample.side != "kube-levee" || sample.failed == 0, "failures through the proxy");
+    }
+    medians
 }
 
 pub fn cpu_each(sample: &Sample) -> f64 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube_levee::bench::{Kind, fan_out::FanOut, report};
 
-use crate::lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median};
+use crate::lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, medians};
 
 pub const STEADY: FanOut =
     FanOut { agents: 1000, rate: 20.0, duration: Duration::from_secs(5), idle_watches: 0 };
@@ -41,8 +41,7 @@ pub async fn fan_out(verdicts: &mut Verdicts) {
     let objects = lab.arena.populate(Kind::Custom, 200).await.unwrap();
     let (_proxy, side) = lab.proxy("").await;
     let both = async |load: FanOut| {
-        let direct = median(async || load.run(&lab.arena, &lab.direct, &objects).await).await;
-        [direct, median(async || load.run(&lab.arena, &side, &objects).await).await]
+        medians([&lab.direct, &side], async |side| load.run(&lab.arena, side, &objects).await).await
     };
     let mut curve = Vec::new();
     for agents in [100, 500] {
@@ -104,13 +103,10 @@ pub async fn scale(verdicts: &mut Verdicts) {
     );
 
     let pods = lab.arena.populate(Kind::NodePods, 5000).await.unwrap();
-    let per_node = async |agents| {
-        median(async || {
-            FanOut { agents, rate: 100.0, ..STEADY }.run(&lab.arena, &side, &pods).await
-        })
-        .await
-    };
-    let (few, many) = (per_node(50).await, per_node(5000).await);
+    let [few, many] = medians([50, 5000], async |agents| {
+        FanOut { agents, rate: 100.0, ..STEADY }.run(&lab.arena, &side, &pods).await
+    })
+    .await;
     verdicts.at_most(
         "5,000 per-node watchers: CPU per event, to 50",
         cpu_each(&many) / cpu_each(&few),

@@ -51,8 +51,8 @@ pub struct Listing {
     from: Key,
     /// How many matches are still to be sent.
     left: usize,
-    /// Small bodies are cheaper to encode again than to look up, and would flood the pool.
-    shared: bool,
+    /// The encoded size of all its items.
+    items_len: usize,
     head: Vec<u8>,
     tail: Vec<u8>,
     gzip: Option<gzip::Stream>,
@@ -124,7 +124,7 @@ impl Listing {
     pub fn next_chunk(&mut self, segments: &Segments) -> Option<Bytes> {
         let mut chunk = std::mem::take(&mut self.head);
         // Joining copies, and a reader that lags would hold that copy. Plain segments are too large.
-        if self.shared && !self.is_compressed() && self.left > 0 {
+        if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed() && self.left > 0 {
             return Some(if chunk.is_empty() { self.next_segment(segments) } else { chunk.into() });
         }
         while self.left > 0 && chunk.len() < MIN_CHUNK_BYTES {
@@ -151,7 +151,7 @@ impl Listing {
             layout,
             from: "".into(),
             left: 0,
-            shared: false,
+            items_len: 0,
             head: Vec::new(),
             tail: Vec::new(),
             gzip: None,
@@ -170,10 +170,16 @@ impl Listing {
             (count, len, last) = (count + 1, len + self.renderer().item_len(object), Some(object));
         }
         let last = last.map(|object| object.key.clone());
-        (self.left, self.shared) = (count, len >= MIN_CHUNK_BYTES);
+        (self.left, self.items_len) = (count, len);
         let commas =
             if self.schema.encoding == Encoding::Json { count.saturating_sub(1) } else { 0 };
         (len + commas, last)
+    }
+
+    /// A small body is cheaper to encode again than to look up. A plain one that is larger than the
+    /// pool would push out its own start before anyone came back for it.
+    fn is_worth_sharing(&self, segments: &Segments) -> bool {
+        self.is_compressed() || (MIN_CHUNK_BYTES..=segments.plain_limit()).contains(&self.items_len)
     }
 
     fn next_segment(&mut self, segments: &Segments) -> Bytes {
@@ -189,7 +195,7 @@ impl Listing {
                 break;
             }
         }
-        let segment = if self.shared {
+        let segment = if self.is_worth_sharing(segments) {
             let serials = run.iter().map(|object| object.serial).collect();
             let key = SegmentKey { layout: self.layout, projection: self.projection, serials };
             segments.get(&key, self.is_compressed(), || self.encode(&run, len))

@@ -100,6 +100,10 @@ impl Segments {
         }
     }
 
+    pub(super) fn plain_limit(&self) -> usize {
+        self.plain.lock().limit
+    }
+
     pub fn weight(&self) -> usize {
         self.plain.lock().weight + self.compressed.lock().weight
     }

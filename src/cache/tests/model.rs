@@ -82,6 +82,30 @@ fn a_write_costs_a_list_at_most_a_few_new_segments() {
     }
 }
 
+#[test]
+fn plain_lists_share_their_bytes_unless_they_would_flood_the_pool() {
+    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 1000, 12_000));
+    (0..3000).for_each(|_| drop(etcd.write(rng)));
+    let store = etcd.list(Store::default());
+    let chunks = |segments: &Segments| {
+        let (selector, schema) = (SELECTIONS[0].resolve(&etcd.schema), etcd.schema.clone());
+        let mut listing = Listing::list(
+            store.clone(),
+            selector,
+            schema,
+            Projection::Full,
+            Paging::default(),
+            false,
+        );
+        Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments)))
+    };
+    let (roomy, tight) = (Segments::new(64 << 20), Segments::new(1 << 20));
+    let (first, second) = (chunks(&roomy), chunks(&roomy));
+    let copies = first.iter().zip(&second).filter(|(a, b)| a.as_ptr() != b.as_ptr());
+    assert_eq!(copies.count(), 2, "only the head and the tail are a list's own");
+    assert_eq!((chunks(&tight), tight.weight()), (first, 0));
+}
+
 #[derive(Default)]
 struct Woken(AtomicBool);
 
