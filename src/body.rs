@@ -6,8 +6,9 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use http_body::{Frame, SizeHint};
-use http_body_util::{BodyExt, Full, Limited, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
 use tower::BoxError;
 
 /// A body that can keep guards alive. A watch is nearly all body, so a permit or a gauge that was
@@ -48,6 +49,26 @@ impl Body {
         Ok(None)
     }
 
+    /// Reads ahead to the end or past `limit`, so that what came in pieces can go on in one write.
+    pub async fn gather(&mut self, limit: usize) -> Result<(), BoxError> {
+        let (mut pieces, mut len) = (Vec::new(), 0);
+        while len <= limit
+            && let Some(piece) = self.chunk().await?
+        {
+            len += piece.len();
+            pieces.push(piece);
+        }
+        let start = Bytes::from(pieces.concat());
+        if len > limit {
+            let rest = BodyStream::new(std::mem::take(&mut self.inner));
+            let all = stream::iter([Ok(Frame::data(start))]).chain(rest);
+            self.inner = StreamBody::new(all).boxed_unsync();
+        } else if len > 0 {
+            self.inner = Self::full(start).inner;
+        }
+        Ok(())
+    }
+
     pub async fn read_to_end(self, limit: usize) -> Result<Bytes, BoxError> {
         Ok(Limited::new(self, limit).collect().await?.to_bytes())
     }
@@ -77,3 +98,25 @@ impl http_body::Body for Body {
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct BodyError(BoxError);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn gathering_joins_a_start_and_loses_nothing() {
+        let gathered = async |pieces: [Result<&'static str, &'static str>; 3], limit| {
+            let frames = pieces.map(|piece| piece.map(|text| Frame::data(Bytes::from(text))));
+            let mut body = Body::new(StreamBody::new(stream::iter(frames)));
+            body.gather(limit).await.ok()?;
+            Some(
+                [body.chunk().await.unwrap(), body.chunk().await.unwrap()]
+                    .map(Option::unwrap_or_default),
+            )
+        };
+        let whole = [Ok("ab"), Ok("cd"), Ok("ef")];
+        assert_eq!(gathered(whole, 6).await.unwrap(), ["abcdef", ""]);
+        assert_eq!(gathered(whole, 3).await.unwrap(), ["abcd", "ef"]);
+        assert_eq!(gathered([Ok("ab"), Ok("cd"), Err("reset")], 6).await, None);
+    }
+}

@@ -76,7 +76,7 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
 
 impl Default for Crew {
     fn default() -> Self {
-        let board = Arc::<Board>::default();
+        let board = Arc::new(Board { calls: LEADER.into(), ..Board::default() });
         Self { leader: board.waker(LEADER), board, members: Slab::new() }
     }
 }
@@ -91,21 +91,18 @@ impl Crew {
         Context::from_waker(&self.leader)
     }
 
-    /// One turn: the members that were woken, then the leader, and again while they wake each other.
+    /// One turn: of those that were woken, the members and then the leader, while they wake each other.
     pub fn poll_with<T>(
         &mut self,
         cx: &Context<'_>,
         mut leader: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         self.board.task.register(cx.waker());
-        for pass in 0..MAX_PASSES {
+        for _ in 0..MAX_PASSES {
             let calls = self.board.calls.swap(AWAKE, SeqCst);
             self.poll_members(calls);
-            // The first poll is unasked, because the owner may have given the leader work.
             let called = (calls | self.board.calls.fetch_and(!LEADER, SeqCst)) & LEADER != 0;
-            if (called || pass == 0)
-                && let Poll::Ready(output) = leader(&mut self.context())
-            {
+            if called && let Poll::Ready(output) = leader(&mut self.context()) {
                 return Poll::Ready(output);
             }
             if self.board.calls.compare_exchange(AWAKE, 0, SeqCst, SeqCst).is_ok() {

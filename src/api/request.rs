@@ -81,6 +81,8 @@ impl Read {
 #[derive(Clone, Debug)]
 pub struct Classified {
     pub class: Class,
+    /// Its answer is one object, which is of no use in parts. Other subresources might stream.
+    pub for_object: bool,
     pub read: Result<Box<Read>, Bypass>,
 }
 
@@ -95,6 +97,8 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
         _ if upgrade => Class::Stream,
         class => class,
     };
+    let for_object = matches!(class, Class::Get | Class::Write | Class::Lease)
+        && path.as_ref().is_some_and(|path| matches!(path.subresource, None | Some("status")));
     let read = match path {
         _ if upgrade => Err(Bypass::Upgrade),
         Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {
@@ -102,7 +106,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
         }
         _ => Err(Bypass::Verb),
     };
-    Classified { class, read }
+    Classified { class, for_object, read }
 }
 
 fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query: &str) -> Class {
@@ -238,6 +242,19 @@ mod tests {
         ] {
             let classified = get(uri);
             assert_eq!((classified.class, classified.read.err()), (class, bypass), "{uri}");
+        }
+    }
+
+    #[test]
+    fn nothing_that_might_stream_is_for_an_object() {
+        for uri in ["/api/v1/nodes/x", "/api/v1/nodes/x/status", "/apis/a.io/v1/namespaces/a/ws/x"]
+        {
+            assert!(get(uri).for_object, "{uri}");
+        }
+        for uri in
+            ["/api/v1/nodes?watch=1", "/api/v1/watch/nodes/x", "/apis/a.io/v1/ws/x/tail", "/logs/x"]
+        {
+            assert!(!get(uri).for_object, "{uri}");
         }
     }
 

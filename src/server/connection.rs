@@ -91,6 +91,7 @@ impl Server {
             self.drive(&peer, move |cx, retire| {
                 if retire {
                     connection.as_mut().graceful_shutdown();
+                    crew.context().waker().wake_by_ref();
                 }
                 if crew.poll_with(cx, |cx| connection.as_mut().poll(cx)).is_ready() {
                     return Poll::Ready(());

@@ -54,6 +54,7 @@ pub struct Call {
     pub arrived: Instant,
     pub audit_id: HeaderValue,
     pub class: Class,
+    pub for_object: bool,
     pub read: Result<Box<Read>, Bypass>,
 }
 
@@ -65,7 +66,7 @@ pub struct Admitted {
 }
 
 fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
-    let request::Classified { class, read } =
+    let request::Classified { class, for_object, read } =
         request::classify(request.method(), request.uri(), request.headers());
     Box::new(Call {
         audit_id: audit_id(request.headers()),
@@ -73,6 +74,7 @@ fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
         peer,
         arrived: Instant::now(),
         class,
+        for_object,
         read,
     })
 }
