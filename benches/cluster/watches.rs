@@ -133,6 +133,6 @@ pub async fn profile(verdicts: &mut Verdicts) {
     let file = format!("{}/fan-out.pprof", env!("CARGO_TARGET_TMPDIR"));
     std::fs::write(&file, &profile).unwrap();
     println!("The profile is {file}");
-    let unnamed = !String::from_utf8_lossy(&profile).contains("kube_levee::reads::watch");
+    let unnamed = !String::from_utf8_lossy(&profile).contains("kube_levee::server::connection");
     verdicts.at_most("profiles without our function names", f64::from(u8::from(unnamed)), 0.0);
 }

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use http::{HeaderMap, HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response};
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::request::{self, Bypass, Class, Read},
-    auth::{Access, Caller},
+    auth::{Access, Caller, Identity},
     body::Body,
     limit::{Client, ClientKey, Cost},
     reads::Miss,
@@ -124,10 +124,8 @@ async fn limit(
         }
         None => server.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
     };
-    let paid = match &call.read {
-        Ok(read) if server.reads.mirrors.settings.policy.allows(&read.resource) => Cost::Read,
-        _ => Cost::Forwarded,
-    };
+    let paid =
+        if cacheable(&server, &call, &caller).is_ok() { Cost::Read } else { Cost::Forwarded };
     client.charge(call.class, paid).await?;
     let open = matches!(call.class, Class::Watch | Class::Stream)
         .then(|| client.open_watch())
@@ -141,11 +139,12 @@ async fn limit(
 
 async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<Body>, Refusal> {
     let Admitted { call, caller, client, .. } = &mut admitted;
-    let impersonates = impersonates(call.request.headers());
-    let answer = match &call.read {
-        Ok(_) if impersonates => Err(Bypass::Impersonation.into()),
-        Ok(read) => read_from_mirror(&server, read, caller, client, &call.peer, call.arrived).await,
-        Err(why) => Err((*why).into()),
+    let answer = match cacheable(&server, call, caller) {
+        Ok((read, identity)) => {
+            read_from_mirror(&server, read, identity, caller, client, &call.peer, call.arrived)
+                .await
+        }
+        Err(why) => Err(why.into()),
     };
     let known = call.read.as_deref().ok().zip(caller.identity().map(|identity| &identity.user));
     match answer {
@@ -171,22 +170,36 @@ async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<B
     }
 }
 
+/// The read and who asks it, unless the request can be seen on arrival to be one to forward.
+fn cacheable<'a>(
+    server: &Server,
+    call: &'a Call,
+    caller: &'a Caller,
+) -> Result<(&'a Read, &'a Identity), Bypass> {
+    let read = call.read.as_deref().map_err(|why| *why)?;
+    if call.request.headers().keys().any(|name| name.as_str().starts_with("impersonate-")) {
+        return Err(Bypass::Impersonation);
+    }
+    let identity = caller.identity().ok_or(Bypass::Unauthenticated)?;
+    if !server.reads.mirrors.settings.policy.allows(&read.resource) {
+        return Err(Bypass::Resource);
+    }
+    if server.settings.observe {
+        return Err(Bypass::Observe);
+    }
+    Ok((read, identity))
+}
+
 /// The only way to a mirror: no cached byte leaves before the caller is authorised.
 async fn read_from_mirror(
     server: &Server,
     read: &Read,
+    identity: &Identity,
     caller: &Caller,
     client: &Client,
     peer: &Peer,
     arrived: Instant,
 ) -> Result<Response<Body>, Miss> {
-    let identity = caller.identity().ok_or(Bypass::Unauthenticated)?;
-    if !server.reads.mirrors.settings.policy.allows(&read.resource) {
-        return Err(Bypass::Resource.into());
-    }
-    if server.settings.observe {
-        return Err(Bypass::Observe.into());
-    }
     let on_grace = match server.auth.authorize(identity, client, read).await? {
         Access::Denied => return Err(Bypass::Denied.into()),
         Access::AllowedOnGrace => true,
@@ -204,8 +217,4 @@ async fn read_from_mirror(
         closing.run_until_cancelled_owned(recovery).map(drop).boxed()
     };
     server.reads.serve(read, arrived, leave).await
-}
-
-fn impersonates(headers: &HeaderMap) -> bool {
-    headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
 }
