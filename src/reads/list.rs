@@ -79,12 +79,15 @@ impl Reading<'_> {
     }
 
     /// The apiserver narrows a first page to a namespace or a name in the field selector, but not
-    /// the later ones, so the keys in its tokens are relative to something else than ours.
+    /// the later ones, so the keys in its tokens are relative to something else than ours. And for
+    /// one name, a limit does not make a revision exact.
     fn has_odd_pages(&self, options: &ListOptions) -> bool {
         let required = |label| fields::required(&self.read.options.fields, label).is_some();
         let paged = options.limit.is_some() || options.start.is_some();
-        (paged && self.read.namespace.is_none() && required("metadata.namespace"))
-            || (options.start.is_some() && required("metadata.name"))
+        let exact = matches!(options.freshness, Freshness::Exact(_));
+        paged
+            && ((self.read.namespace.is_none() && required("metadata.namespace"))
+                || (exact && required("metadata.name")))
     }
 
     fn is_cheap(&self) -> bool {

@@ -53,6 +53,7 @@ async fn run(version: Option<&'static str>) {
         pair.compare_watches(&mut generator).await;
     }
     pair.compare_revision_from_the_future(&plane).await;
+    pair.compare_one_name_with_a_limit().await;
     pair.compare_field_labels(&plane).await;
     println!("{:?}", pair.counts);
     for (what, least) in [
@@ -213,6 +214,21 @@ impl Pair {
             ["", "&resourceVersionMatch=NotOlderThan", "&resourceVersionMatch=Exact"].map(compare),
         )
         .await;
+    }
+
+    /// Unlike any other list with a limit and a revision, it shows the present.
+    async fn compare_one_name_with_a_limit(&self) {
+        let path = "/api/v1/namespaces/default/configmaps";
+        self.ours.get(&format!("{path}?resourceVersion=0")).await.hit();
+        self.theirs.create(path, named("one")).await;
+        let earlier = self.ours.get(path).await.hit().revision;
+        self.theirs.patch(&format!("{path}/one"), json!({ "data": { "a": "b" } })).await;
+        let present = self.theirs.get(&format!("{path}?fieldSelector=metadata.name%3Done")).await;
+        let uri =
+            format!("{path}?fieldSelector=metadata.name%3Done&limit=9&resourceVersion={earlier}");
+        for client in [&self.ours, &self.theirs] {
+            assert_eq!(client.get(&uri).await.list().items, present.list().items);
+        }
     }
 
     /// The field labels of the kinds that the generator does not write.

@@ -334,7 +334,7 @@ impl Generator {
     pub async fn list(&mut self) -> Case {
         let (mut case, _, n) = self.base(false).await;
         let limit = self.pick(&[None, None, Some(1), Some(2), Some(500), Some(-1)]);
-        let mut paged = limit > Some(0);
+        let (mut paged, named) = (limit > Some(0), case.uri.contains("metadata.name%3D"));
         let row = match self.rng.u8(..16) {
             0..5 => String::new(),
             5..8 => {
@@ -347,7 +347,9 @@ impl Generator {
             }
             8..10 => format!("&resourceVersion={n}&resourceVersionMatch=NotOlderThan"),
             row @ 10..14 => {
-                if row >= 12 || paged {
+                if paged && named {
+                    (case.hit, case.revisions) = (false, n..=u64::MAX);
+                } else if row >= 12 || paged {
                     case.revisions = n..=n;
                 }
                 format!(
@@ -375,7 +377,6 @@ impl Generator {
         // The apiserver's own later pages of such a list are wrong, so ours are not compared with them.
         let narrowed =
             case.uri.contains("metadata.namespace%3D") && !case.uri.contains("/namespaces/");
-        let named = case.uri.contains("metadata.name%3D");
         case.hit &= !(paged && narrowed);
         let limit = limit
             .map(|limit| {
