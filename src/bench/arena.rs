@@ -1,4 +1,4 @@
-//! The namespace and the CRD in which a benchmark runs, and the objects in them.
+//! The namespace and the CRDs in which a benchmark runs, and the objects in them.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -15,6 +15,9 @@ use crate::{
 };
 
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+
+/// The plurals and kinds of the CRDs. Pools stay empty: Calico has few, but lists them often.
+const CUSTOM: [(&str, &str); 2] = [("affinities", "Affinity"), ("pools", "Pool")];
 
 /// Each object's name is this and its number, so a listing can be checked without being parsed.
 pub const NAME_PREFIX: &str = "levee-object-";
@@ -92,8 +95,12 @@ impl Arena {
         self.admin.credentials.server.to_string()
     }
 
-    pub fn crd_name(&self) -> String {
-        format!("affinities.{}", self.group)
+    pub fn crd_names(&self) -> [String; 2] {
+        CUSTOM.map(|(plural, _)| format!("{plural}.{}", self.group))
+    }
+
+    pub(super) fn custom_path(&self, plural: &str) -> String {
+        Resource::new(&self.group, "v1", plural).path(Some(&self.namespace))
     }
 
     /// The user that agents run as.
@@ -103,13 +110,8 @@ impl Arena {
 
     pub async fn create(&self) -> Result<()> {
         let (namespace, agent) = (&self.namespace, json!({ "name": "agent" }));
-        let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
-        let crd = json!({ "metadata": { "name": self.crd_name() }, "spec": {
-            "group": self.group, "scope": "Namespaced", "names": { "plural": "affinities", "kind": "Affinity" },
-            "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
-        }});
         let rules = json!([
-            { "apiGroups": [self.group, ""], "resources": ["affinities", "pods"], "verbs": ["get", "list", "watch"] },
+            { "apiGroups": [self.group, ""], "resources": ["affinities", "pools", "pods"], "verbs": ["get", "list", "watch"] },
             { "apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "patch"] },
         ]);
         let binding = json!({
@@ -120,7 +122,6 @@ impl Arena {
         let rbac = format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}");
         for (path, object) in [
             ("/api/v1/namespaces".into(), json!({ "metadata": { "name": namespace } })),
-            (CRDS.into(), crd),
             (
                 format!("/api/v1/namespaces/{namespace}/serviceaccounts"),
                 json!({ "metadata": agent }),
@@ -130,15 +131,28 @@ impl Arena {
         ] {
             self.admin.call(Method::POST, &path, Some(&object)).await?;
         }
-        let path =
-            format!("{}?resourceVersion=0", self.resource(Kind::Custom).path(Some(namespace)));
+        for (plural, kind) in CUSTOM {
+            self.define(plural, kind).await?;
+        }
+        Ok(())
+    }
+
+    async fn define(&self, plural: &str, kind: &str) -> Result<()> {
+        let name = format!("{plural}.{}", self.group);
+        let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
+        let crd = json!({ "metadata": { "name": name }, "spec": {
+            "group": self.group, "scope": "Namespaced", "names": { "plural": plural, "kind": kind },
+            "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
+        }});
+        self.admin.call(Method::POST, CRDS, Some(&crd)).await?;
+        let path = format!("{}?resourceVersion=0", self.custom_path(plural));
         for _ in 0..300 {
             if self.admin.send(Method::GET, &path, None).await?.status == StatusCode::OK {
                 return Ok(());
             }
             sleep(Duration::from_millis(100)).await;
         }
-        bail!("the apiserver does not serve the new CRD {}", self.crd_name())
+        bail!("the apiserver does not serve the new CRD {name}")
     }
 
     /// Deletes whatever [`Self::create`] got as far as making, and with it all that is inside.
@@ -151,7 +165,9 @@ impl Arena {
             .await;
         drop(pods);
         let mut left = Vec::new();
-        for path in [format!("{CRDS}/{}", self.crd_name()), namespace] {
+        for path in
+            self.crd_names().map(|name| format!("{CRDS}/{name}")).into_iter().chain([namespace])
+        {
             match self.admin.send(Method::DELETE, &path, None).await {
                 Ok(answer)
                     if answer.status.is_success() || answer.status == StatusCode::NOT_FOUND => {}

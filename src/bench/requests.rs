@@ -56,7 +56,12 @@ impl Paced {
             progress(&side.name, "requesting", total),
             format!("{}, {}/s", operation.name(), self.rate),
         );
-        let script = Arc::new(Script { operation, side: side.clone(), config_maps });
+        let script = Arc::new(Script {
+            operation,
+            side: side.clone(),
+            config_maps,
+            pools: arena.custom_path("pools"),
+        });
 
         let work = async {
             let (started, mut tasks) = (Instant::now(), JoinSet::new());
@@ -105,6 +110,7 @@ struct Script {
     operation: Operation,
     side: Side,
     config_maps: String,
+    pools: String,
 }
 
 impl Script {
@@ -116,10 +122,8 @@ impl Script {
         number: usize,
         tally: &mut Tally,
     ) -> Result<bool> {
-        let paged = |objects: &Population, more| Request {
-            gzip: true,
-            ..Request::get(format!("{}?limit=500{more}", objects.path))
-        };
+        let paged =
+            |path: &str| Request { gzip: true, ..Request::get(format!("{path}?limit=500")) };
         let config_map = |name| Request::get(format!("{}/{name}", self.config_maps));
         match &self.operation {
             Operation::Forwarded => {
@@ -128,7 +132,7 @@ impl Script {
                 Ok(body.len() > FORWARDED_DATA_BYTES && body.ends_with(b"}\n"))
             }
             Operation::ConsistentList(objects) => {
-                list(agent, &paged(objects, ""), objects.count, tally).await
+                list(agent, &paged(&objects.path), objects.count, tally).await
             }
             Operation::SelectiveList(objects) => {
                 let path = format!(
@@ -141,7 +145,7 @@ impl Script {
             }
             // A ConfigMap stands in for each object that Calico reads or writes singly.
             Operation::PodStart(objects) => {
-                let (get, pools) = (config_map("small"), paged(objects, "&labelSelector=pool"));
+                let (get, pools) = (config_map("small"), paged(&self.pools));
                 let write = |method, path, body: serde_json::Value| Request {
                     method,
                     body: Some(body.to_string()),
@@ -162,7 +166,7 @@ impl Script {
                 for request in [&pools, &get, &pools] {
                     ipam.fetch(request).await?;
                 }
-                let right = list(&mut ipam, &paged(objects, ""), objects.count, tally).await?;
+                let right = list(&mut ipam, &paged(&objects.path), objects.count, tally).await?;
                 for request in [&get, &get, &get, &get] {
                     ipam.fetch(request).await?;
                 }

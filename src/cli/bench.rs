@@ -28,7 +28,7 @@ const WATCHED_OBJECTS: usize = 200;
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "The kubeconfig must point at the apiserver, and may create a CRD and a namespace."
+    after_help = "The kubeconfig must point at the apiserver, and may create CRDs and a namespace."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -140,10 +140,11 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 fn confirm(arena: &Arena, yes: bool) -> Result<()> {
-    let (server, crd, namespace) = (arena.server(), arena.crd_name(), &arena.namespace);
+    let (server, crds, namespace) =
+        (arena.server(), arena.crd_names().join(" and "), &arena.namespace);
     eprintln!("This loads the apiserver at {server} heavily.");
     eprintln!(
-        "It creates the CRD {crd} and the namespace {namespace}, and deletes them afterwards."
+        "It creates the namespace {namespace} and the CRDs {crds}, and deletes them afterwards."
     );
     if yes {
         return Ok(());

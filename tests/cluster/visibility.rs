@@ -325,13 +325,13 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
     }
     assert!(samples[2]["apiserverWatches"].as_u64() >= Some(4) && samples[3]["hits"] == 4);
     assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 4);
-    until("its CRD is gone", async || crds().await == 0).await;
+    until("its CRDs are gone", async || crds().await == 0).await;
 
     let mut interrupted = crate::harness::Process::spawn(
         &mut bench("--yes --agents 2 --duration 10m"),
         home.path("log").into(),
     );
-    until("it has started", async || crds().await == 1).await;
+    until("it has started", async || crds().await == 2).await;
     interrupted.signal(rustix::process::Signal::INT);
     until("it has cleaned up", async || interrupted.exit_status().is_some() && crds().await == 0)
         .await;
