@@ -123,7 +123,7 @@ impl Listing {
 
     pub fn next_chunk(&mut self, segments: &Segments) -> Option<Bytes> {
         let mut chunk = std::mem::take(&mut self.head);
-        // Joining copies, and a reader that lags would hold that copy. Plain segments are too large.
+        // Plain segments go out as they are: a reader that lags would hold a large joined copy.
         if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed() && self.left > 0 {
             return Some(if chunk.is_empty() { self.next_segment(segments) } else { chunk.into() });
         }
@@ -179,7 +179,7 @@ impl Listing {
     /// A small body is cheaper to encode again than to look up. A plain one that is larger than the
     /// pool would push out its own start before anyone came back for it.
     fn is_worth_sharing(&self, segments: &Segments) -> bool {
-        self.is_compressed() || (MIN_CHUNK_BYTES..=segments.plain_limit()).contains(&self.items_len)
+        self.is_compressed() || (MIN_CHUNK_BYTES..=segments.plain_limit).contains(&self.items_len)
     }
 
     fn next_segment(&mut self, segments: &Segments) -> Bytes {

@@ -42,6 +42,7 @@ pub(super) struct Segment {
 /// Shared by all mirrors. Compressed segments have their own pool, as they are dear to rebuild.
 #[derive(Debug)]
 pub struct Segments {
+    pub(super) plain_limit: usize,
     plain: Mutex<Pool>,
     compressed: Mutex<Pool>,
 }
@@ -65,8 +66,8 @@ impl Segments {
     pub fn new(limit: usize) -> Self {
         let pool =
             |limit| Mutex::new(Pool { entries: LruCache::unbounded(), weight: 0, limit, built: 0 });
-        let plain = (limit / 2).min(MAX_PLAIN_BYTES);
-        Self { plain: pool(plain), compressed: pool(limit - plain) }
+        let plain_limit = (limit / 2).min(MAX_PLAIN_BYTES);
+        Self { plain_limit, plain: pool(plain_limit), compressed: pool(limit - plain_limit) }
     }
 
     pub(super) fn get(
@@ -98,10 +99,6 @@ impl Segments {
             pool.entries.retain(|_, entry| !std::mem::replace(&mut entry.idle, true));
             pool.weight = pool.entries.iter().map(|(_, entry)| entry.weight).sum();
         }
-    }
-
-    pub(super) fn plain_limit(&self) -> usize {
-        self.plain.lock().limit
     }
 
     pub fn weight(&self) -> usize {

@@ -3,7 +3,6 @@
 use std::{error::Error, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::FutureExt;
-
 use http::{HeaderValue, Request, Response, Uri, Version, header};
 use hyper::{
     client::conn::{http1, http2},
