@@ -27,7 +27,7 @@ const AWAKE: u64 = LEADER << 2;
 /// Enough to read a request and answer it. After these, other tasks get their turn.
 const MAX_PASSES: usize = 4;
 
-/// A leader, which its owner polls, and the members that hyper spawns.
+/// A leader, which its owner polls, and the members that are spawned on it.
 pub struct Crew {
     board: Arc<Board>,
     leader: Waker,

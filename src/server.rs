@@ -5,6 +5,7 @@ mod census;
 mod connection;
 mod cork;
 mod forward;
+mod http2;
 mod lifecycle;
 mod listener;
 mod observe;

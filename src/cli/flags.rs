@@ -121,7 +121,7 @@ pub struct ServingFlags {
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     pub drain_timeout: Duration,
 
-    /// How long a TLS handshake may take
+    /// How long the TLS and HTTP/2 handshakes may take
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
     pub handshake_timeout: Duration,
 

@@ -1,6 +1,7 @@
 //! One agent's connection, from its handshake to its end.
 
 use std::{
+    convert::Infallible,
     future::poll_fn,
     net::SocketAddr,
     pin::pin,
@@ -9,42 +10,36 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::FutureExt;
 use http::{Request, Response};
-use hyper::{
-    body::Incoming,
-    server::conn::{http1, http2},
-    service::service_fn,
-};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
 };
-use tower::ServiceExt;
+use tokio_rustls::server::TlsStream;
+use tower::{BoxError, ServiceExt};
 use tracing::debug;
 
 use super::{
     Server, Tls,
-    cork::Corked,
+    http2::Http2,
     peer::{Peer, Tracked},
-    stack::{MAX_HEAD_BYTES, Stack},
+    stack::{MAX_BUFFERED_HEAD, Stack},
 };
-use crate::{auth::PeerCertificate, bell::Bell, body::Body, crew::Crew};
-
-const MAX_STREAMS: u32 = 250;
-
-/// Up to here an oversized request gets a `Status`. Beyond it, hyper answers a bare 431.
-const MAX_BUFFERED_HEAD: usize = 4 * MAX_HEAD_BYTES;
-
-/// Per stream. The kernel's buffer is what keeps a fast reader fed.
-const SEND_BUFFER: usize = 64 << 10;
+use crate::{auth::PeerCertificate, bell::Bell, body::Body};
 
 /// The apiserver's own limit for an idle connection.
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
+
+enum Protocol {
+    Http2(Box<Http2>),
+    Http1(Box<TlsStream<TcpStream>>),
+}
 
 impl Server {
     pub(super) async fn serve_connection(
@@ -57,68 +52,49 @@ impl Server {
     ) {
         drop(self.configure(&tcp));
         // Boxed, as are the connections below: this future's size is memory per agent.
-        let io = match Box::pin(timeout(self.settings.handshake_timeout, tls.acceptor.accept(tcp)))
-            .await
-        {
-            Ok(Ok(io)) => Box::new(io),
-            Ok(Err(error)) => return debug!(%address, %error, "TLS handshake failed"),
-            Err(_) => return self.connections.note_cut("handshake"),
-        };
-        let session = io.get_ref().1;
-        let http2 = session.alpn_protocol() == Some(b"h2");
-        let certificate =
-            session.peer_certificates().map(|chain| PeerCertificate::new(chain.to_vec()));
+        let (protocol, certificate) =
+            match Box::pin(timeout(self.settings.handshake_timeout, handshake(tcp, tls))).await {
+                Ok(Ok(greeted)) => greeted,
+                Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
+                Err(_) => return self.connections.note_cut("handshake"),
+            };
         let peer = Arc::new(Peer::new(id, address, certificate));
-        let service = service_fn({
-            let peer = peer.clone();
-            move |request: Request<Incoming>| {
-                let (peer, response) =
-                    (peer.clone(), stack.clone().oneshot((peer.clone(), request.map(Body::new))));
-                response.map_ok(|response: Response<Body>| {
-                    response.map(|body| Tracked::new(body, peer))
+        let answer = |request: Request<Body>| {
+            let (peer, response) = (peer.clone(), stack.clone().oneshot((peer.clone(), request)));
+            response.map(|Ok(response): Result<Response<Body>, Infallible>| {
+                response.map(|body| Tracked { body, peer })
+            })
+        };
+        match protocol {
+            Protocol::Http2(mut connection) => {
+                self.drive(&peer, move |cx, retire| {
+                    if retire {
+                        connection.retire();
+                    }
+                    connection.poll(cx, &answer)
                 })
+                .await;
             }
-        });
-        if http2 {
-            let (io, mut crew) = (Corked::new(*io), Crew::default());
-            let mut connection = Box::pin(
-                http2::Builder::new(crew.executor())
-                    .max_concurrent_streams(MAX_STREAMS)
-                    .max_header_list_size(MAX_BUFFERED_HEAD as u32)
-                    .max_send_buf_size(SEND_BUFFER)
-                    .serve_connection(TokioIo::new(io.clone()), service),
-            );
-            self.drive(&peer, move |cx, retire| {
-                if retire {
-                    connection.as_mut().graceful_shutdown();
-                    crew.context().waker().wake_by_ref();
-                }
-                if crew.poll_with(cx, |cx| connection.as_mut().poll(cx)).is_ready() {
-                    return Poll::Ready(());
-                }
-                // Through the same waker as h2's own writes: the socket remembers only one.
-                match io.poll_uncork(&mut crew.context()) {
-                    Poll::Ready(Err(_)) => Poll::Ready(()),
-                    _ => Poll::Pending,
-                }
-            })
-            .await;
-        } else {
-            let mut connection = Box::pin(
-                http1::Builder::new()
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(HTTP1_IDLE_TIMEOUT)
-                    .max_buf_size(MAX_BUFFERED_HEAD)
-                    .serve_connection(TokioIo::new(io), service)
-                    .with_upgrades(),
-            );
-            self.drive(&peer, move |cx, retire| {
-                if retire {
-                    connection.as_mut().graceful_shutdown();
-                }
-                connection.as_mut().poll(cx).map(drop)
-            })
-            .await;
+            Protocol::Http1(io) => {
+                let service = service_fn(move |request: Request<Incoming>| {
+                    answer(request.map(Body::new)).never_error()
+                });
+                let mut connection = Box::pin(
+                    http1::Builder::new()
+                        .timer(TokioTimer::new())
+                        .header_read_timeout(HTTP1_IDLE_TIMEOUT)
+                        .max_buf_size(MAX_BUFFERED_HEAD)
+                        .serve_connection(TokioIo::new(io), service)
+                        .with_upgrades(),
+                );
+                self.drive(&peer, move |cx, retire| {
+                    if retire {
+                        connection.as_mut().graceful_shutdown();
+                    }
+                    connection.as_mut().poll(cx).map(drop)
+                })
+                .await;
+            }
         }
     }
 
@@ -167,4 +143,18 @@ impl Server {
         })
         .await;
     }
+}
+
+async fn handshake(
+    tcp: TcpStream,
+    tls: &Tls,
+) -> Result<(Protocol, Option<PeerCertificate>), BoxError> {
+    let io = Box::new(tls.acceptor.accept(tcp).await?);
+    let session = io.get_ref().1;
+    let certificate = session.peer_certificates().map(|chain| PeerCertificate::new(chain.to_vec()));
+    let protocol = match session.alpn_protocol() {
+        Some(b"h2") => Protocol::Http2(Http2::handshake(*io).await?),
+        _ => Protocol::Http1(io),
+    };
+    Ok((protocol, certificate))
 }

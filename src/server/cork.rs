@@ -33,7 +33,39 @@ impl Corked {
     }
 
     pub fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.tls.lock()).poll_flush(cx)
+        let mut tls = self.0.tls.lock();
+        let (tcp, session) = tls.get_mut();
+        while session.wants_write() {
+            match session.write_tls(&mut Records(tcp)) {
+                Ok(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                Ok(_) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    ready!(tcp.poll_write_ready(cx))?
+                }
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Sends a lone record with `send`, which skips the file layer that `writev` goes through.
+struct Records<'a>(&'a TcpStream);
+
+impl Write for Records<'_> {
+    fn write(&mut self, record: &[u8]) -> io::Result<usize> {
+        self.0.try_write(record)
+    }
+
+    fn write_vectored(&mut self, records: &[IoSlice<'_>]) -> io::Result<usize> {
+        match records {
+            [record] => self.write(record),
+            _ => self.0.try_write_vectored(records),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http_body::{Frame, SizeHint};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -32,8 +32,7 @@ pub struct Peer {
     pub(super) unwanted: Notify,
     /// Its place among the connections of the first client that authenticated on it.
     owner: OnceLock<Slot>,
-    /// Responses that have handed over a chunk and not been asked for the next, by the parity of
-    /// the period in which they did.
+    /// Chunks that are not yet written, by the parity of the period in which they were handed over.
     waiting: [AtomicUsize; 2],
     period: AtomicUsize,
 }
@@ -63,8 +62,8 @@ impl Peer {
         Ok(())
     }
 
-    /// Starts a new period. Returns whether a response has been stuck for all of the last one.
-    /// hyper stops polling a body whose reader is stuck, so no timer inside the body could tell.
+    /// Starts a new period. Returns whether a chunk has been stuck for all of the last one.
+    /// A body whose reader is stuck is not polled, so no timer inside the body could tell.
     pub(super) fn end_period(&self) -> bool {
         let next = self.period.load(Relaxed) + 1;
         let stalled = self.waiting[next % 2].load(Relaxed) > 0;
@@ -73,41 +72,22 @@ impl Peer {
     }
 }
 
-/// A response body that tells its connection when it is waiting for its reader.
+/// A response body whose chunks tell their connection that they are waiting for its reader.
 pub struct Tracked {
-    body: Body,
-    peer: Arc<Peer>,
-    waiting_in: Option<usize>,
-}
-
-impl Tracked {
-    pub fn new(body: Body, peer: Arc<Peer>) -> Self {
-        Self { body, peer, waiting_in: None }
-    }
-
-    fn stop_waiting(&mut self) {
-        if let Some(parity) = self.waiting_in.take() {
-            self.peer.waiting[parity].fetch_sub(1, Relaxed);
-        }
-    }
+    pub body: Body,
+    pub peer: Arc<Peer>,
 }
 
 impl http_body::Body for Tracked {
-    type Data = Bytes;
+    type Data = Chunk;
     type Error = BodyError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        self.stop_waiting();
+    ) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        if frame.is_ready() {
-            let parity = self.peer.period.load(Relaxed) % 2;
-            self.peer.waiting[parity].fetch_add(1, Relaxed);
-            self.waiting_in = Some(parity);
-        }
-        frame
+        frame.map_ok(|frame| frame.map_data(|bytes| Chunk::new(bytes, &self.peer)))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -119,8 +99,39 @@ impl http_body::Body for Tracked {
     }
 }
 
-impl Drop for Tracked {
+/// It is dropped once it is written, which may be long after its body has ended.
+#[derive(Default)]
+pub struct Chunk {
+    bytes: Bytes,
+    waiting_in: Option<(Arc<Peer>, usize)>,
+}
+
+impl Chunk {
+    fn new(bytes: Bytes, peer: &Arc<Peer>) -> Self {
+        let parity = peer.period.load(Relaxed) % 2;
+        peer.waiting[parity].fetch_add(1, Relaxed);
+        Self { bytes, waiting_in: Some((peer.clone(), parity)) }
+    }
+}
+
+impl Buf for Chunk {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
+
+impl Drop for Chunk {
     fn drop(&mut self) {
-        self.stop_waiting();
+        if let Some((peer, parity)) = &self.waiting_in {
+            peer.waiting[*parity].fetch_sub(1, Relaxed);
+        }
     }
 }

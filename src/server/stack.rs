@@ -26,6 +26,9 @@ use crate::{
 /// A request's target and headers together.
 pub const MAX_HEAD_BYTES: usize = 32 << 10;
 
+/// Up to here an oversized request gets a `Status`. Beyond it, hyper and h2 answer a bare 431.
+pub const MAX_BUFFERED_HEAD: usize = 4 * MAX_HEAD_BYTES;
+
 /// Watches admitted during an outage end within this time of the recovery, to be reviewed again.
 const REVIEW_SPREAD: Duration = Duration::from_secs(10);
 

@@ -13,6 +13,7 @@ mod doctor;
 mod fan_out;
 mod forwarding;
 mod freshness;
+mod http2;
 mod identity;
 mod kubectl;
 mod mirrors;
