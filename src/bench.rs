@@ -22,6 +22,7 @@ pub use self::{
     arena::{Arena, Kind, Population},
     meter::Meter,
 };
+pub use crate::files::install_provider;
 use crate::{
     files,
     upstream::{Credentials, Target},

@@ -63,8 +63,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    // kube builds its TLS settings on the process's default.
-    drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
+    crate::files::install_provider();
     let Cli { command } = parse()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let result = runtime.block_on(async {

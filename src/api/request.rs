@@ -10,7 +10,9 @@ use super::{
 };
 
 /// Why a request was forwarded: the `detail` of its `Cache-Status`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr, strum::EnumIter,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Bypass {
     /// Not a list or a watch of a collection.
@@ -39,7 +41,9 @@ pub enum Bypass {
 }
 
 /// What a request costs upstream, and how long it lasts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr, strum::EnumIter,
+)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Class {
     Get,

@@ -34,8 +34,10 @@ impl Default for ReviewAllowance {
 
 /// The token of an `Authorization` header, if there is only one way to read it.
 pub fn bearer(header: &HeaderValue) -> Option<&str> {
-    let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
-    let plain = !token.is_empty() && !token.contains([' ', '\t']);
+    let (scheme, token) = str::from_utf8(header.as_bytes()).ok()?.split_once(' ')?;
+    // A fold is vectorised, where `all` would look at a kilobyte one byte at a time.
+    let plain =
+        token.bytes().fold(!token.is_empty(), |plain, byte| plain & byte.is_ascii_graphic());
     (plain && scheme.eq_ignore_ascii_case("bearer")).then_some(token)
 }
 
@@ -93,4 +95,22 @@ fn expiry(token: &str) -> Option<SystemTime> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
     let seconds = serde_json::from_slice::<Value>(&claims).ok()?["exp"].as_u64()?;
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_plain_token_is_read() {
+        let read = |text: &str| {
+            bearer(&HeaderValue::from_bytes(text.as_bytes()).unwrap()).map(String::from)
+        };
+        assert_eq!(read("bEaReR a.b-c~").unwrap(), "a.b-c~");
+        for text in
+            ["Bearer", "Bearer ", "Bearer  a", "Bearer a b", "Bearer a\t", "Bearer é", "Basic a"]
+        {
+            assert_eq!(read(text), None, "{text}");
+        }
+    }
 }

@@ -32,13 +32,20 @@ pub struct Gate(Arc<Mutex<State>>);
 
 struct State {
     limit: AdaptiveLimit,
-    in_flight: usize,
-    lists_in_flight: usize,
-    by_flow: HashMap<Flow, usize>,
+    load: Load,
     /// Other requests, then lists.
     queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
-    turn: u32,
     purged_at: Instant,
+}
+
+/// The permits that are out.
+#[derive(Default)]
+struct Load {
+    in_flight: usize,
+    lists: usize,
+    by_flow: HashMap<Flow, usize>,
+    /// How many have ever been given.
+    turn: u32,
 }
 
 /// The right to have one request upstream.
@@ -61,11 +68,8 @@ impl Gate {
     pub fn new(max: usize) -> Self {
         Self(Arc::new(Mutex::new(State {
             limit: AdaptiveLimit::new(max),
-            in_flight: 0,
-            lists_in_flight: 0,
-            by_flow: HashMap::new(),
+            load: Load::default(),
             queues: Default::default(),
-            turn: 0,
             purged_at: Instant::now(),
         })))
     }
@@ -77,15 +81,19 @@ impl Gate {
 
     pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
         let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
-        let (grant, mut granted) = oneshot::channel();
-        {
-            let mut state = self.0.lock();
-
+        let mut granted = {
+            let (mut state, now) = (self.0.lock(), Instant::now());
+            if state.queued() == 0 && state.load.admits(&flow, list, state.limit.get(now)) {
+                state.load.add(&flow, list);
+                return Ok(Permit { gate: self.clone(), flow, list, granted_at: now });
+            }
             if !state.has_room(&flow, list) {
                 return Err(Shed::UpstreamBusy);
             }
+            let (grant, granted) = oneshot::channel();
             state.queues[usize::from(list)].push(flow, grant);
-        }
+            granted
+        };
         self.dispatch();
         match granted.try_recv() {
             Ok(permit) => Ok(permit),
@@ -100,7 +108,7 @@ impl Gate {
         state.purge();
         Report {
             limit: state.limit.get(Instant::now()),
-            in_flight: state.in_flight,
+            in_flight: state.load.in_flight,
             queued: state.queued(),
         }
     }
@@ -138,49 +146,63 @@ impl State {
     }
 
     fn admit_next(&mut self) -> Option<(Flow, bool, oneshot::Sender<Permit>)> {
-        let limit = self.limit.get(Instant::now());
-        if self.in_flight >= limit {
+        if self.queued() == 0 {
             return None;
         }
-        // Slow readers hold their permits, so neither one client nor all lists may have them all.
-        let under_share =
-            |flow: &Flow| self.by_flow.get(flow).is_none_or(|held| *held < limit.div_ceil(2));
-        let lists_may_go = self.lists_in_flight < (limit * 3 / 4).max(1);
-        let lists_first = self.turn % LIST_TURN == LIST_TURN - 1;
-        let mut order =
-            [lists_first, !lists_first].into_iter().filter(|list| !list || lists_may_go);
+        let limit = self.limit.get(Instant::now());
+        let lists_first = self.load.turn % LIST_TURN == LIST_TURN - 1;
+        let mut order = [lists_first, !lists_first]
+            .into_iter()
+            .filter(|list| self.load.has_place(*list, limit));
         let (flow, list, grant) = order.find_map(|list| {
+            let queue = &mut self.queues[usize::from(list)];
             let mut waiting =
-                std::iter::from_fn(|| self.queues[usize::from(list)].pop(under_share));
+                std::iter::from_fn(|| queue.pop(|flow| self.load.admits(flow, list, limit)));
             waiting.find(|(_, grant)| !grant.is_closed()).map(|(flow, grant)| (flow, list, grant))
         })?;
+        self.load.add(&flow, list);
+        Some((flow, list, grant))
+    }
+}
+
+/// Slow readers hold their permits, so neither all lists nor one client may have them all.
+impl Load {
+    fn has_place(&self, list: bool, limit: usize) -> bool {
+        self.in_flight < limit && (!list || self.lists < (limit * 3 / 4).max(1))
+    }
+
+    fn admits(&self, flow: &Flow, list: bool, limit: usize) -> bool {
+        self.has_place(list, limit)
+            && self.by_flow.get(flow).is_none_or(|held| *held < limit.div_ceil(2))
+    }
+
+    fn add(&mut self, flow: &Flow, list: bool) {
         self.turn = self.turn.wrapping_add(1);
         self.in_flight += 1;
-        self.lists_in_flight += usize::from(list);
+        self.lists += usize::from(list);
         *self.by_flow.entry(flow.clone()).or_default() += 1;
-        Some((flow, list, grant))
+    }
+
+    fn remove(&mut self, flow: Flow, list: bool) {
+        self.in_flight -= 1;
+        self.lists -= usize::from(list);
+        if let Some(held @ 2..) = self.by_flow.remove(&flow) {
+            self.by_flow.insert(flow, held - 1);
+        }
     }
 }
 
 impl Permit {
     pub fn note(&self, signal: Signal) {
         let mut state = self.gate.0.lock();
-        let in_flight = state.in_flight;
+        let in_flight = state.load.in_flight;
         state.limit.handle_answer(signal, self.granted_at, Instant::now(), in_flight);
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        {
-            let mut state = self.gate.0.lock();
-            state.in_flight -= 1;
-            state.lists_in_flight -= usize::from(self.list);
-            match state.by_flow.get_mut(&self.flow) {
-                Some(held @ 2..) => *held -= 1,
-                _ => drop(state.by_flow.remove(&self.flow)),
-            }
-        }
+        self.gate.0.lock().load.remove(self.flow.take(), self.list);
         self.gate.dispatch();
     }
 }
@@ -222,6 +244,15 @@ mod tests {
     #[tokio::test]
     async fn lists_yield_but_do_not_starve() {
         assert_eq!(order("LLwwwwwwww").await, "wwwLwwwwLw");
+    }
+
+    #[tokio::test]
+    async fn lists_leave_room_for_other_requests() {
+        let gate = Gate::new(4);
+        let enter = |name, list| gate.enter(&client(name), list).now_or_never();
+        let held = ["a", "b", "c", "d"].map(|name| enter(name, true));
+        assert_eq!(held.each_ref().map(Option::is_some), [true, true, true, false]);
+        assert!(enter("e", false).is_some());
     }
 
     #[tokio::test]

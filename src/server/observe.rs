@@ -1,8 +1,8 @@
 //! Counting each request, and telling its caller how it was served.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use http::{HeaderName, HeaderValue, Response};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::EncodeLabelSet,
@@ -21,12 +21,16 @@ use super::{
     Server,
     stack::{Call, Next},
 };
-use crate::{api::request::Bypass, body::Body, limit::Shed};
+use crate::{
+    api::request::{Bypass, Class},
+    body::Body,
+    limit::Shed,
+};
 
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
-#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Outcome {
     Hit,
@@ -77,8 +81,14 @@ pub struct Count {
 pub struct Traffic {
     requests: Family<Labels, Counter>,
     latency: Family<[(&'static str, &'static str); 1], Histogram>,
-    /// By outcome and reason.
-    report: Mutex<BTreeMap<(&'static str, &'static str), u64>>,
+    series: Mutex<BTreeMap<(Class, Outcome, StatusCode), Series>>,
+}
+
+/// All that one kind of answer needs, so that a request makes one look-up.
+struct Series {
+    count: Counter,
+    latency: Histogram,
+    cache_status: Option<HeaderValue>,
 }
 
 impl Traffic {
@@ -92,15 +102,46 @@ impl Traffic {
             Unit::Seconds,
             latency.clone(),
         );
-        Self { requests, latency, report: Mutex::default() }
+        Self { requests, latency, series: Mutex::default() }
     }
 
+    /// By outcome and reason.
     pub fn report(&self) -> Vec<Count> {
-        self.report
-            .lock()
-            .iter()
-            .map(|(&(outcome, reason), &count)| Count { outcome, reason, count })
+        let mut counts = BTreeMap::new();
+        for (&(_, outcome, _), series) in &*self.series.lock() {
+            *counts.entry((outcome.into(), outcome.reason())).or_default() += series.count.get();
+        }
+        counts
+            .into_iter()
+            .map(|((outcome, reason), count)| Count { outcome, reason, count })
             .collect()
+    }
+
+    /// Returns the answer's `Cache-Status`.
+    fn record(
+        &self,
+        class: Class,
+        outcome: Outcome,
+        status: StatusCode,
+        took: Duration,
+    ) -> Option<HeaderValue> {
+        let mut series = self.series.lock();
+        let series = series.entry((class, outcome, status)).or_insert_with(|| {
+            let labels = Labels {
+                class: class.into(),
+                outcome: outcome.into(),
+                reason: outcome.reason(),
+                code: status.as_u16(),
+            };
+            Series {
+                count: self.requests.get_or_create_owned(&labels),
+                latency: self.latency.get_or_create_owned(&[("outcome", labels.outcome)]),
+                cache_status: outcome.cache_status(),
+            }
+        });
+        series.count.inc();
+        series.latency.observe(took.as_secs_f64());
+        series.cache_status.clone()
     }
 }
 
@@ -109,43 +150,37 @@ pub async fn observe(
     call: Box<Call>,
     next: impl Next<Box<Call>, Infallible>,
 ) -> Result<Response<Body>, Infallible> {
-    let (class, arrived, peer) = (call.class.into(), call.arrived, call.peer.clone());
+    let (class, arrived, peer) = (call.class, call.arrived, call.peer.address);
     let (uri, audit_id) = (call.request.uri().clone(), call.audit_id.clone());
     let mut response = next.oneshot(call).await?;
 
     let outcome = response.extensions().get().copied().unwrap_or(Outcome::Refused("unknown"));
-    let labels = Labels {
-        class,
-        outcome: outcome.into(),
-        reason: outcome.reason(),
-        code: response.status().as_u16(),
-    };
-    let traffic = &server.traffic;
-    traffic.requests.get_or_create(&labels).inc();
-    traffic
-        .latency
-        .get_or_create(&[("outcome", labels.outcome)])
-        .observe(arrived.elapsed().as_secs_f64());
-    *traffic.report.lock().entry((labels.outcome, labels.reason)).or_default() += 1;
+    let cache_status = server.traffic.record(class, outcome, response.status(), arrived.elapsed());
     // Only the path: the query of an `exec` holds its command line.
-    debug!(peer = %peer.address, path = ?uri.path(), class, labels.outcome, labels.reason, labels.code, "request");
+    debug!(
+        %peer,
+        path = ?uri.path(),
+        class = <&str>::from(class),
+        outcome = <&str>::from(outcome),
+        reason = outcome.reason(),
+        code = response.status().as_u16(),
+        "request"
+    );
 
     let headers = response.headers_mut();
-    if let Some(cache_status) = outcome.cache_status() {
+    if let Some(cache_status) = cache_status {
         headers.append(CACHE_STATUS, cache_status);
     }
-    headers.entry(AUDIT_ID).or_insert(audit_id);
+    // It never repeats, so it is kept out of HPACK's table.
+    headers.entry(AUDIT_ID).or_insert(audit_id).set_sensitive(true);
     Ok(response)
 }
 
 /// The caller's own, or a new one.
 pub fn audit_id(headers: &http::HeaderMap) -> HeaderValue {
     let new = || {
-        uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes())
-            .into_uuid()
-            .to_string()
-            .try_into()
-            .ok()
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
+        HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer())).ok()
     };
     headers.get(AUDIT_ID).cloned().or_else(new).unwrap_or(HeaderValue::from_static(""))
 }
