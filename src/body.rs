@@ -8,7 +8,9 @@ use std::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body::{Frame, SizeHint};
-use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
+use http_body_util::{
+    BodyExt, BodyStream, Empty, Full, Limited, StreamBody, combinators::UnsyncBoxBody,
+};
 use tower::BoxError;
 
 /// A body that can keep guards alive. A watch is nearly all body, so a permit or a gauge that was
@@ -30,7 +32,7 @@ impl Body {
     }
 
     pub fn empty() -> Self {
-        Self::full(Bytes::new())
+        Self::new(Empty::new())
     }
 
     /// Drops `guard` when the body is dropped.

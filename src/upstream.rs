@@ -8,6 +8,7 @@ mod dial;
 mod endpoint;
 mod forward;
 mod health;
+mod keep_alive;
 pub mod kubeconfig;
 
 use std::{sync::Arc, time::Duration};
@@ -211,18 +212,24 @@ impl Upstream {
         }
     }
 
-    /// The least loaded endpoint that is up.
     async fn choose(&self) -> Result<Arc<Endpoint>, SendError> {
-        let least_loaded = || {
-            let endpoints = self.endpoints.load();
-            let up = endpoints.iter().filter(|endpoint| endpoint.health() == Health::Up);
-            up.min_by_key(|endpoint| (endpoint.in_flight(), fastrand::u32(..))).cloned()
-        };
-        if let Some(endpoint) = least_loaded() {
+        if let Some(endpoint) = self.least_loaded() {
             return Ok(endpoint);
         }
         self.settle().await;
-        least_loaded().ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
+        self.least_loaded().ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
+    }
+
+    /// Of the endpoints that are up.
+    fn least_loaded(&self) -> Option<Arc<Endpoint>> {
+        let endpoints = self.endpoints.load();
+        let up = endpoints.iter().filter(|endpoint| endpoint.health() == Health::Up);
+        up.min_by_key(|endpoint| (endpoint.in_flight(), fastrand::u32(..))).cloned()
+    }
+
+    /// How long a link may be silent before it is in doubt.
+    fn ping_interval(&self) -> Duration {
+        self.settings.probe_interval.max(Duration::from_secs(2))
     }
 
     fn note_own(&self, status: StatusCode) {

@@ -14,7 +14,9 @@ const LOAD: Paced = Paced { agents: 50, rate: 200.0, duration: Duration::from_se
 pub async fn against_nginx(verdicts: &mut Verdicts) {
     let lab = Lab::start(LOAD.agents).await;
     let (_proxy, side) = lab.proxy("").await;
-    let get = async |side| LOAD.run(&lab.arena, side, Operation::Forwarded).await;
+    // The sides are close, and three seconds leave too much to chance.
+    let load = Paced { duration: Duration::from_secs(10), ..LOAD };
+    let get = async |side| load.run(&lab.arena, side, Operation::Forwarded).await;
     let [direct, ours] = medians([&lab.direct, &side], get).await;
     verdicts.at_most(
         "forwarded GET: ms added at the median",
@@ -22,7 +24,7 @@ pub async fn against_nginx(verdicts: &mut Verdicts) {
         0.5,
     );
     if let Some(nginx) = Nginx::passing(&lab).await {
-        let get = async |side| LOAD.run(&lab.arena, side, Operation::Forwarded).await;
+        let get = async |side| load.run(&lab.arena, side, Operation::Forwarded).await;
         let [theirs, ours] = medians([&nginx.side, &side], get).await;
         verdicts.at_most(
             "forwarded GET: CPU, to nginx's",

@@ -26,9 +26,6 @@ use crate::{
 /// We do not parse a forwarded watch, so we allow this long for its initial events.
 const INITIAL_EVENTS_TIME: std::time::Duration = std::time::Duration::from_secs(60);
 
-/// The apiserver sends an object's headers, data and end apart. Up to this size, we join them.
-const GATHERED_BYTES: usize = 32 << 10;
-
 impl Server {
     pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
         let Admitted { call, caller, client, paid } = admitted;
@@ -62,14 +59,8 @@ impl Server {
         let repeatable =
             request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
-        let (sender, peer, for_object) = (caller.sender(), call.peer.address.ip(), call.for_object);
-        let mut answer = self.upstream.forward(request, sender, peer).await;
-        if let Ok(response) = &mut answer
-            && for_object
-            && let Err(error) = response.body_mut().gather(GATHERED_BYTES).await
-        {
-            answer = Err(SendError::maybe_sent(&*error).into());
-        }
+        let (sender, peer) = (caller.sender(), call.peer.address.ip());
+        let answer = self.upstream.forward(request, sender, peer, call.for_object).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;
         if let Some(permit) = &permit {
             permit.note(signal(&response, class));

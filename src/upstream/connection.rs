@@ -9,7 +9,7 @@ use hyper::{
     rt::Executor,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{io::BufReader, time::timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{Credentials, Lane, Target};
@@ -21,9 +21,6 @@ const STREAM_WINDOW: u32 = 512 << 10;
 /// Far above all stream windows together, so that unread responses never stall the streams beside
 /// them. It also sets h2's allowance for unread small frames.
 const CONNECTION_WINDOW: u32 = 1 << 30;
-
-/// rustls asks the socket for 4 KiB at a time.
-const READ_BUFFER: usize = 32 << 10;
 
 /// The most streams that we put on one connection, whatever the server allows.
 const MAX_STREAMS: usize = 250;
@@ -81,8 +78,7 @@ impl Connection {
         lane: Lane,
         ping_interval: Duration,
     ) -> Result<Self, SendError> {
-        let buffered = |tcp| BufReader::with_capacity(READ_BUFFER, tcp);
-        let tls = target.dial_with(&credentials, lane, &["h2", "http/1.1"], buffered).await?;
+        let tls = target.dial_buffered(&credentials, lane, &["h2", "http/1.1"]).await?;
         let closed = CancellationToken::new();
         let mut connection = Self {
             target: target.clone(),
@@ -149,7 +145,7 @@ impl Connection {
         );
         *request.version_mut() = Version::HTTP_2;
         match sender.try_send_request(request).await {
-            Ok(response) => Ok(response.map(Body::new)),
+            Ok(response) => Ok(detached(response).map(Body::new)),
             Err(mut error) => Err(match error.take_message() {
                 Some(mut unsent) => {
                     *unsent.uri_mut() = relative;
@@ -206,7 +202,18 @@ pub(super) async fn send_on(
     tokio::spawn(driver.with_upgrades());
     let response =
         sender.send_request(request).await.map_err(|error| SendError::maybe_sent(&error))?;
-    Ok(response.map(Body::new))
+    Ok(detached(response).map(Body::new))
+}
+
+/// hyper's header values are slices of its read buffer. In an agent's HPACK table, each would keep
+/// that whole buffer for as long as the agent is connected.
+fn detached<B>(mut response: Response<B>) -> Response<B> {
+    for value in response.headers_mut().values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
+    response
 }
 
 fn authority(target: &Target) -> &str {
@@ -217,4 +224,22 @@ fn authority(target: &Target) -> &str {
 fn full_path(target: &Target, relative: &Uri) -> String {
     let path = relative.path_and_query().map_or("/", |path| path.as_str());
     [target.url.path().trim_end_matches('/'), path].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn detached_headers_do_not_keep_their_buffer() {
+        let buffer = Bytes::copy_from_slice(b"one two");
+        let value = |range| HeaderValue::from_maybe_shared(buffer.slice(range)).unwrap();
+        let response = Response::builder().header("a", value(0..3)).header("a", value(4..7));
+        assert!(!buffer.is_unique());
+        let response = detached(response.body(()).unwrap());
+        assert!(buffer.is_unique());
+        assert_eq!(Vec::from_iter(response.headers().values()), ["one", "two"]);
+    }
 }

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::TcpStream,
     time::timeout,
 };
@@ -23,6 +23,9 @@ use super::{Credentials, Lane, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// rustls asks the socket for 4 KiB at a time.
+const READ_BUFFER: usize = 32 << 10;
 
 /// One apiserver: a URL, and which of its name's addresses to dial.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,8 +54,19 @@ impl Target {
         self.dial_with(credentials, lane, alpn, |tcp| tcp).await
     }
 
+    /// For a connection that will carry many answers.
+    pub(super) async fn dial_buffered(
+        &self,
+        credentials: &Credentials,
+        lane: Lane,
+        alpn: &[&str],
+    ) -> Result<TlsStream<BufReader<TcpStream>>, SendError> {
+        self.dial_with(credentials, lane, alpn, |tcp| BufReader::with_capacity(READ_BUFFER, tcp))
+            .await
+    }
+
     /// `wrap` makes what lies between the socket and TLS.
-    pub(super) async fn dial_with<T: AsyncRead + AsyncWrite + Unpin>(
+    async fn dial_with<T: AsyncRead + AsyncWrite + Unpin>(
         &self,
         credentials: &Credentials,
         lane: Lane,

@@ -1,16 +1,16 @@
-//! One apiserver: its health, its load, and its pools of HTTP/2 connections.
+//! One apiserver: its health, its load, and its pools of connections.
 //!
 //! hyper-util's pool never opens a second connection at the stream limit, where a request would
 //! wait behind watches that last for an hour. So we count streams ourselves.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{Connection, Credentials, Lane, SendError, Target, Upstream};
+use super::{Connection, Credentials, Lane, SendError, Target, Upstream, keep_alive::KeptAlive};
 
 #[derive(
     Clone,
@@ -39,6 +39,7 @@ pub(super) struct Endpoint {
     /// Its reference count is the load.
     load: Arc<()>,
     pools: [Pool; 3],
+    pub kept_alive: KeptAlive,
     pub recheck: Notify,
     pub retired: CancellationToken,
 }
@@ -71,7 +72,10 @@ pub struct Report {
     pub name: String,
     pub state: Health,
     pub in_flight: usize,
+    /// HTTP/2 connections in the pools.
     pub connections: usize,
+    /// Idle HTTP/1.1 connections.
+    pub kept_alive: usize,
     pub problem: Option<String>,
 }
 
@@ -82,6 +86,7 @@ impl Endpoint {
             state: Mutex::new((Health::Checking, None)),
             load: Arc::default(),
             pools: Default::default(),
+            kept_alive: KeptAlive::default(),
             recheck: Notify::new(),
             retired: CancellationToken::new(),
         }
@@ -96,6 +101,7 @@ impl Endpoint {
         if health != Health::Up {
             // Their streams go on, but they may be as dead as the connection that just failed.
             self.pools.iter().for_each(|pool| pool.connections.lock().clear());
+            self.kept_alive.clear();
         }
         std::mem::replace(&mut *self.state.lock(), (health, problem)).0
     }
@@ -108,8 +114,9 @@ impl Endpoint {
         Arc::strong_count(&self.load) - 1
     }
 
-    /// Closes idle connections, but for the first of each pool.
+    /// Closes idle HTTP/2 connections, but for the first of each pool, and old HTTP/1.1 ones.
     pub fn shrink_pools(&self) {
+        self.kept_alive.close_old();
         for pool in &self.pools {
             let mut first = true;
             pool.connections
@@ -126,6 +133,7 @@ impl Endpoint {
             state,
             in_flight: self.in_flight(),
             connections,
+            kept_alive: self.kept_alive.len(),
             problem,
         }
     }
@@ -177,7 +185,7 @@ impl Upstream {
         endpoint: &Endpoint,
         lane: Lane,
     ) -> Result<Connection, SendError> {
-        let ping_interval = self.settings.probe_interval.max(Duration::from_secs(2));
-        Connection::open(&endpoint.target, self.credentials.load_full(), lane, ping_interval).await
+        Connection::open(&endpoint.target, self.credentials.load_full(), lane, self.ping_interval())
+            .await
     }
 }

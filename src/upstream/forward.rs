@@ -34,6 +34,7 @@ impl Upstream {
         mut request: Request<Body>,
         sender: Sender<'_>,
         peer: IpAddr,
+        for_object: bool,
     ) -> Result<Response<Body>, ForwardError> {
         *request.uri_mut() =
             request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -63,8 +64,10 @@ impl Upstream {
         let mut response = if upgrade.is_some() || matches!(sender, Sender::Unproven) {
             restore_upgrade(headers, upgrade);
             Box::pin(self.send_unshared(lane, request)).await?
+        } else if for_object {
+            self.send_for_object(lane, request).await?
         } else {
-            self.send(lane, request).await?
+            Box::pin(self.send(lane, request)).await?
         };
         let upgrade = strip_hop_by_hop(response.headers_mut());
         match response.status() {

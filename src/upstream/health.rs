@@ -70,8 +70,7 @@ impl Upstream {
             let problem = || SendError::NotSent(format!("/readyz answered {}", answer.describe()));
             answer.status.is_success().then_some(()).ok_or_else(problem)
         };
-        let limit = self.settings.probe_interval.max(Duration::from_secs(2));
-        timeout(limit, check)
+        timeout(self.ping_interval(), check)
             .await
             .unwrap_or_else(|_| Err(SendError::NotSent("/readyz did not answer".into())))
     }

@@ -15,6 +15,7 @@ mod forwarding;
 mod freshness;
 mod http2;
 mod identity;
+mod keep_alive;
 mod kubectl;
 mod mirrors;
 mod outages;

@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    ops::Range,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -16,7 +17,7 @@ use tokio::{
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
     sync::mpsc,
-    task::{JoinHandle, JoinSet},
+    task::{AbortHandle, JoinHandle, JoinSet},
     time::{Instant, sleep_until},
 };
 
@@ -30,8 +31,11 @@ struct State {
     backends: Mutex<Vec<SocketAddr>>,
     delay: Duration,
     accepted: AtomicUsize,
-    /// Connections numbered below this swallow their bytes.
-    swallow_below: AtomicUsize,
+    /// The connections with these numbers swallow their bytes.
+    swallowing: Mutex<Range<usize>>,
+    /// How many reads of theirs still get through first.
+    spared: AtomicUsize,
+    newest: Mutex<Option<AbortHandle>>,
 }
 
 impl Relay {
@@ -45,17 +49,17 @@ impl Relay {
             backends: Mutex::new(backends.into()),
             delay,
             accepted: 0.into(),
-            swallow_below: 0.into(),
+            swallowing: Mutex::default(),
+            spared: 0.into(),
+            newest: Mutex::default(),
         });
         let (address, shared) = (listener.local_addr().unwrap(), state.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(relay(
-                    shared.clone(),
-                    shared.accepted.fetch_add(1, Relaxed),
-                    client,
-                ));
+                let number = shared.accepted.fetch_add(1, Relaxed);
+                *shared.newest.lock().unwrap() =
+                    Some(connections.spawn(relay(shared.clone(), number, client)));
                 while connections.try_join_next().is_some() {}
             }
         });
@@ -68,7 +72,25 @@ impl Relay {
 
     /// The connections that are open now stay open, and carry nothing more.
     pub fn swallow_open_connections(&self) {
-        self.state.swallow_below.store(self.state.accepted.load(Relaxed), Relaxed);
+        *self.state.swallowing.lock().unwrap() = 0..self.state.accepted.load(Relaxed);
+    }
+
+    /// Each read is of at most 16 KiB.
+    pub fn swallow_newest_connection(&self, after_reads: usize) {
+        self.state.spared.store(after_reads, Relaxed);
+        let accepted = self.state.accepted.load(Relaxed);
+        *self.state.swallowing.lock().unwrap() = accepted - 1..accepted;
+    }
+
+    pub fn close_newest_connection(&self) {
+        self.state.newest.lock().unwrap().take().unwrap().abort();
+    }
+}
+
+impl State {
+    fn passes(&self, number: usize) -> bool {
+        !self.swallowing.lock().unwrap().contains(&number)
+            || self.spared.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
 
@@ -107,7 +129,7 @@ async fn pump(
     let read = async move {
         let mut buffer = vec![0; 16 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer).await {
-            if number >= state.swallow_below.load(Relaxed)
+            if state.passes(number)
                 && queue.send((Instant::now() + delay, buffer[..len].to_vec())).await.is_err()
             {
                 break;
