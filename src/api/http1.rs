@@ -4,7 +4,9 @@
 //! doubt, as the apiserver's are, and gives up on the rest.
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
+};
 use http_body::Body;
 use httparse::Status;
 
@@ -136,23 +138,42 @@ impl Decoder {
     }
 
     fn read_head(&mut self) -> Result<Part, Unusual> {
-        let head = parse_head(&self.text).ok_or(Unusual("a bad head"))?;
+        const BAD: Unusual = Unusual("a bad head");
+        let mut lines = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut parsed = httparse::Response::new(&mut lines);
+        let (Ok(Status::Complete(_)), Some(1), Some(code)) =
+            (parsed.parse(&self.text), parsed.version, parsed.code)
+        else {
+            return Err(BAD);
+        };
         // The first three have no body, whatever they say. A balancer sends 408 unasked.
-        if matches!(head.status().as_u16(), ..200 | 204 | 304 | 408) {
+        if matches!(code, ..200 | 204 | 304 | 408) {
             return Err(Unusual("its status"));
         }
-        let mut body = None;
-        for (name, value) in head.headers() {
-            let declared = match *name {
-                header::CONTENT_LENGTH => length(value).map(|left| Part::data(left, false)),
-                header::TRANSFER_ENCODING => (value == "chunked").then_some(Part::ChunkSize),
-                header::CONNECTION => {
-                    self.closes |= !value.as_bytes().eq_ignore_ascii_case(b"keep-alive");
+        let (mut head, mut body) = (Response::new(()), None);
+        *head.status_mut() = StatusCode::from_u16(code).or(Err(BAD))?;
+        // With room for `Cache-Status`.
+        *head.headers_mut() = HeaderMap::with_capacity(parsed.headers.len() + 1);
+        for line in parsed.headers {
+            let name = HeaderName::from_bytes(line.name.as_bytes()).or(Err(BAD))?;
+            let mut declare = |part: Option<Part>| {
+                body = Some(part.filter(|_| body.is_none()).ok_or(Unusual("an unclear length"))?);
+                Ok(())
+            };
+            match name {
+                header::TRANSFER_ENCODING => {
+                    declare((line.value == b"chunked").then_some(Part::ChunkSize))?;
                     continue;
                 }
-                _ => continue,
-            };
-            body = Some(declared.filter(|_| body.is_none()).ok_or(Unusual("an unclear length"))?);
+                header::CONTENT_LENGTH => {
+                    declare(length(line.value).map(|left| Part::data(left, false)))?
+                }
+                header::CONNECTION => {
+                    self.closes |= !line.value.eq_ignore_ascii_case(b"keep-alive")
+                }
+                _ => {}
+            }
+            head.headers_mut().append(name, HeaderValue::from_bytes(line.value).or(Err(BAD))?);
         }
         self.head = Some(head);
         body.ok_or(Unusual("no length"))
@@ -169,25 +190,8 @@ impl Part {
     }
 }
 
-fn parse_head(text: &[u8]) -> Option<Response<()>> {
-    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-    let mut parsed = httparse::Response::new(&mut headers);
-    if parsed.parse(text).ok()? != Status::Complete(text.len()) || parsed.version != Some(1) {
-        return None;
-    }
-    let mut head = Response::new(());
-    *head.status_mut() = StatusCode::from_u16(parsed.code?).ok()?;
-    // With room for those that the proxy adds.
-    head.headers_mut().try_reserve(parsed.headers.len() + 2).ok()?;
-    for line in parsed.headers {
-        let name = HeaderName::from_bytes(line.name.as_bytes()).ok()?;
-        head.headers_mut().try_append(name, HeaderValue::from_bytes(line.value).ok()?).ok()?;
-    }
-    Some(head)
-}
-
-fn length(value: &HeaderValue) -> Option<usize> {
-    value.to_str().ok().filter(|digits| !digits.starts_with('+'))?.parse().ok()
+fn length(digits: &[u8]) -> Option<usize> {
+    str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'))?.parse().ok()
 }
 
 fn chunk_size(line: &[u8]) -> Option<usize> {

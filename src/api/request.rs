@@ -153,7 +153,8 @@ struct ResourcePath<'a> {
 
 impl<'a> ResourcePath<'a> {
     fn parse(path: &'a str) -> Option<Self> {
-        let segments: Vec<&str> = path.trim_matches('/').splitn(10, '/').collect();
+        let mut segments = Vec::with_capacity(10);
+        segments.extend(path.trim_matches('/').splitn(10, '/'));
         let (group, version, rest) = match segments.as_slice() {
             ["api", version, rest @ ..] => ("", *version, rest),
             ["apis", group, version, rest @ ..] => (*group, *version, rest),

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use http::header;
+use http::{HeaderValue, header};
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
 use serde_json::json;
 use time::OffsetDateTime;
@@ -66,13 +66,13 @@ impl AuditLog {
         Ok(Self { queue, dropped })
     }
 
-    pub(super) fn record(&self, call: &Call, read: &Read, user: &UserInfo) {
+    pub(super) fn record(&self, call: &Call, id: &HeaderValue, read: &Read, user: &UserInfo) {
         let (now, resource) = (OffsetDateTime::now_utc(), &read.resource);
         let event = json!({
             "kind": "Event",
             "apiVersion": "audit.k8s.io/v1",
             "level": "Metadata",
-            "auditID": call.audit_id.to_str().ok(),
+            "auditID": id.to_str().ok(),
             "stage": if read.verb() == "watch" { "ResponseStarted" } else { "ResponseComplete" },
             "requestURI": call.request.uri().path_and_query().map(|target| target.as_str()),
             "verb": read.verb(),

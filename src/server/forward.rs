@@ -59,7 +59,7 @@ impl Server {
         let repeatable =
             request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
-        let (sender, peer) = (caller.sender(), call.peer.address.ip());
+        let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
         let answer = self.upstream.forward(request, sender, peer, call.for_object).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;
         if let Some(permit) = &permit {

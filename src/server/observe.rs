@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use http::{HeaderName, HeaderValue, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Response, StatusCode, Uri};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::EncodeLabelSet,
@@ -15,7 +15,7 @@ use prometheus_client::{
 };
 use serde::Serialize;
 use tower::ServiceExt;
-use tracing::debug;
+use tracing::{Level, debug, enabled};
 
 use super::{
     Server,
@@ -28,7 +28,7 @@ use crate::{
 };
 
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
-const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -39,12 +39,10 @@ pub enum Outcome {
     Refused(&'static str),
 }
 
-impl Outcome {
-    pub fn mark(self, mut response: Response<Body>) -> Response<Body> {
-        response.extensions_mut().insert(self);
-        response
-    }
+/// A response, and how it came about.
+pub struct Served(pub Outcome, pub Response<Body>);
 
+impl Outcome {
     fn reason(self) -> &'static str {
         match self {
             Self::Hit => "",
@@ -151,15 +149,15 @@ pub async fn observe(
     next: impl Next<Box<Call>, Infallible>,
 ) -> Result<Response<Body>, Infallible> {
     let (class, arrived, peer) = (call.class, call.arrived, call.peer.address);
-    let (uri, audit_id) = (call.request.uri().clone(), call.audit_id.clone());
-    let mut response = next.oneshot(call).await?;
+    let uri = enabled!(Level::DEBUG).then(|| call.request.uri().clone());
+    let callers_id = call.request.headers().get(AUDIT_ID).cloned();
+    let Served(outcome, mut response) = next.oneshot(call).await?;
 
-    let outcome = response.extensions().get().copied().unwrap_or(Outcome::Refused("unknown"));
     let cache_status = server.traffic.record(class, outcome, response.status(), arrived.elapsed());
     // Only the path: the query of an `exec` holds its command line.
     debug!(
         %peer,
-        path = ?uri.path(),
+        path = ?uri.as_ref().map_or("", Uri::path),
         class = <&str>::from(class),
         outcome = <&str>::from(outcome),
         reason = outcome.reason(),
@@ -167,20 +165,20 @@ pub async fn observe(
         "request"
     );
 
-    let headers = response.headers_mut();
     if let Some(cache_status) = cache_status {
-        headers.append(CACHE_STATUS, cache_status);
+        response.headers_mut().append(CACHE_STATUS, cache_status);
     }
     // It never repeats, so it is kept out of HPACK's table.
-    headers.entry(AUDIT_ID).or_insert(audit_id).set_sensitive(true);
+    audit_id(&mut response, callers_id).set_sensitive(true);
     Ok(response)
 }
 
-/// The caller's own, or a new one.
-pub fn audit_id(headers: &http::HeaderMap) -> HeaderValue {
+/// The response's own. If it has none yet, it gets the caller's or a new one.
+pub fn audit_id(response: &mut Response<Body>, callers: Option<HeaderValue>) -> &mut HeaderValue {
     let new = || {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
         HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer())).ok()
     };
-    headers.get(AUDIT_ID).cloned().or_else(new).unwrap_or(HeaderValue::from_static(""))
+    let first = || callers.or_else(new).unwrap_or(HeaderValue::from_static(""));
+    response.headers_mut().entry(AUDIT_ID).or_insert_with(first)
 }

@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use http::HeaderValue;
 use http_body::{Frame, SizeHint};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -25,6 +26,8 @@ use crate::{
 pub struct Peer {
     pub id: u64,
     pub address: SocketAddr,
+    /// For `X-Forwarded-For`.
+    pub ip: Option<HeaderValue>,
     pub certificate: Option<PeerCertificate>,
     pub review_allowance: ReviewAllowance,
     /// Cancelled once GOAWAY is on its way: watches then wind up.
@@ -42,6 +45,7 @@ impl Peer {
         Self {
             id,
             address,
+            ip: address.ip().to_string().try_into().ok(),
             certificate,
             review_allowance: ReviewAllowance::default(),
             closing: CancellationToken::new(),

@@ -7,7 +7,7 @@ use tower::ServiceExt;
 
 use super::{
     Server,
-    observe::Outcome,
+    observe::{Outcome, Served},
     stack::{Call, MAX_HEAD_BYTES, Next},
 };
 use crate::{
@@ -76,7 +76,7 @@ pub async fn rescue(
     _: Arc<Server>,
     call: Box<Call>,
     next: impl Next<Box<Call>>,
-) -> Result<Response<Body>, Infallible> {
+) -> Result<Served, Infallible> {
     let encoding = Encoding::for_errors(call.request.headers());
     next.oneshot(call).await.or_else(|refusal| {
         let status = refusal.status();
@@ -92,6 +92,6 @@ pub async fn rescue(
             Refusal::Shed(why) => Outcome::Shed(why),
             refusal => Outcome::Refused(refusal.into()),
         };
-        Ok(outcome.mark(response))
+        Ok(Served(outcome, response))
     })
 }

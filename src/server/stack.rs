@@ -3,13 +3,13 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response};
+use http::{Request, Response};
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
 use super::{
     Server, census,
-    observe::{Outcome, audit_id, observe},
+    observe::{AUDIT_ID, Outcome, Served, audit_id, observe},
     peer::Peer,
     refusal::{Refusal, rescue},
     step::step,
@@ -18,7 +18,7 @@ use crate::{
     api::request::{self, Bypass, Class, Read},
     auth::{Access, Caller, Identity},
     body::Body,
-    limit::{Client, ClientKey, Cost},
+    limit::{Client, ClientKey, Cost, Slot},
     reads::Miss,
     upstream::Health,
 };
@@ -47,15 +47,14 @@ pub fn stack(server: &Arc<Server>) -> Stack {
 }
 
 /// The rest of the stack, as a step sees it.
-pub trait Next<R, E = Refusal>: Service<R, Response = Response<Body>, Error = E> {}
-impl<S: Service<R, Response = Response<Body>, Error = E>, R, E> Next<R, E> for S {}
+pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
+impl<S: Service<R, Response = Served, Error = E>, R, E> Next<R, E> for S {}
 
 /// A request, and what we have learned about it so far.
 pub struct Call {
     pub request: Request<Body>,
     pub peer: Arc<Peer>,
     pub arrived: Instant,
-    pub audit_id: HeaderValue,
     pub class: Class,
     pub for_object: bool,
     pub read: Result<Box<Read>, Bypass>,
@@ -71,22 +70,14 @@ pub struct Admitted {
 fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Call> {
     let request::Classified { class, for_object, read } =
         request::classify(request.method(), request.uri(), request.headers());
-    Box::new(Call {
-        audit_id: audit_id(request.headers()),
-        request,
-        peer,
-        arrived: Instant::now(),
-        class,
-        for_object,
-        read,
-    })
+    Box::new(Call { request, peer, arrived: Instant::now(), class, for_object, read })
 }
 
 async fn authenticate(
     server: Arc<Server>,
     call: Box<Call>,
     next: impl Next<(Box<Call>, Caller)>,
-) -> Result<Response<Body>, Refusal> {
+) -> Result<Served, Refusal> {
     check_shape(&call.request)?;
     let (peer, headers) = (&call.peer, call.request.headers());
     let caller = match server
@@ -118,7 +109,7 @@ async fn limit(
     server: Arc<Server>,
     (call, caller): (Box<Call>, Caller),
     next: impl Next<Admitted>,
-) -> Result<Response<Body>, Refusal> {
+) -> Result<Served, Refusal> {
     let client = match caller.identity() {
         Some(identity) => {
             let client = server.clients.get(&identity.client);
@@ -133,14 +124,11 @@ async fn limit(
     let open = matches!(call.class, Class::Watch | Class::Stream)
         .then(|| client.open_watch())
         .transpose()?;
-    let response = next.oneshot(Admitted { call, caller, client, paid }).await?;
-    Ok(match open {
-        Some(slot) => response.map(|body| body.holding(slot)),
-        None => response,
-    })
+    let Served(outcome, response) = next.oneshot(Admitted { call, caller, client, paid }).await?;
+    Ok(Served(outcome, holding(response, open)))
 }
 
-async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<Body>, Refusal> {
+async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Served, Refusal> {
     let Admitted { call, caller, client, .. } = &mut admitted;
     let answer = match cacheable(&server, call, caller) {
         Ok((read, identity)) => {
@@ -151,11 +139,12 @@ async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<B
     };
     let known = call.read.as_deref().ok().zip(caller.identity().map(|identity| &identity.user));
     match answer {
-        Ok(response) => {
+        Ok(mut response) => {
             if let Some((audit, (read, user))) = server.audit.as_ref().zip(known) {
-                audit.record(call, read, user);
+                let id = audit_id(&mut response, call.request.headers().get(AUDIT_ID).cloned());
+                audit.record(call, id, read, user);
             }
-            Ok(Outcome::Hit.mark(response))
+            Ok(Served(Outcome::Hit, response))
         }
         Err(Miss::Shed(why)) => Err(why.into()),
         Err(Miss::Forward(why, slot)) => {
@@ -168,9 +157,13 @@ async fn route(server: Arc<Server>, mut admitted: Admitted) -> Result<Response<B
             if let Some((census, kind)) = counted.filter(|_| response.status().is_success()) {
                 census.count(kind, why == Bypass::Observe);
             }
-            Ok(Outcome::Forwarded(why).mark(response.map(|body| body.holding(slot))))
+            Ok(Served(Outcome::Forwarded(why), holding(response, slot)))
         }
     }
+}
+
+fn holding(response: Response<Body>, slot: Option<Slot>) -> Response<Body> {
+    response.map(|body| slot.into_iter().fold(body, Body::holding))
 }
 
 /// The read and who asks it, unless the request can be seen on arrival to be one to forward.

@@ -1,7 +1,5 @@
 //! Passing a caller's request on, as that caller.
 
-use std::net::IpAddr;
-
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
 
 use super::{Answer, Lane, SendError, Upstream, connection::send_on};
@@ -33,7 +31,7 @@ impl Upstream {
         &self,
         mut request: Request<Body>,
         sender: Sender<'_>,
-        peer: IpAddr,
+        peer: Option<&HeaderValue>,
         for_object: bool,
     ) -> Result<Response<Body>, ForwardError> {
         *request.uri_mut() =
@@ -49,8 +47,8 @@ impl Upstream {
                 || name == header::HOST
                 || name == header::EXPECT
         });
-        if let Ok(peer) = HeaderValue::try_from(forwarded_for(headers, peer)) {
-            headers.insert(FORWARDED_FOR, peer);
+        if let Some(chain) = peer.and_then(|peer| forwarded_for(headers, peer)) {
+            headers.insert(FORWARDED_FOR, chain);
         }
         let lane = match sender {
             Sender::Token | Sender::Unproven => Lane::Bare,
@@ -127,20 +125,24 @@ async fn explain_refused_impersonation(
 
 /// Removes the headers that describe one connection (RFC 9110, section 7.6.1). Returns `Upgrade`.
 fn strip_hop_by_hop(headers: &mut HeaderMap) -> Option<HeaderValue> {
+    if !headers.keys().any(is_hop_by_hop) {
+        return None;
+    }
     let upgrade = headers.get(header::UPGRADE).cloned();
     let options =
         headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<_> =
         options.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
     remove_where(headers, |name| {
-        let name = name.as_str();
-        matches!(
-            name,
-            "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade"
-        ) || name.starts_with("proxy-")
-            || named.iter().any(|named| named == name)
+        is_hop_by_hop(name) || named.iter().any(|named| named == name.as_str())
     });
     upgrade
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    matches!(name, "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade")
+        || name.starts_with("proxy-")
 }
 
 fn restore_upgrade(headers: &mut HeaderMap, upgrade: Option<HeaderValue>) {
@@ -157,9 +159,9 @@ fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool)
 }
 
 /// The apiserver reads only the first such header, so the peer joins it.
-fn forwarded_for(headers: &HeaderMap, peer: IpAddr) -> String {
-    match headers.get(FORWARDED_FOR).and_then(|earlier| earlier.to_str().ok()) {
-        Some(earlier) => format!("{earlier}, {peer}"),
-        None => peer.to_string(),
+fn forwarded_for(headers: &HeaderMap, peer: &HeaderValue) -> Option<HeaderValue> {
+    match headers.get(FORWARDED_FOR).filter(|earlier| earlier.to_str().is_ok()) {
+        Some(earlier) => [earlier.as_bytes(), b", ", peer.as_bytes()].concat().try_into().ok(),
+        None => Some(peer.clone()),
     }
 }
