@@ -11,43 +11,83 @@ use std::{
     task::{Context, Wake, Waker},
 };
 
-use futures_util::task::AtomicWaker;
-
 /// Stands between a task and things that seldom wake it, and remembers whether they have.
-pub struct Bell {
+#[derive(Default)]
+pub struct Bell(Option<Hung>);
+
+/// A bell, as it was set up for one task.
+struct Hung {
+    task: Waker,
     clapper: Arc<Clapper>,
     waker: Waker,
 }
 
-#[derive(Default)]
 struct Clapper {
     rung: AtomicBool,
-    task: AtomicWaker,
+    task: Waker,
 }
 
 impl Wake for Clapper {
     fn wake(self: Arc<Self>) {
         self.rung.store(true, SeqCst);
-        self.task.wake();
-    }
-}
-
-impl Default for Bell {
-    fn default() -> Self {
-        let clapper = Arc::new(Clapper { rung: AtomicBool::new(true), ..Clapper::default() });
-        Self { waker: clapper.clone().into(), clapper }
+        self.task.wake_by_ref();
     }
 }
 
 impl Bell {
     /// The context to poll with, unless nothing that was polled with it has woken since.
-    pub fn answer(&self, cx: &Context<'_>) -> Option<Context<'_>> {
-        self.clapper.task.register(cx.waker());
-        self.clapper.rung.swap(false, SeqCst).then(|| Context::from_waker(&self.waker))
+    pub fn answer(&mut self, cx: &Context<'_>) -> Option<Context<'_>> {
+        // Whatever holds the waker of another task must be polled again.
+        self.0.take_if(|hung| !hung.task.will_wake(cx.waker()));
+        let Hung { clapper, waker, .. } = self.0.get_or_insert_with(|| {
+            let task = cx.waker().clone();
+            let clapper = Arc::new(Clapper { rung: true.into(), task: task.clone() });
+            Hung { task, waker: clapper.clone().into(), clapper }
+        });
+        // The processor runs on past a load that misses its cache, but waits for a swap.
+        let rung = clapper.rung.load(SeqCst) && clapper.rung.swap(false, SeqCst);
+        rung.then(|| Context::from_waker(waker))
     }
 
     /// Has the next [`Self::answer`] succeed. Call it when a poll was ready, as that leaves no waker behind.
     pub fn ring(&self) {
-        self.clapper.rung.store(true, SeqCst);
+        if let Some(hung) = &self.0 {
+            hung.clapper.rung.store(true, SeqCst);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, SeqCst);
+        }
+    }
+
+    fn answer(bell: &mut Bell, task: &Waker) -> Option<Waker> {
+        bell.answer(&Context::from_waker(task)).map(|cx| cx.waker().clone())
+    }
+
+    #[test]
+    fn each_ring_is_answered_once_and_wakes_the_latest_task() {
+        let mut bell = Bell::default();
+        for wakes in [Arc::<Wakes>::default(), Arc::default()] {
+            let task = Waker::from(wakes.clone());
+            let source = answer(&mut bell, &task).unwrap();
+            for rings in 1..=2 {
+                assert!(answer(&mut bell, &task).is_none());
+                source.wake_by_ref();
+                assert_eq!(wakes.0.load(SeqCst), rings);
+                assert!(answer(&mut bell, &task).is_some());
+            }
+        }
     }
 }

@@ -53,6 +53,13 @@ impl Board {
     }
 }
 
+/// The board itself calls the leader, which saves every event a cache miss.
+impl Wake for Board {
+    fn wake(self: Arc<Self>) {
+        self.call(LEADER);
+    }
+}
+
 struct Line {
     board: Arc<Board>,
     bit: u64,
@@ -77,7 +84,7 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
 impl Default for Crew {
     fn default() -> Self {
         let board = Arc::new(Board { calls: LEADER.into(), ..Board::default() });
-        Self { leader: board.waker(LEADER), board, members: Slab::new() }
+        Self { leader: board.clone().into(), board, members: Slab::new() }
     }
 }
 

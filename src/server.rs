@@ -10,6 +10,7 @@ mod lifecycle;
 mod listener;
 mod observe;
 mod peer;
+mod prefetch;
 mod refusal;
 mod stack;
 mod step;

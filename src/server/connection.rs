@@ -37,7 +37,7 @@ const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
 enum Protocol {
-    Http2(Box<Http2>),
+    Http2(Http2),
     Http1(Box<TlsStream<TcpStream>>),
 }
 
@@ -126,7 +126,7 @@ impl Server {
                 sleep(self.settings.stall_timeout).await;
             }
         });
-        let bell = Bell::default();
+        let mut bell = Bell::default();
         poll_fn(|cx| {
             let Some(timers) = &mut bell.answer(cx) else { return turn(cx, false) };
             if stalled.as_mut().poll(timers).is_ready() {

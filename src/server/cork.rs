@@ -16,24 +16,31 @@ use tokio::{
 };
 use tokio_rustls::server::TlsStream;
 
+use super::prefetch::prefetch;
 use crate::bell::Bell;
 
 /// A TLS stream whose records wait in rustls' own buffer until that is full or the turn ends.
-#[derive(Clone)]
-pub struct Corked(Arc<Socket>);
-
-struct Socket {
-    tls: Mutex<TlsStream<TcpStream>>,
+pub struct Corked {
+    tls: Arc<Mutex<TlsStream<TcpStream>>>,
     readable: Bell,
 }
 
 impl Corked {
     pub fn new(io: TlsStream<TcpStream>) -> Self {
-        Self(Arc::new(Socket { tls: Mutex::new(io), readable: Bell::default() }))
+        Self { tls: Arc::new(Mutex::new(io)), readable: Bell::default() }
+    }
+
+    /// Another handle on the same stream.
+    pub fn share(&self) -> Self {
+        Self { tls: self.tls.clone(), readable: Bell::default() }
+    }
+
+    pub fn prefetch(&self) {
+        prefetch(&*self.tls);
     }
 
     pub fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut tls = self.0.tls.lock();
+        let mut tls = self.tls.lock();
         let (tcp, session) = tls.get_mut();
         while session.wants_write() {
             match session.write_tls(&mut Records(tcp)) {
@@ -75,9 +82,10 @@ impl AsyncRead for Corked {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Some(cx) = &mut self.0.readable.answer(cx) else { return Poll::Pending };
-        let read = ready!(Pin::new(&mut *self.0.tls.lock()).poll_read(cx, buffer));
-        self.0.readable.ring();
+        let Self { tls, readable } = self.get_mut();
+        let Some(cx) = &mut readable.answer(cx) else { return Poll::Pending };
+        let read = ready!(Pin::new(&mut *tls.lock()).poll_read(cx, buffer));
+        readable.ring();
         Poll::Ready(read)
     }
 }
@@ -96,7 +104,7 @@ impl AsyncWrite for Corked {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let encrypt = || self.0.tls.lock().get_mut().1.writer().write_vectored(slices);
+        let encrypt = || self.tls.lock().get_mut().1.writer().write_vectored(slices);
         match encrypt()? {
             0 => ready!(self.poll_uncork(cx))?,
             taken => return Poll::Ready(Ok(taken)),
@@ -114,6 +122,6 @@ impl AsyncWrite for Corked {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.tls.lock()).poll_shutdown(cx)
+        Pin::new(&mut *self.tls.lock()).poll_shutdown(cx)
     }
 }

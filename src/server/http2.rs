@@ -25,6 +25,7 @@ use tokio_rustls::server::TlsStream;
 use super::{
     cork::Corked,
     peer::{Chunk, Tracked},
+    prefetch::prefetch,
     stack::MAX_BUFFERED_HEAD,
 };
 use crate::{body::Body, crew::Crew};
@@ -40,14 +41,15 @@ const SEND_BUFFER: usize = 64 << 10;
 /// A stream hands over this much before it asks whether its reader is keeping up.
 const ASK_EVERY: usize = 16 << 10;
 
+/// It lies in its task, so that a turn can at once prefetch both h2's state and TLS's.
 pub struct Http2 {
-    connection: Connection<Corked, Chunk>,
+    connection: Box<Connection<Corked, Chunk>>,
     io: Corked,
     crew: Crew,
 }
 
 impl Http2 {
-    pub async fn handshake(tls: TlsStream<TcpStream>) -> Result<Box<Self>, h2::Error> {
+    pub async fn handshake(tls: TlsStream<TcpStream>) -> Result<Self, h2::Error> {
         let io = Corked::new(tls);
         let mut handshake = Builder::new()
             .max_concurrent_streams(MAX_STREAMS)
@@ -55,14 +57,14 @@ impl Http2 {
             .max_send_buffer_size(SEND_BUFFER)
             .initial_window_size(RECEIVE_WINDOW)
             .initial_connection_window_size(RECEIVE_WINDOW)
-            .handshake(io.clone());
+            .handshake(io.share());
         let connection = poll_fn(|cx| {
             let preface = handshake.poll_unpin(cx);
             // Our SETTINGS need not wait for it. A failure shows at the next read.
             drop(io.poll_uncork(cx));
             preface
         });
-        Ok(Box::new(Self { connection: connection.await?, io, crew: Crew::default() }))
+        Ok(Self { connection: Box::new(connection.await?), io, crew: Crew::default() })
     }
 
     /// Sends GOAWAY. The connection ends with its last stream.
@@ -76,6 +78,8 @@ impl Http2 {
     where
         F: Future<Output = Response<Tracked>> + Send + 'static,
     {
+        prefetch(&*self.connection);
+        self.io.prefetch();
         let streams = self.crew.executor();
         let accepting = self.crew.poll_with(cx, |cx| {
             while let Some(Ok((request, reply))) = ready!(self.connection.poll_accept(cx)) {

@@ -23,7 +23,12 @@ use crate::{
     limit::{Client, Shed, Slot},
 };
 
+/// In this order, so that what every chunk touches lies beside the reference count.
+#[repr(C)]
 pub struct Peer {
+    /// Chunks that are not yet written, by the parity of the period in which they were handed over.
+    waiting: [AtomicUsize; 2],
+    period: AtomicUsize,
     pub id: u64,
     pub address: SocketAddr,
     /// For `X-Forwarded-For`.
@@ -35,9 +40,6 @@ pub struct Peer {
     pub(super) unwanted: Notify,
     /// Its place among the connections of the first client that authenticated on it.
     owner: OnceLock<Slot>,
-    /// Chunks that are not yet written, by the parity of the period in which they were handed over.
-    waiting: [AtomicUsize; 2],
-    period: AtomicUsize,
 }
 
 impl Peer {
