@@ -59,18 +59,8 @@ impl Bell {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicUsize;
-
     use super::*;
-
-    #[derive(Default)]
-    struct Wakes(AtomicUsize);
-
-    impl Wake for Wakes {
-        fn wake(self: Arc<Self>) {
-            self.0.fetch_add(1, SeqCst);
-        }
-    }
+    use crate::wakes::Wakes;
 
     fn answer(bell: &mut Bell, task: &Waker) -> Option<Waker> {
         bell.answer(&Context::from_waker(task)).map(|cx| cx.waker().clone())
@@ -85,7 +75,7 @@ mod tests {
             for rings in 1..=2 {
                 assert!(answer(&mut bell, &task).is_none());
                 source.wake_by_ref();
-                assert_eq!(wakes.0.load(SeqCst), rings);
+                assert_eq!(wakes.count(), rings);
                 assert!(answer(&mut bell, &task).is_some());
             }
         }

@@ -164,31 +164,23 @@ impl Drop for Crew {
 
 #[cfg(test)]
 mod tests {
-    use std::{future::poll_fn, sync::atomic::AtomicUsize};
+    use std::future::poll_fn;
 
     use futures_util::FutureExt;
     use hyper::rt::Executor as _;
     use tokio::sync::oneshot;
 
     use super::*;
-
-    #[derive(Default)]
-    struct Wakes(AtomicUsize);
-
-    impl Wake for Wakes {
-        fn wake(self: Arc<Self>) {
-            self.0.fetch_add(1, SeqCst);
-        }
-    }
+    use crate::wakes::Wakes;
 
     impl Wakes {
         /// How often the task was woken since the last turn, and during this one.
         fn turn(self: &Arc<Self>, crew: &mut Crew) -> (usize, usize) {
-            let (before, waker) = (self.0.swap(0, SeqCst), self.clone().into());
+            let (before, waker) = (self.take(), self.clone().into());
             assert!(
                 crew.poll_with(&Context::from_waker(&waker), |_| Poll::<()>::Pending).is_pending()
             );
-            (before, self.0.swap(0, SeqCst))
+            (before, self.take())
         }
     }
 

@@ -21,5 +21,7 @@ mod pki;
 mod reads;
 mod server;
 mod upstream;
+#[cfg(test)]
+mod wakes;
 
 pub use cli::main;
