@@ -13,14 +13,7 @@ use std::{
 
 /// Stands between a task and things that seldom wake it, and remembers whether they have.
 #[derive(Default)]
-pub struct Bell(Option<Hung>);
-
-/// A bell, as it was set up for one task.
-struct Hung {
-    task: Waker,
-    clapper: Arc<Clapper>,
-    waker: Waker,
-}
+pub struct Bell(Option<(Arc<Clapper>, Waker)>);
 
 struct Clapper {
     rung: AtomicBool,
@@ -38,11 +31,10 @@ impl Bell {
     /// The context to poll with, unless nothing that was polled with it has woken since.
     pub fn answer(&mut self, cx: &Context<'_>) -> Option<Context<'_>> {
         // Whatever holds the waker of another task must be polled again.
-        self.0.take_if(|hung| !hung.task.will_wake(cx.waker()));
-        let Hung { clapper, waker, .. } = self.0.get_or_insert_with(|| {
-            let task = cx.waker().clone();
-            let clapper = Arc::new(Clapper { rung: true.into(), task: task.clone() });
-            Hung { task, waker: clapper.clone().into(), clapper }
+        self.0.take_if(|(clapper, _)| !clapper.task.will_wake(cx.waker()));
+        let (clapper, waker) = self.0.get_or_insert_with(|| {
+            let clapper = Arc::new(Clapper { rung: true.into(), task: cx.waker().clone() });
+            (clapper.clone(), clapper.into())
         });
         // The processor runs on past a load that misses its cache, but waits for a swap.
         let rung = clapper.rung.load(SeqCst) && clapper.rung.swap(false, SeqCst);
@@ -51,8 +43,8 @@ impl Bell {
 
     /// Has the next [`Self::answer`] succeed. Call it when a poll was ready, as that leaves no waker behind.
     pub fn ring(&self) {
-        if let Some(hung) = &self.0 {
-            hung.clapper.rung.store(true, SeqCst);
+        if let Some((clapper, _)) = &self.0 {
+            clapper.rung.store(true, SeqCst);
         }
     }
 }
