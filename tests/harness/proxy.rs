@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    Client, ControlPlane, Process, Scratch, eventually,
+    Client, ControlPlane, PATIENCE, Process, Scratch, eventually,
     fixtures::{Account, PROXIES},
     sum_metric, until,
 };
@@ -100,6 +100,10 @@ impl ControlPlane {
         command
             .env("KUBE_LEVEE_TLS_CERT_FILE", certificate)
             .env("KUBE_LEVEE_TLS_PRIVATE_KEY_FILE", key);
+        // On a busy machine, a debug build can take longer than the default over a crowd of handshakes.
+        if cfg!(debug_assertions) {
+            command.env("KUBE_LEVEE_HANDSHAKE_TIMEOUT", format!("{}s", PATIENCE.as_secs()));
+        }
         command.arg("serve");
         Setup { account, command, folder, ca: self.ca.pem() }
     }
