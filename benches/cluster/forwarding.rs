@@ -5,7 +5,7 @@ use std::time::Duration;
 use kube_levee::bench::requests::{Operation, Paced};
 
 use crate::{
-    lab::{Lab, Verdicts, cpu_each, median, medians},
+    lab::{Lab, Verdicts, cpu_each, median, middle, runs, show},
     nginx::Nginx,
 };
 
@@ -14,23 +14,22 @@ const LOAD: Paced = Paced { agents: 50, rate: 200.0, duration: Duration::from_se
 pub async fn against_nginx(verdicts: &mut Verdicts) {
     let lab = Lab::start(LOAD.agents).await;
     let (_proxy, side) = lab.proxy("").await;
+    let nginx = Nginx::passing(&lab).await;
+    let mut sides = vec![&lab.direct, &side];
+    sides.extend(nginx.as_ref().map(|nginx| &nginx.side));
     // The sides are close, and three seconds leave too much to chance.
     let load = Paced { duration: Duration::from_secs(10), ..LOAD };
-    let get = async |side| load.run(&lab.arena, side, Operation::Forwarded).await;
-    let [direct, ours] = medians([&lab.direct, &side], get).await;
-    verdicts.at_most(
-        "forwarded GET: ms added at the median",
-        ours.median_ms - direct.median_ms,
-        0.5,
-    );
-    if let Some(nginx) = Nginx::passing(&lab).await {
-        let get = async |side| load.run(&lab.arena, side, Operation::Forwarded).await;
-        let [theirs, ours] = medians([&nginx.side, &side], get).await;
-        verdicts.at_most(
-            "forwarded GET: CPU, to nginx's",
-            cpu_each(&ours) / cpu_each(&theirs),
-            1.0,
-        );
+    let (mut added, mut cpu) = (Vec::new(), Vec::new());
+    for _ in 0..runs() {
+        let samples = load.compare(&lab.arena, &sides, Operation::Forwarded).await.unwrap();
+        show(&samples);
+        let (direct, ours, theirs) = (&samples[0], &samples[1], samples.get(2));
+        added.push(ours.median_ms - direct.median_ms);
+        cpu.extend(theirs.map(|theirs| cpu_each(ours) / cpu_each(theirs)));
+    }
+    verdicts.at_most("forwarded GET: ms added at the median", middle(added), 0.5);
+    if nginx.is_some() {
+        verdicts.at_most("forwarded GET: CPU, to nginx's", middle(cpu), 1.0);
     }
 }
 

@@ -48,7 +48,7 @@ pub fn runs() -> usize {
         .map_or(3, |runs| runs.parse().expect("LEVEE_BENCH_RUNS is a number"))
 }
 
-/// The median of several runs, which it also prints. A wrong answer ends the benchmark.
+/// The median of several runs, which it also shows.
 pub async fn median(mut run: impl AsyncFnMut() -> anyhow::Result<Sample>) -> Sample {
     let [sample] = medians([()], async |()| run().await).await;
     sample
@@ -66,12 +66,24 @@ pub async fn medians<T: Copy, const N: usize>(
         }
     }
     let medians = samples.map(|samples| Sample::median(samples).unwrap());
-    println!("{}", report::table(&medians));
-    for sample in &medians {
+    show(&medians);
+    medians
+}
+
+/// Prints a table. A wrong answer ends the benchmark.
+pub fn show(samples: &[Sample]) {
+    println!("{}", report::table(samples));
+    for sample in samples {
         assert_eq!(sample.wrong, 0, "wrong answers");
         assert!(sample.side != "kube-levee" || sample.failed == 0, "failures through the proxy");
     }
-    medians
+}
+
+/// The median of a figure that each run gave.
+pub fn middle(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 pub fn cpu_each(sample: &Sample) -> f64 {

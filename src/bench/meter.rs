@@ -94,6 +94,28 @@ impl Side {
     }
 }
 
+impl Sample {
+    /// This measurement, with the time and the cost of an earlier turn of the same run.
+    pub(super) fn on_top_of(self, earlier: &Self) -> Self {
+        let add = |cost: Option<Cost>, earlier: Option<Cost>| {
+            let (cost, earlier) = (cost?, earlier.unwrap_or_default());
+            Some(Cost {
+                cpu_seconds: cost.cpu_seconds + earlier.cpu_seconds,
+                peak_resident_bytes: cost.peak_resident_bytes.max(earlier.peak_resident_bytes),
+                resident_growth_bytes: cost
+                    .resident_growth_bytes
+                    .max(earlier.resident_growth_bytes),
+            })
+        };
+        Self {
+            seconds: self.seconds + earlier.seconds,
+            apiserver: add(self.apiserver, earlier.apiserver),
+            proxy: add(self.proxy, earlier.proxy),
+            ..self
+        }
+    }
+}
+
 impl Arena {
     pub(super) async fn apiserver_watches(&self, group: &str, plural: &str) -> Option<u64> {
         let text = metrics(&self.admin).await?;

@@ -1,9 +1,10 @@
 //! Agents make short requests at a steady rate.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use http::Method;
+use indicatif::ProgressBar;
 use serde_json::json;
 use tokio::{
     task::JoinSet,
@@ -20,6 +21,8 @@ use super::{
 
 /// With its metadata, the answer has 21 KB.
 const FORWARDED_DATA_BYTES: usize = 20_600;
+
+const TURN: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Paced {
@@ -43,55 +46,126 @@ pub enum Operation {
 
 impl Paced {
     pub async fn run(self, arena: &Arena, side: &Side, operation: Operation) -> Result<Sample> {
+        let mut crowd = Crowd::connect(self, arena, side, operation).await?;
+        let bar = progress(&side.name, "requesting", self.operations_in(self.duration));
+        crowd.perform(0..self.operations_in(self.duration), &bar).await?;
+        Ok(crowd.into_sample())
+    }
+
+    /// One run on each side, in short turns on connections that stay open. From one second to the
+    /// next, a shared machine's speed drifts by more than a proxy adds.
+    pub async fn compare(
+        self,
+        arena: &Arena,
+        sides: &[&Side],
+        operation: Operation,
+    ) -> Result<Vec<Sample>> {
+        let mut crowds = Vec::new();
+        for side in sides {
+            crowds.push(Crowd::connect(self, arena, side, operation.clone()).await?);
+        }
+        let (total, turn) = (self.operations_in(self.duration), self.operations_in(TURN).max(1));
+        let bar = progress("in turns", "requesting", total * sides.len());
+        for first in (0..total).step_by(turn) {
+            for crowd in &mut crowds {
+                crowd.perform(first..total.min(first + turn), &bar).await?;
+            }
+        }
+        Ok(crowds.into_iter().map(Crowd::into_sample).collect())
+    }
+
+    fn operations_in(self, time: Duration) -> usize {
+        (self.rate * time.as_secs_f64()) as usize
+    }
+}
+
+/// The agents on one side, and what they have cost so far.
+struct Crowd {
+    load: Paced,
+    script: Arc<Script>,
+    members: Vec<Member>,
+    spent: Sample,
+}
+
+struct Member {
+    number: usize,
+    token: Arc<str>,
+    agent: Agent,
+    tally: Tally,
+}
+
+impl Crowd {
+    async fn connect(
+        load: Paced,
+        arena: &Arena,
+        side: &Side,
+        operation: Operation,
+    ) -> Result<Self> {
         let config_maps = format!("/api/v1/namespaces/{}/configmaps", arena.namespace);
         for (name, len) in [("large", FORWARDED_DATA_BYTES), ("small", 100)] {
             let object =
                 json!({ "metadata": { "name": name }, "data": { "data": "x".repeat(len) } });
             arena.admin.send(Method::POST, &config_maps, Some(&object)).await?;
         }
-        let tokens = arena.tokens(self.agents)?;
+        let tokens = arena.tokens(load.agents)?;
         let agents = side.connect(tokens, "/version").await?;
-        let total = (self.rate * self.duration.as_secs_f64()) as usize;
-        let (bar, workload) = (
-            progress(&side.name, "requesting", total),
-            format!("{}, {}/s", operation.name(), self.rate),
+        let members = agents.into_iter().zip(tokens.iter().cloned()).enumerate().map(
+            |(number, (agent, token))| Member { number, token, agent, tally: Tally::default() },
         );
-        let script = Arc::new(Script {
-            operation,
-            side: side.clone(),
-            config_maps,
-            pools: arena.custom_path("pools"),
-        });
+        let pools = arena.custom_path("pools");
+        Ok(Self {
+            load,
+            script: Arc::new(Script { operation, side: side.clone(), config_maps, pools }),
+            members: members.collect(),
+            spent: Sample::default(),
+        })
+    }
 
+    /// Operations are numbered through the run, and dealt to the agents in order.
+    async fn perform(&mut self, operations: Range<usize>, bar: &ProgressBar) -> Result<()> {
+        let (Paced { agents, rate, .. }, first) = (self.load, operations.start);
         let work = async {
             let (started, mut tasks) = (Instant::now(), JoinSet::new());
-            for (number, (mut agent, token)) in
-                agents.into_iter().zip(tokens.iter().cloned()).enumerate()
-            {
-                let (script, bar) = (script.clone(), bar.clone());
+            for mut member in self.members.drain(..) {
+                let (script, bar, number) = (self.script.clone(), bar.clone(), member.number);
+                let own = operations.clone().skip_while(move |n| n % agents != number);
                 tasks.spawn(async move {
-                    let mut tally = Tally::default();
-                    for turn in (number..total).step_by(self.agents) {
-                        // Time spent behind schedule counts. The timer's own lateness does not.
-                        let due = started + Duration::from_secs_f64(turn as f64 / self.rate);
-                        let behind = Instant::now().saturating_duration_since(due);
-                        sleep_until(due).await;
-                        let sent_at = Instant::now();
-                        match script.perform(&mut agent, &token, number, &mut tally).await {
-                            Ok(true) => tally.latencies.push(behind + sent_at.elapsed()),
-                            Ok(false) => tally.wrong += 1,
-                            Err(_) => tally.failed += 1,
-                        }
+                    for n in own.step_by(agents) {
+                        let due = started + Duration::from_secs_f64((n - first) as f64 / rate);
+                        member.perform_at(due, &script).await;
                         bar.inc(1);
                     }
-                    tally.retries += agent.retries;
-                    tally
+                    member
                 });
             }
             Ok(tasks.join_all().await)
         };
-        let (tallies, sample) = side.measure(work).await?;
-        Ok(sample.tallied(workload, tallies))
+        let (members, turn) = self.script.side.measure(work).await?;
+        (self.members, self.spent) = (members, turn.on_top_of(&self.spent));
+        Ok(())
+    }
+
+    fn into_sample(self) -> Sample {
+        let tallies = self.members.into_iter().map(|Member { agent, tally, .. }| Tally {
+            retries: tally.retries + agent.retries,
+            ..tally
+        });
+        let workload = format!("{}, {}/s", self.script.operation.name(), self.load.rate);
+        self.spent.tallied(workload, tallies.collect())
+    }
+}
+
+impl Member {
+    async fn perform_at(&mut self, due: Instant, script: &Script) {
+        // Time spent behind schedule counts. The timer's own lateness does not.
+        let behind = Instant::now().saturating_duration_since(due);
+        sleep_until(due).await;
+        let sent_at = Instant::now();
+        match script.perform(self).await {
+            Ok(true) => self.tally.latencies.push(behind + sent_at.elapsed()),
+            Ok(false) => self.tally.wrong += 1,
+            Err(_) => self.tally.failed += 1,
+        }
     }
 }
 
@@ -115,13 +189,7 @@ struct Script {
 
 impl Script {
     /// Returns whether the answers were right.
-    async fn perform(
-        &self,
-        agent: &mut Agent,
-        token: &Arc<str>,
-        number: usize,
-        tally: &mut Tally,
-    ) -> Result<bool> {
+    async fn perform(&self, Member { number, token, agent, tally }: &mut Member) -> Result<bool> {
         let paged =
             |path: &str| Request { gzip: true, ..Request::get(format!("{path}?limit=500")) };
         let config_map = |name| Request::get(format!("{}/{name}", self.config_maps));
@@ -138,7 +206,7 @@ impl Script {
                 let path = format!(
                     "{}?resourceVersion=0&labelSelector=host%3D{}",
                     objects.path,
-                    node(number)
+                    node(*number)
                 );
                 let body = agent.fetch(&Request::get(path)).await?;
                 Ok(memchr::memmem::find_iter(&body, super::arena::NAME_PREFIX).count() == 1)
