@@ -6,9 +6,9 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use loona_hpack::{Decoder, Encoder};
+use ringline_h2::hpack::{Decoder, Encoder, HeaderField};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -35,6 +35,8 @@ const FRAME_HEADER: usize = 9;
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const ACKNOWLEDGE_EVERY: usize = 4 << 10;
+/// Every header goes into it, the token too.
+const HEADER_TABLE: usize = 4 << 10;
 
 /// As in client-go.
 const MAX_RETRIES: u64 = 10;
@@ -85,8 +87,8 @@ pub struct Agent {
     authorization: String,
     input: BytesMut,
     output: Vec<u8>,
-    encoder: Encoder<'static>,
-    decoder: Decoder<'static>,
+    encoder: Encoder,
+    decoder: Decoder,
     next_stream: u32,
     /// By stream; 0 is the connection.
     unacknowledged: HashMap<u32, usize>,
@@ -109,8 +111,8 @@ impl Agent {
             authorization: format!("Bearer {token}"),
             input: BytesMut::new(),
             output: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
-            encoder: Encoder::new(),
-            decoder: Decoder::new(),
+            encoder: Encoder::new(HEADER_TABLE),
+            decoder: Decoder::new(HEADER_TABLE),
             next_stream: 1,
             unacknowledged: HashMap::new(),
             ended: None,
@@ -146,9 +148,9 @@ impl Agent {
         ];
         headers.extend(request.gzip.then_some(("accept-encoding", "gzip")));
         headers.extend(request.body.as_ref().map(|_| ("content-type", media)));
-        let block = self
-            .encoder
-            .encode(headers.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes())));
+        let fields = headers.into_iter().map(|(name, value)| HeaderField::new(name, value));
+        let mut block = Vec::new();
+        self.encoder.encode(&Vec::from_iter(fields), &mut block);
         let stream = self.next_stream;
         self.next_stream += 2;
         self.frame(
@@ -246,9 +248,7 @@ impl Agent {
 
     fn decode_head(&mut self, block: &[u8]) -> Result<Head> {
         let mut head = Head::default();
-        for (name, value) in
-            self.decoder.decode(block).map_err(|error| anyhow!("bad headers: {error:?}"))?
-        {
+        for HeaderField { name, value } in self.decoder.decode(block).context("bad headers")? {
             let value = String::from_utf8_lossy(&value);
             match &name[..] {
                 b":status" => head.status = value.parse()?,
