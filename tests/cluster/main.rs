@@ -6,6 +6,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod bench;
 mod crd_life;
 mod deploy;
 mod differential;
