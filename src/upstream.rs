@@ -10,6 +10,7 @@ mod forward;
 mod health;
 mod keep_alive;
 pub mod kubeconfig;
+mod unbuffered;
 
 use std::{sync::Arc, time::Duration};
 

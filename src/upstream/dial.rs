@@ -9,13 +9,9 @@ use hyper_util::client::legacy::connect::{
     proxy::{SocksV5, Tunnel},
 };
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, pki_types::ServerName};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, BufReader},
-    net::TcpStream,
-    time::timeout,
-};
+use tokio::{io::BufReader, net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::{BoxError, ServiceExt};
 
@@ -51,7 +47,10 @@ impl Target {
         lane: Lane,
         alpn: &[&str],
     ) -> Result<TlsStream<TcpStream>, SendError> {
-        self.dial_with(credentials, lane, alpn, |tcp| tcp).await
+        self.dial_with(credentials, lane, alpn, |tcp, config, name| {
+            TlsConnector::from(config).connect(name, tcp)
+        })
+        .await
     }
 
     /// For a connection that will carry many answers.
@@ -61,18 +60,19 @@ impl Target {
         lane: Lane,
         alpn: &[&str],
     ) -> Result<TlsStream<BufReader<TcpStream>>, SendError> {
-        self.dial_with(credentials, lane, alpn, |tcp| BufReader::with_capacity(READ_BUFFER, tcp))
-            .await
+        self.dial_with(credentials, lane, alpn, |tcp, config, name| {
+            TlsConnector::from(config).connect(name, BufReader::with_capacity(READ_BUFFER, tcp))
+        })
+        .await
     }
 
-    /// `wrap` makes what lies between the socket and TLS.
-    async fn dial_with<T: AsyncRead + AsyncWrite + Unpin>(
+    pub(super) async fn dial_with<T, E: Into<BoxError>, F: Future<Output = Result<T, E>>>(
         &self,
         credentials: &Credentials,
         lane: Lane,
         alpn: &[&str],
-        wrap: impl FnOnce(TcpStream) -> T,
-    ) -> Result<TlsStream<T>, SendError> {
+        handshake: impl FnOnce(TcpStream, Arc<ClientConfig>, ServerName<'static>) -> F,
+    ) -> Result<T, SendError> {
         let connect = async {
             let (host, port) = self.host_and_port();
             let tcp = match (&credentials.proxy, self.address) {
@@ -91,7 +91,7 @@ impl Target {
                 .server_name
                 .clone()
                 .map_or_else(|| ServerName::try_from(host.to_owned()), Ok)?;
-            Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, wrap(tcp)).await?)
+            handshake(tcp, Arc::new(tls), name).await.map_err(Into::<BoxError>::into)
         };
         match timeout(CONNECT_TIMEOUT, connect).await {
             Ok(connected) => connected.map_err(|error| SendError::not_sent(&*error)),

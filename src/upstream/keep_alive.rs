@@ -7,23 +7,19 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
-    time::{Instant, timeout},
-};
-use tokio_rustls::client::TlsStream;
+use tokio::time::{Instant, timeout};
 use tower::BoxError;
 use tracing::debug;
 
 use super::{
     Credentials, Lane, SendError, Upstream,
     endpoint::{Endpoint, Load},
+    unbuffered::Unbuffered,
 };
 use crate::{
     api::http1::{self, Decoder},
@@ -52,7 +48,7 @@ struct State {
 }
 
 struct Line {
-    tls: Box<TlsStream<BufReader<TcpStream>>>,
+    tls: Box<Unbuffered>,
     credentials: Arc<Credentials>,
     dialled_at: Instant,
 }
@@ -130,7 +126,9 @@ impl Upstream {
 async fn open(endpoint: Arc<Endpoint>, credentials: Arc<Credentials>) -> Result<(), BoxError> {
     let readyz = http1::encode_get(&Request::get("/readyz").body(())?, &endpoint.target.url);
     let dialled_at = Instant::now();
-    let tls = endpoint.target.dial_buffered(&credentials, Lane::Bare, &["http/1.1"]).await?.into();
+    let dial =
+        endpoint.target.dial_with(&credentials, Lane::Bare, &["http/1.1"], Unbuffered::handshake);
+    let tls = Box::new(dial.await?);
     let mut exchange = Exchange::new(Line { tls, credentials, dialled_at }, endpoint);
     let status = exchange.start(&readyz).await?.status();
     if !status.is_success() {
@@ -190,21 +188,14 @@ impl Exchange {
     }
 
     async fn start(&mut self, request: &[u8]) -> Result<Response<()>, BoxError> {
-        if self.line.tls.fill_buf().now_or_never().is_some() {
-            return Err("it closed or spoke while idle".into());
-        }
-        self.line.tls.write_all(request).await?;
-        self.line.tls.flush().await?;
+        self.line.tls.send(request).await?;
         self.gather().await?;
         Ok(self.answer.take_head().ok_or("an answer without a head")?)
     }
 
     async fn gather(&mut self) -> Result<(), BoxError> {
         while !self.answer.is_finished() && self.answer.buffered() <= GATHERED_BYTES {
-            let input = self.line.tls.fill_buf().await?;
-            let len @ 1.. = input.len() else { return Err("it closed before the end".into()) };
-            self.answer.push(input)?;
-            self.line.tls.consume(len);
+            self.line.tls.receive(|input| Ok(self.answer.push(input)?)).await?;
         }
         Ok(())
     }
