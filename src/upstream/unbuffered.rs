@@ -20,13 +20,16 @@ use tower::BoxError;
 const INPUT_BYTES: usize = 32 << 10;
 const MAX_RECORD: usize = 18 << 10;
 
+/// rustls limits a handshake message to half of this, but not the records that it is spread over.
+const MAX_UNFINISHED: usize = 128 << 10;
+
 /// For a key update and a last record's framing. Whole records add less than 1/256 to their data.
 const OVERHEAD: usize = 256;
 
 pub struct Unbuffered {
     tcp: TcpStream,
     session: UnbufferedClientConnection,
-    /// What has been read and is not yet a whole record.
+    /// What has been read and is not yet a whole record or handshake message.
     input: Vec<u8>,
     output: Vec<u8>,
     state: State,
@@ -121,6 +124,9 @@ impl Unbuffered {
             }
         };
         self.input.drain(..used);
+        if self.input.len() > MAX_UNFINISHED {
+            return Err("a handshake message that does not end".into());
+        }
         self.tcp.write_all(&self.output).await?;
         self.output.clear();
         Ok(())
@@ -146,6 +152,7 @@ fn append<E>(
 mod tests {
     use rustls::{
         RootCertStore, ServerConfig, SupportedProtocolVersion,
+        crypto::aws_lc_rs::default_provider,
         version::{TLS12, TLS13},
     };
     use tokio::net::TcpListener;
@@ -155,29 +162,30 @@ mod tests {
 
     type Server = TlsStream<TcpStream>;
 
+    fn trusting(roots: RootCertStore) -> Arc<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().unwrap();
+        builder.with_root_certificates(roots).with_no_client_auth().into()
+    }
+
     /// The server's certificate has so many names that it outgrows the input buffer.
     async fn connect(
         version: &'static SupportedProtocolVersion,
         name: &'static str,
     ) -> Result<(Unbuffered, Server), BoxError> {
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let names = Vec::from_iter((0..3000).map(|n| format!("server-{n}")));
         let rcgen::CertifiedKey { cert, signing_key } = rcgen::generate_simple_self_signed(names)?;
         assert!(cert.der().len() > INPUT_BYTES);
         let mut roots = RootCertStore::empty();
         roots.add(cert.der().clone())?;
-        let client = ClientConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let server = ServerConfig::builder_with_provider(provider)
+        let server = ServerConfig::builder_with_provider(default_provider().into())
             .with_protocol_versions(&[version])?
             .with_no_client_auth()
             .with_single_cert(vec![cert.into()], signing_key.into())?;
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let tcp = TcpStream::connect(listener.local_addr()?).await?;
         let (client, server) = tokio::join!(
-            Unbuffered::handshake(tcp, client.into(), name.try_into()?),
+            Unbuffered::handshake(tcp, trusting(roots), name.try_into()?),
             TlsAcceptor::from(Arc::new(server)).accept(listener.accept().await?.0),
         );
         Ok((client?, server?))
@@ -230,6 +238,21 @@ mod tests {
     async fn a_server_of_another_name_is_refused() {
         let error = connect(&TLS13, "impostor").await.err().unwrap();
         assert!(matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))));
+    }
+
+    #[tokio::test]
+    async fn a_handshake_message_cannot_be_spread_without_end() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let tcp = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut server, _) = listener.accept().await.unwrap();
+        // A ServerHello that announces 65,535 bytes, and sends them one to a record.
+        let wire = [&[22, 3, 3, 0, 4, 2, 0, 255, 255][..], &[22, 3, 3, 0, 1, 0].repeat(30_000)];
+        let (config, name) = (trusting(RootCertStore::empty()), "server-0".try_into().unwrap());
+        let (client, _) = tokio::join!(Unbuffered::handshake(tcp, config, name), async {
+            server.write_all(&wire.concat()).await?;
+            server.shutdown().await
+        });
+        assert_eq!(client.err().unwrap().to_string(), "a handshake message that does not end");
     }
 
     #[tokio::test]
