@@ -23,6 +23,7 @@ pub async fn against_nginx(verdicts: &mut Verdicts) {
     for _ in 0..runs() {
         let samples = load.compare(&lab.arena, &sides, Operation::Forwarded).await.unwrap();
         show(&samples);
+        assert!(samples.iter().all(|sample| sample.failed == 0), "a side failed requests");
         let (direct, ours, theirs) = (&samples[0], &samples[1], samples.get(2));
         added.push(ours.median_ms - direct.median_ms);
         cpu.extend(theirs.map(|theirs| cpu_each(ours) / cpu_each(theirs)));

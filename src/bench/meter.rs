@@ -95,22 +95,21 @@ impl Side {
 }
 
 impl Sample {
-    /// This measurement, with the time and the cost of an earlier turn of the same run.
-    pub(super) fn on_top_of(self, earlier: &Self) -> Self {
-        let add = |cost: Option<Cost>, earlier: Option<Cost>| {
-            let (cost, earlier) = (cost?, earlier.unwrap_or_default());
+    /// The time and the cost of two turns of one run. A cost that either lacks is unknown.
+    pub(super) fn followed_by(self, later: Self) -> Self {
+        let add = |first: Option<Cost>, later: Option<Cost>| {
+            let (first, later) = first.zip(later)?;
+            let rise = later.peak_resident_bytes.saturating_sub(first.peak_resident_bytes);
             Some(Cost {
-                cpu_seconds: cost.cpu_seconds + earlier.cpu_seconds,
-                peak_resident_bytes: cost.peak_resident_bytes.max(earlier.peak_resident_bytes),
-                resident_growth_bytes: cost
-                    .resident_growth_bytes
-                    .max(earlier.resident_growth_bytes),
+                cpu_seconds: first.cpu_seconds + later.cpu_seconds,
+                peak_resident_bytes: first.peak_resident_bytes + rise,
+                resident_growth_bytes: first.resident_growth_bytes + rise,
             })
         };
         Self {
-            seconds: self.seconds + earlier.seconds,
-            apiserver: add(self.apiserver, earlier.apiserver),
-            proxy: add(self.proxy, earlier.proxy),
+            seconds: self.seconds + later.seconds,
+            apiserver: add(self.apiserver, later.apiserver),
+            proxy: add(self.proxy, later.proxy),
             ..self
         }
     }
@@ -184,4 +183,24 @@ fn local(url: &Uri, name: &str) -> Option<u32> {
             .any(|file| file.as_os_str() == &*socket)
             .then(|| process.file_name().to_str()?.parse().ok())?
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turns_add_up_and_a_missed_reading_spoils_the_sum() {
+        let turns = [(11, true), (14, false), (12, true)].map(|(peak, read)| {
+            let cost =
+                Cost { cpu_seconds: 2.0, peak_resident_bytes: peak, resident_growth_bytes: 1 };
+            let apiserver = read.then_some(cost);
+            Sample { seconds: 1.0, proxy: Some(cost), apiserver, ..Sample::default() }
+        });
+        let run = turns.into_iter().reduce(Sample::followed_by).unwrap();
+        let cost = run.proxy.unwrap();
+        assert_eq!((run.seconds, cost.cpu_seconds), (3.0, 6.0));
+        assert_eq!((cost.peak_resident_bytes, cost.resident_growth_bytes), (14, 4));
+        assert!(run.apiserver.is_none());
+    }
 }

@@ -53,7 +53,8 @@ impl Paced {
     }
 
     /// One run on each side, in short turns on connections that stay open. From one second to the
-    /// next, a shared machine's speed drifts by more than a proxy adds.
+    /// next, a shared machine's speed drifts by more than a proxy adds. No backlog outlasts its
+    /// turn, so this understates the tail.
     pub async fn compare(
         self,
         arena: &Arena,
@@ -84,7 +85,7 @@ struct Crowd {
     load: Paced,
     script: Arc<Script>,
     members: Vec<Member>,
-    spent: Sample,
+    turns: Vec<Sample>,
 }
 
 struct Member {
@@ -117,7 +118,7 @@ impl Crowd {
             load,
             script: Arc::new(Script { operation, side: side.clone(), config_maps, pools }),
             members: members.collect(),
-            spent: Sample::default(),
+            turns: Vec::new(),
         })
     }
 
@@ -141,7 +142,8 @@ impl Crowd {
             Ok(tasks.join_all().await)
         };
         let (members, turn) = self.script.side.measure(work).await?;
-        (self.members, self.spent) = (members, turn.on_top_of(&self.spent));
+        self.members = members;
+        self.turns.push(turn);
         Ok(())
     }
 
@@ -151,7 +153,8 @@ impl Crowd {
             ..tally
         });
         let workload = format!("{}, {}/s", self.script.operation.name(), self.load.rate);
-        self.spent.tallied(workload, tallies.collect())
+        let spent = self.turns.into_iter().reduce(Sample::followed_by).unwrap_or_default();
+        spent.tallied(workload, tallies.collect())
     }
 }
 
