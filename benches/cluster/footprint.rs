@@ -15,7 +15,7 @@ use crate::{
         Crd,
         fixtures::{create_all, everything},
     },
-    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, runs},
+    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, medians, middle, runs, show},
     watches::STEADY,
 };
 
@@ -48,31 +48,45 @@ pub async fn many_mirrors(verdicts: &mut Verdicts) {
         lab.plane.admin(),
     );
     stream::iter(&crds).for_each_concurrent(16, |crd| crd.install(&admin, crd.definition())).await;
-    let (proxy, side) = lab.proxy("--client-qps 0").await;
-    let costs = async |idle_watches| {
-        let lists = Paced { agents: 100, rate: 2000.0, duration: Duration::from_secs(3) };
-        let request = median(async || {
-            lists.run(&lab.arena, &side, Operation::SelectiveList(objects.clone())).await
-        })
-        .await;
-        let event = median(async || {
-            FanOut { agents: 100, rate: 100.0, idle_watches, ..STEADY }
-                .run(&lab.arena, &side, &objects)
-                .await
-        })
-        .await;
-        (cpu_each(&request), cpu_each(&event))
-    };
-    let one = costs(0).await;
+    let flags = "--client-qps 0 --max-client-watches 0";
+    let ((_lean, one), (proxy, many)) = (lab.proxy(flags).await, lab.proxy(flags).await);
     let client = proxy.client(&lab.plane.account(&[everything()]).await);
     stream::iter(&crds)
         .for_each_concurrent(8, async |crd| drop(client.get(&crd.path()).await.hit()))
         .await;
+
+    let [lean, crowded] = medians([(&one, 0), (&many, 25)], async |(side, idle_watches)| {
+        let load = FanOut { agents: 100, rate: 100.0, idle_watches, ..STEADY };
+        load.run(&lab.arena, side, &objects).await
+    })
+    .await;
     assert_eq!(proxy.metric("levee_mirrors", &["live"]).await, 500.0);
-    let many = costs(25).await;
     // "Level" is taken to mean within a quarter, which is about what repeated runs differ by.
-    verdicts.at_most("500 mirrors: CPU per request, to 1", many.0 / one.0, 1.25);
-    verdicts.at_most("500 mirrors, 2,500 selectors: CPU per event, to 1", many.1 / one.1, 1.25);
+    let per_event = cpu_each(&crowded) / cpu_each(&lean);
+    verdicts.at_most("500 mirrors, 2,500 selectors: CPU per event, to 1", per_event, 1.25);
+
+    let mut watches = Vec::new();
+    for connection in 0..10 {
+        let client = client.fresh();
+        for i in 0..250 {
+            let selected = format!("{}?labelSelector=k={connection}-{i}", objects.path);
+            watches.push(client.watch(&format!("{selected}&resourceVersion=0")).await.hit());
+        }
+    }
+    let lists = Paced { agents: 100, rate: 2000.0, duration: Duration::from_secs(3) };
+    let mut per_request = Vec::new();
+    for _ in 0..runs() {
+        let list = Operation::SelectiveList(objects.clone());
+        let samples = lists.compare(&lab.arena, &[&one, &many], list).await.unwrap();
+        show(&samples);
+        per_request.push(cpu_each(&samples[1]) / cpu_each(&samples[0]));
+    }
+    assert!(proxy.metric("levee_mirror_feeds", &[]).await >= 2500.0);
+    verdicts.at_most(
+        "500 mirrors, 2,500 selectors: CPU per request, to 1",
+        middle(per_request),
+        1.25,
+    );
 }
 
 pub async fn memory(verdicts: &mut Verdicts) {
@@ -94,10 +108,7 @@ pub async fn memory(verdicts: &mut Verdicts) {
             let peak = proxy.process.memory("VmHWM");
             samples.push([seconds, peak as f64, (peak - before) as f64]);
         }
-        let medians = [0, 1, 2].map(|i| {
-            samples.sort_by(|a, b| a[i].total_cmp(&b[i]));
-            samples[samples.len() / 2][i]
-        });
+        let medians = [0, 1, 2].map(|i| middle(samples.iter().map(|sample| sample[i])));
         println!(
             "{} MiB on the wire: filled in {:.2} s, peak RSS {} MiB",
             wire >> 20,

@@ -10,7 +10,7 @@ use kube_levee::bench::{
 
 use crate::{
     harness::{fixtures::named, unique},
-    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, runs},
+    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, middle, runs},
     nginx::Nginx,
 };
 
@@ -74,8 +74,7 @@ pub async fn ipam(verdicts: &mut Verdicts) {
         assert_eq!(proxied.failed + proxied.wrong, 0);
         added.push(proxied.median_ms - direct.median_ms);
     }
-    added.sort_by(f64::total_cmp);
-    verdicts.at_most("a lone consistent list: ms added at the median", added[added.len() / 2], 5.0);
+    verdicts.at_most("a lone consistent list: ms added at the median", middle(added), 5.0);
     noise.abort();
 }
 
