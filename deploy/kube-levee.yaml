@@ -101,7 +101,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kube-lev
 subjects:
   - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
 ---
-# One ConfigMap, which holds the public certificate of the client CA.
+# Lets the proxy read the ConfigMap extension-apiserver-authentication, for the client CA's certificate.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
@@ -114,7 +114,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apise
 subjects:
   - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
 ---
-# For Prometheus, and for agents that can rely on kube-proxy. The others need a balancer.
+# Prometheus uses this Service, as can agents that may depend on kube-proxy. Others need a load balancer.
 apiVersion: v1
 kind: Service
 metadata:
@@ -141,10 +141,10 @@ metadata:
     app.kubernetes.io/instance: kube-levee
 spec:
   replicas: 3
-  # A surge would need a spare node for its host ports.
+  # Stop a replica before starting its replacement: an extra pod would need a spare node for its host ports.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  # The next replica goes only once this one's predecessor has had time to drain.
+  # Wait out one drain between replacements, so that only one replica drains at a time.
   minReadySeconds: 120
   progressDeadlineSeconds: 840
   selector:
@@ -159,7 +159,7 @@ spec:
       annotations:
         checksum/config: be68eaf44176196c5fb93de752d58cf427a69a61add4e84a3a194a5056fb0857
     spec:
-      # It must run before the pod network and the cluster's DNS do.
+      # The proxy must work before the pod network and the cluster's DNS do.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
@@ -192,7 +192,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [serve]
           env:
-            # A variable, so that `kube-levee doctor` in this pod has the same settings.
+            # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
           ports:
             - {name: https, containerPort: 7443, hostPort: 7443}
@@ -219,7 +219,7 @@ spec:
           configMap: {name: kube-levee}
         - name: tls
           secret: {secretName: kube-levee-tls, defaultMode: 288}
-        # The profiler needs one temporary file.
+        # The CPU profiler writes one temporary file.
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
 ---

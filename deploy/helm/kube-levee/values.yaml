@@ -1,41 +1,47 @@
-# The apiservers' own addresses, such as https://192.0.2.1:6443. Required. Never the `kubernetes`
-# Service or the address that agents use: either may lead back to the proxy.
+# Required: the apiservers' own addresses, such as https://192.0.2.1:6443. Do not use the `kubernetes`
+# Service or the address that agents connect to, because either may lead back to the proxy.
 upstreams: []
 
-# Each grants list and watch on what that agent reads, warms it, and shares its pods' verdicts.
+# Enable the agents that will use the proxy. A preset lets the proxy list and watch the resources that
+# the agent reads, loads them at startup (--warm), and lets the agent's pods share their
+# SubjectAccessReviews (--shared-identity). files/presets.yaml lists the resources and accounts.
 presets:
   calico: false
   cilium: false
   flannel: false
   kube-proxy: false
 
-# More to mirror and warm, as in --warm: `configmaps`, `ippools.whereabouts.cni.cncf.io`, `nodes:json`.
+# More resources to cache and load at startup. The chart grants list and watch on them. Write them as
+# for --warm: `configmaps`, `ippools.whereabouts.cni.cncf.io`, `nodes:json`.
 extraResources: []
-# More accounts for --shared-identity, such as an agent in another namespace than its preset expects.
+# More accounts for --shared-identity, as system:serviceaccount:NAMESPACE:NAME. Use this if an agent
+# runs in a different namespace from the one that its preset expects.
 extraSharedIdentities: []
 
-# Forward everything, and report what the cache would absorb.
+# Forward every request, and report which reads the cache would have answered.
 observe: false
 
-# Further keys of the config file. They win over those that the chart sets.
+# More settings for the proxy's config file (see docs/configuration.md). They override the chart's.
 config: {}
 
 image:
-  # Build it from deploy/Dockerfile, and push it where your nodes can pull it.
+  # Build the image from deploy/Dockerfile, and push it to a registry that your nodes can pull from.
   repository: kube-levee
-  # The chart's appVersion if empty.
+  # Defaults to the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 replicas: 3
-# On the host's network, so a node can have only one replica.
+# These are ports on the host network, so each node can run only one replica.
 port: 7443
 adminPort: 7444
+# After SIGTERM, how long a replica waits for its clients to move to other replicas.
 drainSeconds: 120
 
 tls:
-  # Holds tls.crt and tls.key, from `kube-levee certs --secret` or from cert-manager.
+  # The Secret with the serving certificate (tls.crt, tls.key). Create it with `kube-levee certs --secret`,
+  # or enable certManager.
   secretName: kube-levee-tls
   certManager:
     enabled: false
@@ -43,26 +49,28 @@ tls:
     dnsNames: []
     ipAddresses: []
 
-# A Secret with a front-proxy certificate (tls.crt, tls.key), if agents use client certificates.
+# A Secret with a front-proxy certificate (tls.crt, tls.key). The proxy needs it to forward requests from
+# agents that authenticate with client certificates.
 frontProxySecretName: ""
 
 resources:
   requests:
     cpu: 500m
     memory: 512Mi
-  # Half of the memory limit is the cache's budget.
+  # By default, the cache may use half of the memory limit.
   limits:
     memory: 2Gi
 
 nodeSelector:
   kubernetes.io/os: linux
 
-# Keeps the proxy's own fills and reviews from queueing behind other workloads.
+# Gives the proxy's own lists, watches and reviews this priority level on the apiserver, so that they do
+# not queue behind other workloads.
 flowSchema:
   enabled: true
   priorityLevel: system
 
-# These two need the Prometheus Operator.
+# serviceMonitor and alerts need the Prometheus Operator.
 serviceMonitor:
   enabled: false
   labels: {}

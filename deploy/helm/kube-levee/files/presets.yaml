@@ -1,4 +1,5 @@
-# What each agent lists and watches, and the accounts that its usual manifests run as.
+# For each agent: the resources that it lists and watches, and the service accounts (NAMESPACE:NAME) that
+# it runs as when installed from its usual manifests.
 calico:
   resources:
     - pods

@@ -7,20 +7,20 @@ app.kubernetes.io/name: kube-levee
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
-{{/* The metadata of an object that is not in a namespace. */}}
+{{/* The metadata of a cluster-scoped object. */}}
 {{- define "kube-levee.clusterMetadata" -}}
 name: {{ include "kube-levee.name" . }}
 labels:
   {{- include "kube-levee.labels" . | nindent 2 }}
 {{- end }}
 
-{{/* It ends with the labels, so that more can follow. */}}
+{{/* The metadata of a namespaced object. The labels come last, so that a template can append more. */}}
 {{- define "kube-levee.metadata" -}}
 namespace: {{ .Release.Namespace }}
 {{ include "kube-levee.clusterMetadata" . }}
 {{- end }}
 
-{{/* The resources and users of the chosen presets and the extras, as YAML. */}}
+{{/* The resources and users of the enabled presets, plus extraResources and extraSharedIdentities, as YAML. */}}
 {{- define "kube-levee.wanted" -}}
 {{- $resources := .Values.extraResources }}
 {{- $users := .Values.extraSharedIdentities }}

@@ -12,10 +12,10 @@ metadata:
   {{- include "kube-levee.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
-  # A surge would need a spare node for its host ports.
+  # Stop a replica before starting its replacement: an extra pod would need a spare node for its host ports.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  # The next replica goes only once this one's predecessor has had time to drain.
+  # Wait out one drain between replacements, so that only one replica drains at a time.
   minReadySeconds: {{ .Values.drainSeconds }}
   progressDeadlineSeconds: {{ add 600 (mul 2 .Values.drainSeconds) }}
   selector:
@@ -28,7 +28,7 @@ spec:
       annotations:
         checksum/config: {{ include "kube-levee.config" . | sha256sum }}
     spec:
-      # It must run before the pod network and the cluster's DNS do.
+      # The proxy must work before the pod network and the cluster's DNS do.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
@@ -60,7 +60,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [serve]
           env:
-            # A variable, so that `kube-levee doctor` in this pod has the same settings.
+            # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
           ports:
             - {name: https, containerPort: {{ .Values.port }}, hostPort: {{ .Values.port }}}
@@ -90,7 +90,7 @@ spec:
           configMap: {name: {{ include "kube-levee.name" . }}}
         - name: tls
           secret: {secretName: {{ .Values.tls.secretName }}, defaultMode: 288}
-        # The profiler needs one temporary file.
+        # The CPU profiler writes one temporary file.
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
         {{- with .Values.frontProxySecretName }}
@@ -109,7 +109,7 @@ spec:
     matchLabels:
       {{- include "kube-levee.labels" . | nindent 6 }}
 ---
-# For Prometheus, and for agents that can rely on kube-proxy. The others need a balancer.
+# Prometheus uses this Service, as can agents that may depend on kube-proxy. Others need a load balancer.
 apiVersion: v1
 kind: Service
 metadata:

@@ -27,7 +27,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ inclu
 subjects:
   - {kind: ServiceAccount, namespace: {{ .Release.Namespace }}, name: {{ include "kube-levee.name" . }}}
 ---
-# One ConfigMap, which holds the public certificate of the client CA.
+# Lets the proxy read the ConfigMap extension-apiserver-authentication, for the client CA's certificate.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
