@@ -6,22 +6,20 @@
 
 mod admin;
 mod api;
+mod app;
 mod auth;
-mod bell;
 #[doc(hidden)]
 pub mod bench;
-mod body;
 mod cache;
 mod cli;
-mod crew;
-mod files;
+mod http;
 mod limit;
 mod mirror;
-mod pki;
 mod reads;
 mod server;
-mod upstream;
 #[cfg(test)]
-mod wakes;
+mod testing;
+mod tls;
+mod upstream;
 
 pub use cli::main;

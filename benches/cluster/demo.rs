@@ -15,9 +15,9 @@ const AGENTS: usize = 300;
 const OBJECTS: usize = 500;
 
 pub async fn run(keep: bool) {
-    eprintln!("Starting etcd, kube-apiserver and kube-levee on loopback.");
+    eprintln!("3/3 Starting etcd, kube-apiserver and kube-levee on loopback.");
     let mut lab = Lab::start(AGENTS).await;
-    let objects = lab.arena.populate(Kind::Custom, OBJECTS).await.unwrap();
+    let objects = lab.fixture.populate(Kind::Custom, OBJECTS).await.unwrap();
     let (proxy, proxied) = lab.proxy("").await;
 
     eprintln!(
@@ -29,8 +29,8 @@ pub async fn run(keep: bool) {
     let mut columns = Vec::new();
     for side in [&lab.direct, &proxied] {
         let (listed, watched) = (
-            lists.run(&lab.arena, side, &objects).await.unwrap(),
-            watches.run(&lab.arena, side, &objects).await.unwrap(),
+            lists.run(&lab.fixture, side, &objects).await.unwrap(),
+            watches.run(&lab.fixture, side, &objects).await.unwrap(),
         );
         let proxy_cpu = listed
             .proxy

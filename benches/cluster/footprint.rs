@@ -15,21 +15,21 @@ use crate::{
         Crd,
         fixtures::{create_all, everything},
     },
-    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, medians, middle, runs, show},
+    lab::{Lab, Targets, apiserver_cpu, cpu_each, medians, middle, runs, show},
     watches::STEADY,
 };
 
-pub async fn reviews(verdicts: &mut Verdicts) {
+pub async fn reviews(targets: &mut Targets) {
     let mut lab = Lab::start(1000).await;
-    let objects = lab.arena.populate(Kind::Custom, 20).await.unwrap();
-    let (proxy, side) = lab.proxy(&format!("--shared-identity {}", lab.arena.user())).await;
+    let objects = lab.fixture.populate(Kind::Custom, 20).await.unwrap();
+    let (proxy, side) = lab.proxy(&format!("--shared-identity {}", lab.fixture.user())).await;
     let sample = FanOut { idle_watches: 9, duration: Duration::from_secs(1), ..STEADY }
-        .run(&lab.arena, &side, &objects)
+        .run(&lab.fixture, &side, &objects)
         .await
         .unwrap();
     assert_eq!((sample.hits, sample.wrong + sample.failed), (10_000, 0));
     for (kind, target) in [("TokenReview", 1000.0), ("SubjectAccessReview", 40.0)] {
-        verdicts.at_most(
+        targets.at_most(
             &format!("1,000 agents with 10 watches: {kind}s"),
             proxy.metric("levee_reviews_total", &[kind]).await,
             target,
@@ -38,9 +38,9 @@ pub async fn reviews(verdicts: &mut Verdicts) {
 }
 
 /// The cost of a request and of an event, with one mirror and with 500.
-pub async fn many_mirrors(verdicts: &mut Verdicts) {
+pub async fn many_mirrors(targets: &mut Targets) {
     let mut lab = Lab::start(100).await;
-    let objects = lab.arena.populate(Kind::Custom, 200).await.unwrap();
+    let objects = lab.fixture.populate(Kind::Custom, 200).await.unwrap();
     let (crds, admin) = (
         Vec::from_iter(
             (0..499).map(|i| Crd::new(&format!("g{i}.levee.test"), "widgets", "Widget", false)),
@@ -57,13 +57,13 @@ pub async fn many_mirrors(verdicts: &mut Verdicts) {
 
     let [lean, crowded] = medians([(&one, 0), (&many, 25)], async |(side, idle_watches)| {
         let load = FanOut { agents: 100, rate: 100.0, idle_watches, ..STEADY };
-        load.run(&lab.arena, side, &objects).await
+        load.run(&lab.fixture, side, &objects).await
     })
     .await;
     assert_eq!(proxy.metric("levee_mirrors", &["live"]).await, 500.0);
     // "Level" is taken to mean within a quarter, which is about what repeated runs differ by.
     let per_event = cpu_each(&crowded) / cpu_each(&lean);
-    verdicts.at_most("500 mirrors, 2,500 selectors: CPU per event, to 1", per_event, 1.25);
+    targets.at_most("500 mirrors, 2,500 selectors: CPU per event, to 1", per_event, 1.25);
 
     let mut watches = Vec::new();
     for connection in 0..10 {
@@ -77,19 +77,19 @@ pub async fn many_mirrors(verdicts: &mut Verdicts) {
     let mut per_request = Vec::new();
     for _ in 0..runs() {
         let list = Operation::SelectiveList(objects.clone());
-        let samples = lists.compare(&lab.arena, &[&one, &many], list).await.unwrap();
+        let samples = lists.compare(&lab.fixture, &[&one, &many], list).await.unwrap();
         show(&samples);
         per_request.push(cpu_each(&samples[1]) / cpu_each(&samples[0]));
     }
     assert!(proxy.metric("levee_mirror_feeds", &[]).await >= 2500.0);
-    verdicts.at_most(
+    targets.at_most(
         "500 mirrors, 2,500 selectors: CPU per request, to 1",
         middle(per_request),
         1.25,
     );
 }
 
-pub async fn memory(verdicts: &mut Verdicts) {
+pub async fn memory(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
     let account = lab.plane.account(&[everything()]).await;
     // The median of: seconds to fill, the peak, and the growth to it, with a list served whole.
@@ -117,7 +117,7 @@ pub async fn memory(verdicts: &mut Verdicts) {
         );
         (medians, wire as f64)
     };
-    let objects = lab.arena.populate(Kind::Custom, 10_000).await.unwrap();
+    let objects = lab.fixture.populate(Kind::Custom, 10_000).await.unwrap();
     let (small, _) = fill(&lab, &objects.path).await;
 
     let large = lab.plane.crd(false).await;
@@ -126,7 +126,7 @@ pub async fn memory(verdicts: &mut Verdicts) {
     };
     create_all(&lab.plane.admin(), &large.path(), (0..170 + 1301).map(object)).await;
     let ([_, peak, _], wire) = fill(&lab, &large.path()).await;
-    verdicts.at_most("1,471 objects of 100 KB: RSS, to their wire size", peak / wire, 2.0);
+    targets.at_most("1,471 objects of 100 KB: RSS, to their wire size", peak / wire, 2.0);
     let (proxy, proxied) = lab.proxy("").await;
     for (side, client) in [
         (&proxied, proxy.client(&account)),
@@ -152,9 +152,9 @@ pub async fn memory(verdicts: &mut Verdicts) {
     }
     drop(proxy);
 
-    let objects = lab.arena.populate(Kind::Custom, 100_000).await.unwrap();
+    let objects = lab.fixture.populate(Kind::Custom, 100_000).await.unwrap();
     let (big, wire) = fill(&lab, &objects.path).await;
-    verdicts.at_most("100,000 objects: RSS, to their wire size", big[1] / wire, 2.0);
-    verdicts.at_most("100,000 objects: fill time each, to 10,000", big[0] / small[0] / 10.0, 1.25);
-    verdicts.at_most("100,000 objects: memory each, to 10,000", big[2] / small[2] / 10.0, 1.25);
+    targets.at_most("100,000 objects: RSS, to their wire size", big[1] / wire, 2.0);
+    targets.at_most("100,000 objects: fill time each, to 10,000", big[0] / small[0] / 10.0, 1.25);
+    targets.at_most("100,000 objects: memory each, to 10,000", big[2] / small[2] / 10.0, 1.25);
 }

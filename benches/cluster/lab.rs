@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use kube_levee::bench::{Arena, Meter, Sample, Side, report};
+use kube_levee::bench::{Fixture, Meter, Sample, Side, report};
 
 use crate::harness::{ControlPlane, Options, Proxy, fixtures::rule};
 
 pub struct Lab {
     pub plane: Arc<ControlPlane>,
-    pub arena: Arena,
+    pub fixture: Fixture,
     pub direct: Side,
 }
 
@@ -19,15 +19,19 @@ impl Lab {
 
     pub async fn start_with(options: Options, agents: usize) -> Self {
         let plane = ControlPlane::start(options).await;
-        let mut arena =
-            Arena::plan(Some(plane.admin().kubeconfig(&plane.folder, "admin").into()), None)
+        let mut fixture =
+            Fixture::plan(Some(plane.admin().kubeconfig(&plane.folder, "admin").into()), None)
                 .await
                 .unwrap();
-        arena.create().await.unwrap();
+        fixture.create().await.unwrap();
         // Real agents may read throughout the cluster.
-        plane.grant(&arena.user(), None, &[rule("*", "*", &["list", "watch"])]).await;
-        arena.enlist(agents).await.unwrap();
-        Self { direct: Side::direct(&arena, Meter::Process(plane.apiserver_id())), plane, arena }
+        plane.grant(&fixture.user(), None, &[rule("*", "*", &["list", "watch"])]).await;
+        fixture.issue_tokens(agents).await.unwrap();
+        Self {
+            direct: Side::direct(&fixture, Meter::Process(plane.apiserver_id())),
+            plane,
+            fixture,
+        }
     }
 
     /// A new proxy, with default settings but for `flags`.
@@ -95,9 +99,9 @@ pub fn apiserver_cpu(sample: &Sample) -> f64 {
 }
 
 #[derive(Default)]
-pub struct Verdicts(String);
+pub struct Targets(String);
 
-impl Verdicts {
+impl Targets {
     pub fn at_most(&mut self, what: &str, measured: f64, target: f64) {
         let show = |value: f64| {
             if value > 0.0 && value < 0.5 {
@@ -112,6 +116,13 @@ impl Verdicts {
             show(target),
             if measured <= target { "met" } else { "MISSED" }
         );
+        print!("{row}");
+        self.0 += &row;
+    }
+
+    /// A figure that has no target.
+    pub fn note(&mut self, what: &str, measured: f64) {
+        let row = format!("{what}\t{measured:.2}\t-\t\n");
         print!("{row}");
         self.0 += &row;
     }

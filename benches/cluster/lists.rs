@@ -10,7 +10,7 @@ use kube_levee::bench::{
 
 use crate::{
     harness::{fixtures::named, unique},
-    lab::{Lab, Verdicts, apiserver_cpu, cpu_each, median, middle, runs},
+    lab::{Lab, Targets, apiserver_cpu, cpu_each, median, middle, runs},
     nginx::Nginx,
 };
 
@@ -18,9 +18,9 @@ use crate::{
 const AFFINITIES: usize = 2133;
 
 /// Calico's IPAM: consistent, paged lists on new connections, of a quiet resource in a busy cluster.
-pub async fn ipam(verdicts: &mut Verdicts) {
+pub async fn ipam(targets: &mut Targets) {
     let mut lab = Lab::start(200).await;
-    let objects = lab.arena.populate(Kind::Custom, AFFINITIES).await.unwrap();
+    let objects = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
     // Other writes keep etcd's revision ahead of the mirror's, so a probe alone proves nothing.
     let noise_every = |millis| {
         let (admin, mut ticks) =
@@ -36,19 +36,19 @@ pub async fn ipam(verdicts: &mut Verdicts) {
     };
     let noise = noise_every(100);
     let storm = ListStorm { agents: 200, gzip: true, consistent: true, churn: 0.0 };
-    let direct = median(async || storm.run(&lab.arena, &lab.direct, &objects).await).await;
+    let direct = median(async || storm.run(&lab.fixture, &lab.direct, &objects).await).await;
     // A new proxy for each run, so that every token still has to be reviewed.
     let proxied = median(async || {
         let (_proxy, side) = lab.proxy("").await;
-        storm.run(&lab.arena, &side, &objects).await
+        storm.run(&lab.fixture, &side, &objects).await
     })
     .await;
-    verdicts.at_most(
+    targets.at_most(
         "200 consistent lists: apiserver CPU, to direct",
         apiserver_cpu(&proxied) / apiserver_cpu(&direct),
         0.1,
     );
-    verdicts.at_most(
+    targets.at_most(
         "200 consistent lists: time to the last, to direct",
         proxied.seconds / direct.seconds,
         0.5,
@@ -62,7 +62,7 @@ pub async fn ipam(verdicts: &mut Verdicts) {
     // The two take turns, because a list's time drifts by more than the difference that is sought.
     let after = async |millis, side| {
         tokio::time::sleep(Duration::from_millis(millis)).await;
-        lone.run(&lab.arena, side, Operation::ConsistentList(objects.clone())).await.unwrap()
+        lone.run(&lab.fixture, side, Operation::ConsistentList(objects.clone())).await.unwrap()
     };
     let mut added = Vec::new();
     for _ in 0..runs() {
@@ -74,15 +74,15 @@ pub async fn ipam(verdicts: &mut Verdicts) {
         assert_eq!(proxied.failed + proxied.wrong, 0);
         added.push(proxied.median_ms - direct.median_ms);
     }
-    verdicts.at_most("a lone consistent list: ms added at the median", middle(added), 5.0);
+    targets.at_most("a lone consistent list: ms added at the median", middle(added), 5.0);
     noise.abort();
 }
 
 /// Every agent lists at once, as after a rollout.
-pub async fn storms(verdicts: &mut Verdicts) {
+pub async fn storms(targets: &mut Targets) {
     let mut lab = Lab::start(1000).await;
-    let affinities = lab.arena.populate(Kind::Custom, AFFINITIES).await.unwrap();
-    let pods = lab.arena.populate(Kind::Pods, 5000).await.unwrap();
+    let affinities = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
+    let pods = lab.fixture.populate(Kind::Pods, 5000).await.unwrap();
     let gzip = ListStorm { agents: 1000, gzip: true, ..ListStorm::default() };
     for (what, storm, objects, target) in [
         ("affinities, gzip", gzip, &affinities, 100.0),
@@ -92,20 +92,20 @@ pub async fn storms(verdicts: &mut Verdicts) {
     ] {
         // The apiserver's cost for each list is measured on fewer agents: a thousand take it minutes.
         let direct = median(async || {
-            ListStorm { agents: 100, ..storm }.run(&lab.arena, &lab.direct, objects).await
+            ListStorm { agents: 100, ..storm }.run(&lab.fixture, &lab.direct, objects).await
         })
         .await;
         let (proxy, side) = lab.proxy("").await;
         let before = proxy.process.memory("VmRSS");
-        let ours = median(async || storm.run(&lab.arena, &side, objects).await).await;
-        verdicts.at_most(
+        let ours = median(async || storm.run(&lab.fixture, &side, objects).await).await;
+        targets.at_most(
             &format!("{what}: CPU per list, to the apiserver's"),
             cpu_each(&ours) / cpu_each(&direct),
             1.0 / target,
         );
         if objects.kind == Kind::Custom && storm.churn == 0.0 {
             // From before the mirror was filled and the agents connected.
-            verdicts.at_most(
+            targets.at_most(
                 &format!("{what}: MiB of growth"),
                 ((proxy.process.memory("VmHWM") - before) >> 20) as f64,
                 128.0,
@@ -118,7 +118,7 @@ pub async fn storms(verdicts: &mut Verdicts) {
                 .ok()
                 .body;
             if let Some(nginx) = Nginx::serving(&lab, &objects.path, &body).await {
-                median(async || storm.run(&lab.arena, &nginx.side, objects).await).await;
+                median(async || storm.run(&lab.fixture, &nginx.side, objects).await).await;
             }
         }
     }

@@ -9,6 +9,7 @@
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
 
+mod baseline;
 mod demo;
 mod footprint;
 mod forwarding;
@@ -18,7 +19,7 @@ mod nginx;
 mod soak;
 mod watches;
 
-use lab::Verdicts;
+use lab::Targets;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -31,16 +32,19 @@ async fn main() {
     if given("demo") {
         return demo::run(given("--keep")).await;
     }
+    if given("baseline") {
+        return baseline::run().await;
+    }
     if given("soak") {
         return soak::run().await;
     }
-    let (mut verdicts, mut known) = (Verdicts::default(), Vec::new());
+    let (mut targets, mut known) = (Targets::default(), Vec::new());
     macro_rules! parts {
         ($($name:literal => $part:path,)*) => {$(
             known.push($name);
             if given($name) || arguments.iter().all(|argument| argument.starts_with('-')) {
                 println!("\n== {}", $name);
-                $part(&mut verdicts).await;
+                $part(&mut targets).await;
             }
         )*};
     }
@@ -57,5 +61,5 @@ async fn main() {
         "mirrors" => footprint::many_mirrors,
         "memory" => footprint::memory,
     }
-    verdicts.print(&known);
+    targets.print(&known);
 }

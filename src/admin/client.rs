@@ -7,7 +7,7 @@ use http::{Request, Uri, header};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{body::Body, upstream::Answer};
+use crate::{http::Body, upstream::Answer};
 
 pub async fn fetch(admin: &Uri, path: &str) -> Result<String> {
     let authority =

@@ -9,15 +9,11 @@ use prometheus_client::{
 };
 use strum::IntoEnumIterator;
 
-use super::process;
-use crate::{
-    mirror,
-    server::{Server, Tls},
-    upstream::Health,
-};
+use super::{Parts, process};
+use crate::{mirror, tls::Tls, upstream::Health};
 
 pub struct Gauges {
-    pub server: Arc<Server>,
+    pub parts: Parts,
     pub tls: Arc<Tls>,
 }
 
@@ -43,9 +39,9 @@ const MIRROR_GAUGES: [MirrorGauge; 5] = [
 
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let (server, mirrors) = (&self.server, &self.server.reads.mirrors);
-        let (reports, gate, usage) =
-            (mirrors.reports(), server.gate.report(), process::Usage::of("self"));
+        let (parts, mirrors) = (&self.parts, &self.parts.mirrors);
+        let (reports, limiter, usage) =
+            (mirrors.reports(), parts.forwarding.limiter.report(), process::Usage::of("self"));
         let total = |of: fn(&mirror::Report) -> usize| reports.iter().map(of).sum::<usize>();
         let cache_bytes =
             total(|m| m.usage.store_bytes + m.usage.history_bytes) + mirrors.segments.weight();
@@ -56,7 +52,7 @@ impl Collector for Gauges {
             .unwrap_or_default();
 
         for (name, help, value) in [
-            ("client_connections", "Open connections from agents", server.connections.open()),
+            ("client_connections", "Open connections from agents", parts.connections.open()),
             ("watchers", "Open watches served from mirrors", total(|m| m.usage.watchers)),
             ("cache_bytes", "Memory for stores, logs, snapshots and segments", cache_bytes),
             (
@@ -64,13 +60,17 @@ impl Collector for Gauges {
                 "The value of --max-cache-bytes",
                 mirrors.settings.max_cache_bytes,
             ),
-            ("upstream_concurrency_limit", "Forwarded requests allowed at once", gate.limit),
-            ("upstream_requests_in_flight", "Forwarded requests under that limit", gate.in_flight),
-            ("upstream_requests_queued", "Requests waiting to be forwarded", gate.queued),
+            ("upstream_concurrency_limit", "Forwarded requests allowed at once", limiter.limit),
+            (
+                "upstream_requests_in_flight",
+                "Forwarded requests under that limit",
+                limiter.in_flight,
+            ),
+            ("upstream_requests_queued", "Requests waiting to be forwarded", limiter.queued),
             (
                 "upstream_streams",
                 "Forwarded watches, logs and upgrades",
-                server.upstream_streams.taken(),
+                parts.forwarding.streams.taken(),
             ),
             (
                 "serving_certificate_expiry_timestamp_seconds",
@@ -103,7 +103,7 @@ impl Collector for Gauges {
             counter.encode_counter::<NoLabelSet, _, f64>(&value, None)?;
         }
 
-        let endpoints = server.upstream.endpoints();
+        let endpoints = parts.endpoints.reports();
         let by_health = Health::iter()
             .map(|state| (state.into(), endpoints.iter().filter(|e| e.state == state).count()));
         encode_states(&mut encoder, "upstream_endpoints", "Apiserver addresses", by_health)?;

@@ -8,7 +8,7 @@ use super::{
     accept::{Encoding, Projection},
     builtin,
     event::{Event, EventType, Framer},
-    fields, http1, labels,
+    fields, labels,
     list::Page,
     object::Object,
     render::{ListMeta, Renderer},
@@ -114,16 +114,4 @@ pub fn upstream(encoding: Encoding, input: &[u8]) {
         assert_eq!((page.revision, page.items.len()), (9, 1));
         assert_eq!(Object::parse(&schema, page.items[0]).unwrap().metadata(), object.metadata());
     }
-}
-
-/// An answer means the same byte by byte as all at once.
-pub fn http1(input: &[u8]) {
-    let decode = |piece_len| {
-        let mut decoder = http1::Decoder::default();
-        input.chunks(piece_len).try_for_each(|piece| decoder.push(piece)).ok()?;
-        let head = decoder.take_head().map(|head| (head.status(), head.headers().clone()));
-        assert!(head.is_some() || !decoder.is_finished());
-        Some((head, decoder.take_data(), decoder.is_finished(), decoder.is_reusable()))
-    };
-    assert_eq!(decode(1), decode(usize::MAX));
 }

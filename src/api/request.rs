@@ -1,5 +1,7 @@
 //! What a request asks for, and whether we understand it in every part.
 
+use std::sync::Arc;
+
 use http::{HeaderMap, Method, Uri, header};
 
 use super::{
@@ -87,7 +89,7 @@ pub struct Classified {
     pub class: Class,
     /// Its answer is one object, which is of no use in parts. Other subresources might stream.
     pub for_object: bool,
-    pub read: Result<Box<Read>, Bypass>,
+    pub read: Result<Arc<Read>, Bypass>,
 }
 
 pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
@@ -106,7 +108,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     let read = match path {
         _ if upgrade => Err(Bypass::Upgrade),
         Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {
-            path.read(uri, headers).map(Box::new)
+            path.read(uri, headers).map(Arc::new)
         }
         _ => Err(Bypass::Verb),
     };

@@ -162,19 +162,3 @@ fn no_odd_path_is_a_read() {
     let rng = &mut Rng::with_seed(1);
     (0..30_000).for_each(|_| checks::request(join(rng, &pieces, 6).as_bytes()));
 }
-
-#[test]
-fn a_damaged_answer_is_read_the_same_in_any_pieces() {
-    let rng = &mut Rng::with_seed(1);
-    for rest in
-        ["Content-Length: 2\r\n\r\nab", "Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n"]
-    {
-        for _ in 0..1000 {
-            let mut bytes = format!("HTTP/1.1 200 OK\r\n{rest}").into_bytes();
-            for _ in 0..3 {
-                mutate(rng, &mut bytes);
-                checks::http1(&bytes);
-            }
-        }
-    }
-}

@@ -1,16 +1,21 @@
 //! Whether a caller may make a read, by SubjectAccessReview.
 
+use std::{sync::Arc, time::Duration};
+
 use serde_json::{Value, json};
 
 use super::{
-    Auth, Identity,
-    review::{Kind, Known, ReviewError},
+    Identity, Settings,
+    review::{Kind, Known, ReviewCache, ReviewError, Reviewer},
     sha256,
 };
 use crate::{
     api::request::Read,
     limit::{Client, Shed},
 };
+
+/// As in the kubelet.
+const DENIAL_TTL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -21,7 +26,24 @@ pub enum Access {
     Denied,
 }
 
-impl Auth {
+pub struct Authorizer {
+    reviewer: Arc<Reviewer>,
+    verdicts: Arc<ReviewCache<()>>,
+}
+
+impl Authorizer {
+    pub(super) fn new(settings: &Settings, reviewer: Arc<Reviewer>) -> Self {
+        Self {
+            reviewer,
+            verdicts: ReviewCache::new(settings.authz_ttl, DENIAL_TTL, settings.grace),
+        }
+    }
+
+    /// Frees the reviews that not even an outage could make usable again.
+    pub fn sweep(&self) {
+        self.verdicts.sweep();
+    }
+
     pub async fn authorize(
         &self,
         identity: &Identity,
@@ -48,10 +70,10 @@ impl Auth {
         let outcome = match self.verdicts.get(&key) {
             Known::Fresh(outcome) => Ok(outcome),
             _ => {
-                let turn = client.review_turn().await;
+                let permit = client.review_permit().await;
                 let (reviewer, spec) = (self.reviewer.clone(), question.spec());
                 let review = Box::pin(async move {
-                    let _turn = turn;
+                    let _permit = permit;
                     Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
                 });
                 self.verdicts.review(key, review).await
@@ -62,7 +84,9 @@ impl Auth {
             Ok(None) | Err(ReviewError::Failed) => Ok(Access::Denied),
             Err(ReviewError::Busy) => Err(Shed::Reviews),
             Err(ReviewError::Unreachable) => match self.verdicts.get(&key) {
-                Known::Lapsed(()) if self.has_grace(question.identity) => {
+                Known::Lapsed(())
+                    if question.identity.has_grace(self.reviewer.upstream_health()) =>
+                {
                     Ok(Access::AllowedOnGrace)
                 }
                 _ => Err(Shed::Unreachable),

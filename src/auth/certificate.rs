@@ -12,7 +12,7 @@ use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 use super::{Identity, client_ca::Trust, sha256};
 use crate::{
     api::identity::{AUTHENTICATED, CREDENTIAL_ID, UserInfo},
-    pki::not_after,
+    tls::pki::not_after,
 };
 
 const UID_ATTRIBUTE: &str = "1.3.6.1.4.1.57683.2";

@@ -20,11 +20,11 @@ use tokio::{
 };
 use tracing::{info, warn};
 
+use super::Settings;
 use crate::{
-    files,
     limit::Shed,
-    pki::not_after,
-    upstream::{FrontProxyHeaders, Upstream},
+    tls::{files, pki::not_after},
+    upstream::{Asserter, FrontProxyHeaders, OwnClient},
 };
 
 const CONFIG_MAP: &str =
@@ -46,12 +46,22 @@ enum State {
 
 pub struct ClientCa {
     file: Option<PathBuf>,
+    reload_interval: Duration,
+    upstream: OwnClient,
+    /// The same ConfigMap names the front-proxy headers, which this needs.
+    asserter: Arc<Asserter>,
     state: watch::Sender<State>,
 }
 
 impl ClientCa {
-    pub fn new(file: Option<PathBuf>) -> Result<Self> {
-        let client_ca = Self { file, state: watch::Sender::new(State::Unknown) };
+    pub fn new(settings: &Settings, upstream: OwnClient, asserter: Arc<Asserter>) -> Result<Self> {
+        let client_ca = Self {
+            file: settings.client_ca_file.clone(),
+            reload_interval: settings.reload_interval,
+            upstream,
+            asserter,
+            state: watch::Sender::new(State::Unknown),
+        };
         if let Some(path) = &client_ca.file {
             client_ca.install(files::read_certificates(path).context("--client-ca-file")?);
             let usable = matches!(*client_ca.state.borrow(), State::Known(_));
@@ -64,8 +74,8 @@ impl ClientCa {
         Ok(client_ca)
     }
 
-    pub async fn trust(&self, upstream: &Upstream) -> Result<Option<Arc<Trust>>, Shed> {
-        if matches!(*self.state.borrow(), State::Unknown) && !upstream.is_down() {
+    pub async fn trust(&self) -> Result<Option<Arc<Trust>>, Shed> {
+        if matches!(*self.state.borrow(), State::Unknown) && !self.upstream.endpoints.is_down() {
             let mut state = self.state.subscribe();
             drop(
                 timeout(
@@ -82,7 +92,8 @@ impl ClientCa {
         }
     }
 
-    pub async fn follow(&self, upstream: &Upstream, interval: Duration) {
+    pub async fn follow(&self) {
+        let interval = self.reload_interval;
         loop {
             if let Some(path) = &self.file {
                 match files::read_certificates(path) {
@@ -90,20 +101,22 @@ impl ClientCa {
                     Err(error) => warn!("keeping the old client CA: {error:#}"),
                 }
             }
-            let waiting = !self.read_config_map(upstream).await;
+            let waiting = !self.read_config_map().await;
             sleep(if waiting { interval.min(Duration::from_millis(500)) } else { interval }).await;
         }
     }
 
     /// Returns whether upstream gave a verdict.
-    async fn read_config_map(&self, upstream: &Upstream) -> bool {
-        let Ok(answer) = upstream.ask(Method::GET, CONFIG_MAP, None).await else { return false };
+    async fn read_config_map(&self) -> bool {
+        let Ok(answer) = self.upstream.ask(Method::GET, CONFIG_MAP, None).await else {
+            return false;
+        };
         let data = &answer.json()["data"];
         // A new cluster publishes the ConfigMap a moment after it is ready, so 404 is no verdict.
         if !matches!(answer.status, StatusCode::OK | StatusCode::FORBIDDEN) {
             return false;
         }
-        upstream.set_front_proxy_headers(front_proxy_headers(data).unwrap_or_default());
+        self.asserter.set_front_proxy_headers(front_proxy_headers(data).unwrap_or_default());
         if self.file.is_none() {
             let pem = data["client-ca-file"].as_str().unwrap_or_default();
             self.install(files::parse_certificates(pem).unwrap_or_default());

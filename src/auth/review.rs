@@ -21,7 +21,10 @@ use tokio::{
 use tracing::warn;
 
 use super::Digest;
-use crate::{limit::Slots, upstream::Upstream};
+use crate::{
+    limit::Slots,
+    upstream::{Health, OwnClient},
+};
 
 const MAX_GRANTS: NonZeroUsize = NonZeroUsize::new(500_000).unwrap();
 /// Refusals have a table of their own, so that junk cannot push out what is good.
@@ -157,18 +160,22 @@ pub enum Kind {
 }
 
 pub struct Reviewer {
-    upstream: Arc<Upstream>,
+    upstream: OwnClient,
     queues: [(Slots, Semaphore); 3],
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
     last_warning: Mutex<Option<Instant>>,
 }
 
 impl Reviewer {
-    pub fn new(upstream: Arc<Upstream>, registry: &mut Registry) -> Self {
+    pub fn new(upstream: OwnClient, registry: &mut Registry) -> Self {
         let reviews = Family::default();
         registry.register("reviews", "Reviews asked of the apiserver", reviews.clone());
         let queues = [(); 3].map(|()| (Slots::new(MAX_QUEUED), Semaphore::new(MAX_IN_FLIGHT)));
         Self { upstream, queues, reviews, last_warning: Mutex::default() }
+    }
+
+    pub fn upstream_health(&self) -> Health {
+        self.upstream.endpoints.health()
     }
 
     /// Returns the review's `status`, if it is a grant.

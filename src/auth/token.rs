@@ -1,34 +1,45 @@
 //! Bearer tokens, by TokenReview. Only their hashes are kept.
 
 use std::{
-    num::NonZeroU32,
+    collections::HashSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use http::HeaderValue;
 use serde_json::{Value, json};
 
 use super::{
-    Auth, AuthError, Caller, Identity,
-    review::{Kind, Known, ReviewError},
+    AuthError, Caller, Identity, Settings,
+    review::{Kind, Known, ReviewCache, ReviewError, Reviewer},
     sha256,
 };
-use crate::{api::identity::UserInfo, limit::Shed};
+use crate::{
+    api::identity::UserInfo,
+    limit::{Rate, Shed},
+};
+
+/// Short, because a new token can reach an apiserver before its account does.
+const REJECTION_TTL: Duration = Duration::from_secs(1);
 
 /// How fast one connection may present tokens that we have never accepted. It is per connection
 /// because, behind a balancer that translates addresses, every agent has the same one.
 #[derive(Debug)]
-pub struct ReviewAllowance(DefaultDirectRateLimiter);
+pub struct ReviewAllowance(Option<Rate>);
 
 impl Default for ReviewAllowance {
     fn default() -> Self {
-        const PER_SECOND: NonZeroU32 = NonZeroU32::new(5).unwrap();
+        const PER_SECOND: f64 = 5.0;
         // kube-controller-manager starts with a token for each of its controllers.
-        const BURST: NonZeroU32 = NonZeroU32::new(64).unwrap();
-        Self(RateLimiter::direct(Quota::per_second(PER_SECOND).allow_burst(BURST)))
+        const BURST: u32 = 64;
+        Self(Rate::new(PER_SECOND, BURST))
+    }
+}
+
+impl ReviewAllowance {
+    fn take(&self) -> bool {
+        self.0.as_ref().is_none_or(|rate| rate.take(1).is_ok())
     }
 }
 
@@ -41,19 +52,30 @@ pub fn bearer(header: &HeaderValue) -> Option<&str> {
     (plain && scheme.eq_ignore_ascii_case("bearer")).then_some(token)
 }
 
-impl Auth {
-    pub(super) async fn authenticate_token(
+pub struct Tokens {
+    reviewer: Arc<Reviewer>,
+    reviews: Arc<ReviewCache<Arc<Identity>>>,
+    shared_identities: Arc<HashSet<String>>,
+}
+
+impl Tokens {
+    pub fn new(settings: Settings, reviewer: Arc<Reviewer>) -> Self {
+        let reviews = ReviewCache::new(settings.authn_ttl, REJECTION_TTL, settings.grace);
+        Self { reviewer, reviews, shared_identities: Arc::new(settings.shared_identities) }
+    }
+
+    pub async fn authenticate(
         &self,
         token: &str,
         allowance: &ReviewAllowance,
     ) -> Result<Caller, AuthError> {
         let key = sha256(token.as_bytes());
-        let lapsed = match self.tokens.get(&key) {
+        let lapsed = match self.reviews.get(&key) {
             Known::Fresh(None) => return Err(AuthError::Unauthorized),
             Known::Fresh(Some(identity)) if identity.has_expired() => return Ok(Caller::Unproven),
             Known::Fresh(Some(identity)) => return Ok(Caller::Token { identity, on_grace: false }),
             Known::Lapsed(identity) => Some(identity),
-            Known::Nothing if !self.tokens.is_in_flight(&key) && allowance.0.check().is_err() => {
+            Known::Nothing if !self.reviews.is_in_flight(&key) && !allowance.take() => {
                 return Err(Shed::Reviews.into());
             }
             Known::Nothing => None,
@@ -61,21 +83,21 @@ impl Auth {
         let kind = if lapsed.is_some() { Kind::KnownToken } else { Kind::NewToken };
         // No audiences: naming any would accept tokens that were meant for someone else.
         let (spec, expires) = (json!({ "token": token }), expiry(token));
-        let (reviewer, settings) = (self.reviewer.clone(), self.settings.clone());
+        let (reviewer, shared_identities) = (self.reviewer.clone(), self.shared_identities.clone());
         let review = Box::pin(async move {
             let Some(mut status) = reviewer.ask(kind, spec).await? else { return Ok(None) };
             let user = serde_json::from_value::<UserInfo>(status["user"].take()).ok();
             let user = user.filter(|user| !user.username.is_empty()).ok_or(ReviewError::Failed)?;
-            let shared = settings.shared_identities.contains(&user.username);
+            let shared = shared_identities.contains(&user.username);
             Ok(Some(Arc::new(Identity::new(user, key, expires, shared))))
         });
-        match self.tokens.review(key, review).await {
+        match self.reviews.review(key, review).await {
             Ok(Some(identity)) => Ok(Caller::Token { identity, on_grace: false }),
             Ok(None) => Err(AuthError::Unauthorized),
             Err(ReviewError::Failed) => Ok(Caller::Unproven),
             Err(ReviewError::Busy) => Err(Shed::Reviews.into()),
-            Err(ReviewError::Unreachable) => match self.tokens.get(&key) {
-                Known::Lapsed(identity) if self.has_grace(&identity) => {
+            Err(ReviewError::Unreachable) => match self.reviews.get(&key) {
+                Known::Lapsed(identity) if identity.has_grace(self.reviewer.upstream_health()) => {
                     Ok(Caller::Token { identity, on_grace: true })
                 }
                 _ => Err(Shed::Unreachable.into()),
@@ -83,10 +105,12 @@ impl Auth {
         }
     }
 
-    /// Whether a lapsed review may stand in for one that upstream cannot give.
-    pub(super) fn has_grace(&self, identity: &Identity) -> bool {
-        let reachable = self.upstream.health() == crate::upstream::Health::Up;
-        !reachable && identity.expires.is_some() && !identity.has_expired()
+    pub fn forget(&self, identity: &Identity) {
+        self.reviews.forget(&identity.credential);
+    }
+
+    pub fn sweep(&self) {
+        self.reviews.sweep();
     }
 }
 

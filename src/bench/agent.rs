@@ -17,7 +17,7 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 
 use super::Side;
-use crate::upstream::Lane;
+use crate::upstream::ConnectionKind;
 
 // Frame types and flags, from RFC 9113.
 const DATA: u8 = 0;
@@ -103,7 +103,7 @@ impl Agent {
         let mut agent = Self {
             io: side
                 .target
-                .dial(&side.credentials, Lane::Bare, &["h2"])
+                .dial(&side.credentials, ConnectionKind::NoCertificate, &["h2"])
                 .await
                 .map_err(|error| anyhow!("{url}: {error}"))?,
             authority: url.authority().map(ToString::to_string).unwrap_or_default(),

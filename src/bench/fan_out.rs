@@ -13,9 +13,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Arena, Kind, Population, Sample, Side, Tally,
+    Fixture, Kind, Population, Sample, Side, Tally,
     agent::{Agent, Part, Request},
-    arena::node,
+    fixture::node,
     progress,
 };
 use crate::api::{Revision, accept::Encoding, event::Framer, list::Page, parse_revision, protobuf};
@@ -42,10 +42,10 @@ pub(super) struct Update {
 }
 
 impl FanOut {
-    pub async fn run(self, arena: &Arena, side: &Side, objects: &Population) -> Result<Sample> {
+    pub async fn run(self, fixture: &Fixture, side: &Side, objects: &Population) -> Result<Sample> {
         let per_node = objects.kind == Kind::NodePods;
         let nothing = format!("{}?fieldSelector=metadata.name%3Dnone", objects.path);
-        let mut agents = side.connect(arena.tokens(self.agents)?, "/version").await?;
+        let mut agents = side.connect(fixture.tokens(self.agents)?, "/version").await?;
         let first = agents.first_mut().context("no agents")?;
         // The first request may start a mirror. Watches start from the state that it then has.
         first
@@ -56,7 +56,7 @@ impl FanOut {
             .await?;
         let from = Page::parse(
             Encoding::Json,
-            &arena.admin.send(Method::GET, &nothing, None).await?.body,
+            &fixture.admin.send(Method::GET, &nothing, None).await?.body,
         )?
         .revision;
 
@@ -97,7 +97,8 @@ impl FanOut {
         let spread = if per_node { self.agents } else { objects.count };
         let work = async {
             let updates =
-                update(arena, objects, spread, self.rate, sleep(self.duration), &side.name).await?;
+                update(fixture, objects, spread, self.rate, sleep(self.duration), &side.name)
+                    .await?;
             // Those that are done keep their connections, so that closing them is not measured.
             let updates = Arc::new(updates);
             plan.send_replace(Some(updates.clone()));
@@ -114,7 +115,7 @@ impl FanOut {
         let ((updates, watchers), sample) = side.measure(work).await?;
         // The agents are still watching, and whatever a proxy opened only to start them has ended.
         let apiserver_watches =
-            arena.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
+            fixture.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
         let tallies = watchers
             .into_iter()
             .map(|watcher| Ok(watcher?.check(&updates)))
@@ -126,7 +127,7 @@ impl FanOut {
 
 /// Updates the first `spread` objects in turn, on schedule whatever becomes of earlier updates.
 pub(super) async fn update(
-    arena: &Arena,
+    fixture: &Fixture,
     objects: &Population,
     spread: usize,
     rate: f64,
@@ -138,7 +139,7 @@ pub(super) async fn update(
     let schedule = async {
         for number in (0..).take_while(|_| rate > 0.0) {
             sleep_until(started + Duration::from_secs_f64(number as f64 / rate)).await;
-            let (admin, object) = (arena.admin.clone(), number % spread.max(1));
+            let (admin, object) = (fixture.admin.clone(), number % spread.max(1));
             let path = objects.object_path(object);
             writes.spawn(async move {
                 let patch = json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } });

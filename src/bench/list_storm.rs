@@ -9,10 +9,10 @@ use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Arena, Population, Sample, Side, Tally,
+    Fixture, Population, Sample, Side, Tally,
     agent::{Agent, Request},
-    arena::{NAME_DIGITS, NAME_PREFIX},
     fan_out::update,
+    fixture::{NAME_DIGITS, NAME_PREFIX},
     progress,
 };
 
@@ -28,8 +28,8 @@ pub struct ListStorm {
 }
 
 impl ListStorm {
-    pub async fn run(self, arena: &Arena, side: &Side, objects: &Population) -> Result<Sample> {
-        let tokens = arena.tokens(self.agents)?;
+    pub async fn run(self, fixture: &Fixture, side: &Side, objects: &Population) -> Result<Sample> {
+        let tokens = fixture.tokens(self.agents)?;
         let request =
             |path| Request { accept: objects.kind.accept(), gzip: self.gzip, ..Request::get(path) };
         let query = if self.consistent { "limit=500" } else { "resourceVersion=0" };
@@ -79,7 +79,8 @@ impl ListStorm {
             done.cancel();
             Ok(finished)
         };
-        let churn = update(arena, objects, objects.count, self.churn, done.cancelled(), &side.name);
+        let churn =
+            update(fixture, objects, objects.count, self.churn, done.cancelled(), &side.name);
         let ((finished, sample), _) = tokio::try_join!(side.measure(storm), churn)?;
 
         let mut workload = format!("list {} {}", objects.count, objects.kind.describe());

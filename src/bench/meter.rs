@@ -6,7 +6,7 @@ use anyhow::Result;
 use http::{Method, Uri};
 use tokio::time::{Instant, sleep};
 
-use super::{Arena, Cost, Sample, Side};
+use super::{Cost, Fixture, Sample, Side};
 use crate::{
     admin::{self, process::Usage},
     upstream::cluster::Cluster,
@@ -24,9 +24,9 @@ pub enum Meter {
 }
 
 impl Meter {
-    pub fn of_apiserver(arena: &Arena) -> Self {
-        local(&arena.admin.credentials.server, "kube-apiserver")
-            .map_or_else(|| Self::Apiserver(arena.admin.clone()), Self::Process)
+    pub fn of_apiserver(fixture: &Fixture) -> Self {
+        local(&fixture.admin.credentials.server, "kube-apiserver")
+            .map_or_else(|| Self::Apiserver(fixture.admin.clone()), Self::Process)
     }
 
     pub fn of_proxy(server: &Uri, admin: Option<Uri>) -> Self {
@@ -115,7 +115,7 @@ impl Sample {
     }
 }
 
-impl Arena {
+impl Fixture {
     pub(super) async fn apiserver_watches(&self, group: &str, plural: &str) -> Option<u64> {
         let text = metrics(&self.admin).await?;
         let wanted = [

@@ -12,9 +12,9 @@ use tokio::{
 };
 
 use super::{
-    Arena, Population, Sample, Side, Tally,
+    Fixture, Population, Sample, Side, Tally,
     agent::{Agent, Request},
-    arena::node,
+    fixture::node,
     list_storm::list,
     progress,
 };
@@ -45,11 +45,11 @@ pub enum Operation {
 }
 
 impl Paced {
-    pub async fn run(self, arena: &Arena, side: &Side, operation: Operation) -> Result<Sample> {
-        let mut crowd = Crowd::connect(self, arena, side, operation).await?;
+    pub async fn run(self, fixture: &Fixture, side: &Side, operation: Operation) -> Result<Sample> {
+        let mut agents = Agents::connect(self, fixture, side, operation).await?;
         let bar = progress(&side.name, "requesting", self.operations_in(self.duration));
-        crowd.perform(0..self.operations_in(self.duration), &bar).await?;
-        Ok(crowd.into_sample())
+        agents.perform(0..self.operations_in(self.duration), &bar).await?;
+        Ok(agents.into_sample())
     }
 
     /// One run on each side, in short turns on connections that stay open. From one second to the
@@ -57,22 +57,22 @@ impl Paced {
     /// turn, so this understates the tail.
     pub async fn compare(
         self,
-        arena: &Arena,
+        fixture: &Fixture,
         sides: &[&Side],
         operation: Operation,
     ) -> Result<Vec<Sample>> {
-        let mut crowds = Vec::new();
+        let mut groups = Vec::new();
         for side in sides {
-            crowds.push(Crowd::connect(self, arena, side, operation.clone()).await?);
+            groups.push(Agents::connect(self, fixture, side, operation.clone()).await?);
         }
         let (total, turn) = (self.operations_in(self.duration), self.operations_in(TURN).max(1));
         let bar = progress("in turns", "requesting", total * sides.len());
         for first in (0..total).step_by(turn) {
-            for crowd in &mut crowds {
-                crowd.perform(first..total.min(first + turn), &bar).await?;
+            for agents in &mut groups {
+                agents.perform(first..total.min(first + turn), &bar).await?;
             }
         }
-        Ok(crowds.into_iter().map(Crowd::into_sample).collect())
+        Ok(groups.into_iter().map(Agents::into_sample).collect())
     }
 
     fn operations_in(self, time: Duration) -> usize {
@@ -81,39 +81,39 @@ impl Paced {
 }
 
 /// The agents on one side, and what they have cost so far.
-struct Crowd {
+struct Agents {
     load: Paced,
     script: Arc<Script>,
-    members: Vec<Member>,
+    members: Vec<PacedAgent>,
     turns: Vec<Sample>,
 }
 
-struct Member {
+struct PacedAgent {
     number: usize,
     token: Arc<str>,
     agent: Agent,
     tally: Tally,
 }
 
-impl Crowd {
+impl Agents {
     async fn connect(
         load: Paced,
-        arena: &Arena,
+        fixture: &Fixture,
         side: &Side,
         operation: Operation,
     ) -> Result<Self> {
-        let config_maps = format!("/api/v1/namespaces/{}/configmaps", arena.namespace);
+        let config_maps = format!("/api/v1/namespaces/{}/configmaps", fixture.namespace);
         for (name, len) in [("large", FORWARDED_DATA_BYTES), ("small", 100)] {
             let object =
                 json!({ "metadata": { "name": name }, "data": { "data": "x".repeat(len) } });
-            arena.admin.send(Method::POST, &config_maps, Some(&object)).await?;
+            fixture.admin.send(Method::POST, &config_maps, Some(&object)).await?;
         }
-        let tokens = arena.tokens(load.agents)?;
+        let tokens = fixture.tokens(load.agents)?;
         let agents = side.connect(tokens, "/version").await?;
         let members = agents.into_iter().zip(tokens.iter().cloned()).enumerate().map(
-            |(number, (agent, token))| Member { number, token, agent, tally: Tally::default() },
+            |(number, (agent, token))| PacedAgent { number, token, agent, tally: Tally::default() },
         );
-        let pools = arena.custom_path("pools");
+        let pools = fixture.custom_path("pools");
         Ok(Self {
             load,
             script: Arc::new(Script { operation, side: side.clone(), config_maps, pools }),
@@ -129,7 +129,7 @@ impl Crowd {
             let (started, mut tasks) = (Instant::now(), JoinSet::new());
             for mut member in self.members.drain(..) {
                 let (script, bar, number) = (self.script.clone(), bar.clone(), member.number);
-                let own = operations.clone().skip_while(move |n| n % agents != number);
+                let own = first + (number + agents - first % agents) % agents..operations.end;
                 tasks.spawn(async move {
                     for n in own.step_by(agents) {
                         let due = started + Duration::from_secs_f64((n - first) as f64 / rate);
@@ -148,7 +148,7 @@ impl Crowd {
     }
 
     fn into_sample(self) -> Sample {
-        let tallies = self.members.into_iter().map(|Member { agent, tally, .. }| Tally {
+        let tallies = self.members.into_iter().map(|PacedAgent { agent, tally, .. }| Tally {
             retries: tally.retries + agent.retries,
             ..tally
         });
@@ -158,7 +158,7 @@ impl Crowd {
     }
 }
 
-impl Member {
+impl PacedAgent {
     async fn perform_at(&mut self, due: Instant, script: &Script) {
         // Time spent behind schedule counts. The timer's own lateness does not.
         let behind = Instant::now().saturating_duration_since(due);
@@ -192,7 +192,10 @@ struct Script {
 
 impl Script {
     /// Returns whether the answers were right.
-    async fn perform(&self, Member { number, token, agent, tally }: &mut Member) -> Result<bool> {
+    async fn perform(
+        &self,
+        PacedAgent { number, token, agent, tally }: &mut PacedAgent,
+    ) -> Result<bool> {
         let paged =
             |path: &str| Request { gzip: true, ..Request::get(format!("{path}?limit=500")) };
         let config_map = |name| Request::get(format!("{}/{name}", self.config_maps));
@@ -212,7 +215,7 @@ impl Script {
                     node(*number)
                 );
                 let body = agent.fetch(&Request::get(path)).await?;
-                Ok(memchr::memmem::find_iter(&body, super::arena::NAME_PREFIX).count() == 1)
+                Ok(memchr::memmem::find_iter(&body, super::fixture::NAME_PREFIX).count() == 1)
             }
             // A ConfigMap stands in for each object that Calico reads or writes singly.
             Operation::PodStart(objects) => {

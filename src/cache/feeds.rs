@@ -1,4 +1,14 @@
-//! Watchers, grouped by what they select so that each change is filtered once per group.
+//! Feeds: the watchers of a mirror, grouped by what they select.
+//!
+//! A feed is one selector, the watchers that use it, and a short list of the log positions that it
+//! recently matched. When a change is logged, each feed that could match it tests it once and notes
+//! the position. Waking its watchers is a separate step, so that a burst costs one wake-up. Each
+//! watcher then reads the frames that it has not been sent, straight from the log.
+//!
+//! The obvious way is to test every watcher's selector against every change. With 5,000 nodes that
+//! each watch their own pods, that is 5,000 tests for an event that concerns one. So each feed is
+//! filed under one of its equality terms, such as `spec.nodeName=n`, and a change visits only the
+//! feeds that are filed under a term of its object, or under none.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -32,11 +42,11 @@ const RECENT_MATCHES: usize = 128;
 /// A chunk is closed once it reaches this size.
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// After waking its watchers, a feed rests for about twice the time that writing to them all takes.
-/// Events that come meanwhile go out together, so a busy feed costs half a core, not all there is.
-/// An event on a feed that is not resting goes out at once.
-const REST_PER_WATCHER: Duration = Duration::from_micros(30);
-const MAX_REST: Duration = Duration::from_millis(100);
+/// After waking a feed's watchers, we delay its next wake-up by about twice the time that writing to
+/// them all takes. Events that come meanwhile share one write, so a busy feed costs half a core
+/// rather than every core. An event on a quiet feed goes out at once.
+const WAKE_DELAY_PER_WATCHER: Duration = Duration::from_micros(30);
+const MAX_WAKE_DELAY: Duration = Duration::from_millis(100);
 
 type FeedKey = (Selector, Projection);
 
@@ -72,7 +82,7 @@ struct Feed {
     recent_from: Sequence,
     watchers: Slab<Watcher>,
     dirty: bool,
-    rests_until: Option<Instant>,
+    no_wake_before: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -170,12 +180,12 @@ impl Feeds {
         let mut wakers = Vec::new();
         self.dirty.retain(|id| {
             let Some(feed) = self.feeds.get_mut(*id) else { return false };
-            if feed.rests_until.is_some_and(|until| now < until) {
+            if feed.no_wake_before.is_some_and(|until| now < until) {
                 return true;
             }
             feed.dirty = false;
-            feed.rests_until =
-                Some(now + MAX_REST.min(REST_PER_WATCHER * feed.watchers.len() as u32));
+            feed.no_wake_before =
+                Some(now + MAX_WAKE_DELAY.min(WAKE_DELAY_PER_WATCHER * feed.watchers.len() as u32));
             wakers.extend(feed.watchers.iter_mut().filter_map(|(_, watcher)| watcher.waker.take()));
             false
         });
@@ -183,7 +193,7 @@ impl Feeds {
     }
 
     pub fn next_wake(&self) -> Option<Instant> {
-        self.dirty.iter().filter_map(|id| self.feeds.get(*id)?.rests_until).min()
+        self.dirty.iter().filter_map(|id| self.feeds.get(*id)?.no_wake_before).min()
     }
 
     pub fn poll(&mut self, id: WatcherId, waker: &Waker, log: &Log, schema: &Schema) -> Next {
@@ -224,7 +234,7 @@ impl Feeds {
     }
 
     fn add_feed(&mut self, key: FeedKey, recent_from: Sequence) -> usize {
-        // Of `type=host,node=N`, every feed has the first term. The least crowded is the telling one.
+        // Of `type=host,node=N`, every feed has the first term. We take the one that fewest feeds share.
         let terms = key.0.equalities().map(|(attribute, value)| term(attribute, value.as_bytes()));
         let term = terms.min_by_key(|term| self.by_term.get(&Some(*term)).map_or(0, Vec::len));
         let key = Arc::new(key);
@@ -235,7 +245,7 @@ impl Feeds {
             recent_from,
             watchers: Slab::with_capacity(1),
             dirty: false,
-            rests_until: None,
+            no_wake_before: None,
         });
         self.by_key.insert(key, id);
         self.by_term.entry(term).or_default().push(id);
@@ -261,7 +271,7 @@ impl Feeds {
     fn for_each_watcher(&mut self, mut update: impl FnMut(&mut Watcher)) {
         for (id, feed) in &mut self.feeds {
             feed.watchers.iter_mut().for_each(|(_, watcher)| update(watcher));
-            feed.rests_until = None;
+            feed.no_wake_before = None;
             if !std::mem::replace(&mut feed.dirty, true) {
                 self.dirty.push(id);
             }

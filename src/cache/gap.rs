@@ -12,14 +12,14 @@ pub fn changes(old: &Store, new: &Store) -> Result<Vec<Change>, Inconsistent> {
     if new.revision < old.revision {
         return Err(Inconsistent("the revision went back"));
     }
-    let mut departures = Vec::new();
+    let mut removals = Vec::new();
     for before in old.iter() {
         let after = same_object(new, before);
         if after.is_none_or(|after| !selected_alike(before, after)) {
-            departures.push(Change::departure(old.revision, before.clone(), after.cloned()));
+            removals.push(Change::gap_removal(old.revision, before.clone(), after.cloned()));
         }
     }
-    let mut arrivals = Vec::new();
+    let mut updates = Vec::new();
     for after in new.iter() {
         let before = same_object(old, after);
         if before.is_some_and(|before| before.item() == after.item()) {
@@ -29,17 +29,17 @@ pub fn changes(old: &Store, new: &Store) -> Result<Vec<Change>, Inconsistent> {
         if after.revision <= old.revision || after.revision > new.revision {
             return Err(Inconsistent("an object changed without a revision in the gap"));
         }
-        arrivals.push(Change::arrival(before.cloned(), after.clone()));
+        updates.push(Change::gap_update(before.cloned(), after.clone()));
     }
-    if new.revision == old.revision && !departures.is_empty() {
+    if new.revision == old.revision && !removals.is_empty() {
         return Err(Inconsistent("an object vanished without a new revision"));
     }
-    arrivals.sort_by_key(|change| change.revision);
-    if !arrivals.is_sorted_by(|a, b| a.revision < b.revision) {
+    updates.sort_by_key(|change| change.revision);
+    if !updates.is_sorted_by(|a, b| a.revision < b.revision) {
         return Err(Inconsistent("two changes share a revision"));
     }
-    departures.append(&mut arrivals);
-    Ok(departures)
+    removals.append(&mut updates);
+    Ok(removals)
 }
 
 /// Another version of `object`, as opposed to a successor that took its name.

@@ -34,9 +34,9 @@ pub struct Change {
 enum Step {
     Write,
     /// Only its DELETED events, stamped with the revision at which the gap begins.
-    Departure,
+    GapRemoval,
     /// Only its ADDED and MODIFIED events.
-    Arrival,
+    GapUpdate,
 }
 
 type Version = Option<Arc<Object>>;
@@ -46,26 +46,26 @@ impl Change {
         Self { revision, step: Step::Write, before, after, frames: Default::default() }
     }
 
-    pub fn departure(gap_start: Revision, before: Arc<Object>, after: Version) -> Self {
-        Self { step: Step::Departure, ..Self::write(gap_start, Some(before), after) }
+    pub fn gap_removal(gap_start: Revision, before: Arc<Object>, after: Version) -> Self {
+        Self { step: Step::GapRemoval, ..Self::write(gap_start, Some(before), after) }
     }
 
-    pub fn arrival(before: Version, after: Arc<Object>) -> Self {
-        Self { step: Step::Arrival, ..Self::write(after.revision, before, Some(after)) }
+    pub fn gap_update(before: Version, after: Arc<Object>) -> Self {
+        Self { step: Step::GapUpdate, ..Self::write(after.revision, before, Some(after)) }
     }
 
     /// Whether a watch from `revision` includes this change.
     pub fn follows(&self, revision: Revision) -> bool {
-        self.revision > revision || (self.step == Step::Departure && self.revision == revision)
+        self.revision > revision || (self.step == Step::GapRemoval && self.revision == revision)
     }
 
     /// How the change looks through a selector.
     pub fn event_for(&self, selector: &Selector) -> Option<EventType> {
         let matches = |version: &Version| version.as_ref().is_some_and(|o| selector.matches(o));
         match (self.step, matches(&self.before), matches(&self.after)) {
-            (Step::Write | Step::Departure, true, false) => Some(EventType::Deleted),
-            (Step::Write | Step::Arrival, true, true) => Some(EventType::Modified),
-            (Step::Write | Step::Arrival, false, true) => Some(EventType::Added),
+            (Step::Write | Step::GapRemoval, true, false) => Some(EventType::Deleted),
+            (Step::Write | Step::GapUpdate, true, true) => Some(EventType::Modified),
+            (Step::Write | Step::GapUpdate, false, true) => Some(EventType::Added),
             _ => None,
         }
     }

@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{flags::parse_period, kubeconfig::ProxyAddress, serve::raise_open_file_limit};
 use crate::{
     bench::{
-        Arena, Kind, Meter, Sample, Side,
+        Fixture, Kind, Meter, Sample, Side,
         fan_out::FanOut,
         list_storm::ListStorm,
         report,
@@ -101,9 +101,9 @@ enum Workload {
 
 pub async fn run(args: Args) -> Result<()> {
     raise_open_file_limit();
-    let mut arena =
-        Arena::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
-    let direct = Side::direct(&arena, Meter::of_apiserver(&arena));
+    let mut fixture =
+        Fixture::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
+    let direct = Side::direct(&fixture, Meter::of_apiserver(&fixture));
     let authorities = args.proxy.authorities(Some(&args.cluster.load()?.config))?;
     let meter = Meter::of_proxy(&args.proxy.server, args.admin.clone());
     let proxied = direct.through("kube-levee", args.proxy.server.clone(), &authorities, meter)?;
@@ -111,17 +111,17 @@ pub async fn run(args: Args) -> Result<()> {
         .reach()
         .await
         .context("cannot reach the proxy; start it, or fix --server and --certificate-authority")?;
-    confirm(&arena, args.yes)?;
+    confirm(&fixture, args.yes)?;
 
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut samples = Vec::new();
     let measured = tokio::select! {
-        measured = args.measure(&mut arena, [direct, proxied], &mut samples) => measured,
+        measured = args.measure(&mut fixture, [direct, proxied], &mut samples) => measured,
         _ = async { tokio::select! { s = interrupt.recv() => s, s = terminate.recv() => s } } => Err(anyhow!("interrupted")),
     };
     eprintln!("Cleaning up.");
-    let removed = arena.remove().await;
+    let removed = fixture.remove().await;
 
     // What was measured before a failure is still worth having.
     let text = if args.json {
@@ -139,9 +139,9 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn confirm(arena: &Arena, yes: bool) -> Result<()> {
+fn confirm(fixture: &Fixture, yes: bool) -> Result<()> {
     let (server, crds, namespace) =
-        (arena.server(), arena.crd_names().join(" and "), &arena.namespace);
+        (fixture.server(), fixture.crd_names().join(" and "), &fixture.namespace);
     eprintln!("This loads the apiserver at {server} heavily.");
     eprintln!(
         "It creates the namespace {namespace} and the CRDs {crds}, and deletes them afterwards."
@@ -160,19 +160,19 @@ fn confirm(arena: &Arena, yes: bool) -> Result<()> {
 impl Args {
     async fn measure(
         &self,
-        arena: &mut Arena,
+        fixture: &mut Fixture,
         sides: [Side; 2],
         samples: &mut Vec<Sample>,
     ) -> Result<()> {
-        arena.create().await?;
+        fixture.create().await?;
         for workload in &self.workload {
             for agents in self.agents.iter().map(|agents| *agents as usize) {
-                arena.enlist(agents).await?;
+                fixture.issue_tokens(agents).await?;
                 for side in &sides {
                     let mut runs = Vec::new();
                     for _ in 0..self.runs {
                         runs.push(
-                            self.run_once(*workload, agents, arena, side)
+                            self.run_once(*workload, agents, fixture, side)
                                 .await
                                 .context(side.name.clone())?,
                         );
@@ -188,38 +188,38 @@ impl Args {
         &self,
         workload: Workload,
         agents: usize,
-        arena: &mut Arena,
+        fixture: &mut Fixture,
         side: &Side,
     ) -> Result<Sample> {
         let (duration, objects) = (self.duration, self.objects as usize);
         let rate = |default| f64::from(self.rate.unwrap_or(default));
         match workload {
             Workload::FanOut => {
-                let objects = arena
+                let objects = fixture
                     .populate(
                         self.kind,
                         if self.kind == Kind::NodePods { agents } else { WATCHED_OBJECTS },
                     )
                     .await?;
                 FanOut { agents, rate: rate(20), duration, idle_watches: 0 }
-                    .run(arena, side, &objects)
+                    .run(fixture, side, &objects)
                     .await
             }
             Workload::ListStorm => {
-                let objects = arena.populate(self.kind, objects).await?;
+                let objects = fixture.populate(self.kind, objects).await?;
                 ListStorm { agents, gzip: !self.no_gzip, ..ListStorm::default() }
-                    .run(arena, side, &objects)
+                    .run(fixture, side, &objects)
                     .await
             }
             Workload::PodStarts => {
-                let objects = arena.populate(Kind::Custom, objects).await?;
+                let objects = fixture.populate(Kind::Custom, objects).await?;
                 Paced { agents, rate: rate(2), duration }
-                    .run(arena, side, Operation::PodStart(objects))
+                    .run(fixture, side, Operation::PodStart(objects))
                     .await
             }
             Workload::Forwarded => {
                 Paced { agents, rate: rate(200), duration }
-                    .run(arena, side, Operation::Forwarded)
+                    .run(fixture, side, Operation::Forwarded)
                     .await
             }
         }

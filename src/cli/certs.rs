@@ -16,8 +16,10 @@ use tokio::time::{sleep, timeout};
 
 use super::flags::{parse_namespaced, parse_period};
 use crate::{
-    files,
-    pki::{self, Authority, Issued},
+    tls::{
+        files,
+        pki::{self, Authority, Issued},
+    },
     upstream::{cluster::Cluster, kubeconfig::Choice},
 };
 

@@ -10,7 +10,7 @@ use clap::{Arg, ArgAction, Args, Command};
 use serde_json::{Map, Value};
 
 use super::flags::Flags;
-use crate::{files, limit::Quota};
+use crate::{limit::Quota, tls::files};
 
 const USER_LIMITS: &str = "user-limits";
 

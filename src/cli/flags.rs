@@ -13,7 +13,7 @@ use crate::{
     },
     limit::Quota,
     mirror::Warm,
-    pki,
+    tls::pki,
     upstream::{credentials::check_server, kubeconfig::Choice},
 };
 
@@ -26,7 +26,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
-    /// Forward everything, limit nothing, and report what the cache would absorb
+    /// Forward everything, apply no rate limit, and report what the cache would absorb
     #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
     #[arg(action = ArgAction::Set, num_args = 0..=1)]
     pub observe: bool,

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::flags::{parse_namespaced, parse_period, parse_server};
 use crate::{
-    files, pki,
+    tls::{files, pki},
     upstream::{cluster::Cluster, kubeconfig::Choice},
 };
 

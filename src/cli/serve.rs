@@ -1,114 +1,27 @@
-//! `kube-levee serve`: the parts, put together.
+//! `kube-levee serve`: from its flags to the proxy's settings.
 
-use std::{io::IsTerminal, path::PathBuf, sync::Arc, time::Duration};
+use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
-use prometheus_client::registry::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::sleep,
-};
-use tracing::{Level, info};
+use tracing::Level;
 use tracing_subscriber::{
     Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
 };
 
 use super::flags::{Flags, LogFormat};
 use crate::{
-    admin::{Admin, process},
-    auth::{self, Auth},
-    limit::{self, Clients, Limits},
-    mirror::{self, Mirrors, Policy},
-    pki,
-    reads::Reads,
-    server::{self, AuditLog, Certificate, Server, Tls},
-    upstream::{self, Upstream, credentials::Source},
+    admin::process,
+    app, auth,
+    limit::{self, Limits},
+    mirror::{self, Policy},
+    tls::{Certificate, pki},
+    upstream::{self, credentials::Source},
 };
-
-/// Idle things are freed after a few of these.
-const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 pub async fn run(flags: Flags) -> Result<()> {
     start_logging(flags.log_format, flags.log_level);
-    let mut registry = Registry::with_prefix("levee");
-    let upstream = Upstream::new(flags.upstream_settings()?)?;
-    let auth = Auth::new(flags.auth_settings(), upstream.clone(), &mut registry)?;
-    let mirrors = Mirrors::new(flags.mirror_settings(), upstream.clone(), &mut registry);
-    let reads =
-        Reads { mirrors: mirrors.clone(), bookmark_interval: flags.cache.bookmark_interval };
-    let clients = Clients::new(flags.limit_settings());
-    let audit = flags
-        .audit_log_path
-        .as_ref()
-        .map(|path| AuditLog::open(path, &mut registry))
-        .transpose()?;
-    let server = Server::new(
-        flags.server_settings(),
-        upstream.clone(),
-        auth,
-        clients,
-        reads,
-        audit,
-        &mut registry,
-    );
-    let tls = Arc::new(Tls::new(flags.certificate()?)?);
-    let listener = server::bind(flags.serving.listen, "--listen")?;
-    let admin_listener = server::bind(flags.serving.admin_listen, "--admin-listen")?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop =
-        async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
-
-    tokio::spawn(upstream.clone().run());
-    refuse_untrusted(&upstream).await?;
-    info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
-    tokio::spawn(mirrors.run());
-    tokio::spawn(Admin::new(server.clone(), tls.clone(), registry).accept(admin_listener));
-    tokio::spawn(maintain(server.clone(), tls.clone(), flags.upstream.reload_interval));
-
-    tokio::select! {
-        () = server.accept(listener, tls) => {}
-        () = stop() => {}
-    }
-    // A second signal cuts the drain short.
-    tokio::select! {
-        () = server.drain() => {}
-        () = stop() => {}
-    }
-    Ok(())
-}
-
-async fn maintain(server: Arc<Server>, tls: Arc<Tls>, reload_interval: Duration) {
-    let sweep = async {
-        loop {
-            sleep(SWEEP_INTERVAL).await;
-            server.reads.mirrors.sweep();
-            server.clients.sweep();
-            server.auth.sweep();
-        }
-    };
-    tokio::join!(sweep, server.auth.run(), server.follow_outages(), tls.run(reload_interval));
-}
-
-/// An apiserver that is down may come up, but one that we do not trust is a mistake in the settings.
-async fn refuse_untrusted(upstream: &Upstream) -> Result<()> {
-    upstream.settle().await;
-    let problems = upstream
-        .endpoints()
-        .into_iter()
-        .filter_map(|endpoint| Some((endpoint.name, endpoint.problem?)));
-    match problems
-        .filter(|_| upstream.is_down())
-        .find(|(_, problem)| problem.contains("invalid peer certificate"))
-    {
-        Some((name, problem)) => bail!(
-            "{name}: {problem}; fix `certificate-authority` or `tls-server-name` in {}, or use a name that the \
-             apiserver's certificate has",
-            upstream.origin()
-        ),
-        None => Ok(()),
-    }
+    app::run(flags.settings()?).await
 }
 
 /// Only our own events are logged in detail: those of libraries can hold headers.
@@ -125,6 +38,31 @@ fn start_logging(format: LogFormat, level: Level) {
 }
 
 impl Flags {
+    pub(super) fn settings(&self) -> Result<app::Settings> {
+        // An eighth of the descriptors is kept for upstream, the admin port and files.
+        let descriptors = raise_open_file_limit();
+        Ok(app::Settings {
+            upstream: self.upstream_settings()?,
+            auth: self.auth_settings(),
+            mirror: self.mirror_settings(),
+            clients: self.limit_settings(),
+            certificate: self.certificate()?,
+            listen: self.serving.listen,
+            admin_listen: self.serving.admin_listen,
+            audit_log_path: self.audit_log_path.clone(),
+            observe: self.observe,
+            bookmark_interval: self.cache.bookmark_interval,
+            handshake_timeout: self.serving.handshake_timeout,
+            stall_timeout: self.serving.stall_timeout,
+            max_connection_age: self.serving.max_connection_age,
+            drain_timeout: self.serving.drain_timeout,
+            max_connections: (self.limits.max_connections as usize)
+                .min(descriptors - descriptors / 8),
+            max_upstream_requests: self.limits.max_upstream_requests as usize,
+            max_upstream_watches: if self.observe { 0 } else { self.limits.max_upstream_watches },
+        })
+    }
+
     fn probe_interval(&self) -> Duration {
         self.upstream.probe_interval.min(self.cache.max_staleness / 3)
     }
@@ -185,23 +123,6 @@ impl Flags {
             connections: self.limits.max_client_connections,
         };
         limit::Settings { defaults, users: self.user_limits.clone() }
-    }
-
-    fn server_settings(&self) -> server::Settings {
-        // An eighth of the descriptors is kept for upstream, the admin port and files.
-        let descriptors = raise_open_file_limit();
-        server::Settings {
-            max_connections: (self.limits.max_connections as usize)
-                .min(descriptors - descriptors / 8),
-            handshake_timeout: self.serving.handshake_timeout,
-            stall_timeout: self.serving.stall_timeout,
-            max_connection_age: self.serving.max_connection_age,
-            drain_timeout: self.serving.drain_timeout,
-            max_staleness: self.cache.max_staleness,
-            max_upstream_requests: self.limits.max_upstream_requests as usize,
-            max_upstream_watches: if self.observe { 0 } else { self.limits.max_upstream_watches },
-            observe: self.observe,
-        }
     }
 
     fn certificate(&self) -> Result<Certificate> {

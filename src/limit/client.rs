@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     fmt,
-    num::{NonZeroU32, NonZeroUsize},
+    num::NonZeroUsize,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +14,6 @@ use std::{
     time::Duration,
 };
 
-use governor::{DefaultDirectRateLimiter, RateLimiter, clock::Clock};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -23,7 +22,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Shed, Slot, Slots};
+use super::{Rate, Shed, Slot, Slots};
 use crate::api::{identity::UserInfo, request::Class};
 
 /// Room for several agents on each of 50,000 nodes.
@@ -185,9 +184,9 @@ impl Clients {
 
 pub struct Client {
     pub key: Arc<ClientKey>,
-    bucket: Option<Bucket>,
+    bucket: Option<Rate>,
     /// For Leases and health checks, which must get through while the client is busy with others.
-    urgent_bucket: Option<Bucket>,
+    urgent_bucket: Option<Rate>,
     waiting: Slots,
     reviews: Arc<Semaphore>,
     watches: Slots,
@@ -209,10 +208,13 @@ pub struct Report {
 
 impl Client {
     fn new(key: Arc<ClientKey>, limits: Limits) -> Self {
+        let bucket = || {
+            Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
+        };
         Self {
             key,
-            bucket: Bucket::new(limits),
-            urgent_bucket: Bucket::new(limits),
+            bucket: bucket(),
+            urgent_bucket: bucket(),
             waiting: Slots::new(MAX_WAITING),
             reviews: Arc::new(Semaphore::new(MAX_REVIEWS)),
             watches: Slots::new(limits.watches),
@@ -251,7 +253,7 @@ impl Client {
     }
 
     /// A client has only a few reviews under way, so that it cannot fill the queue that all share.
-    pub async fn review_turn(&self) -> Option<OwnedSemaphorePermit> {
+    pub async fn review_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.reviews.clone().acquire_owned().await.ok()
     }
 
@@ -279,29 +281,22 @@ impl Client {
     }
 }
 
-struct Bucket {
-    limiter: DefaultDirectRateLimiter,
-    size: NonZeroU32,
-}
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
 
-impl Bucket {
-    fn new(limits: Limits) -> Option<Self> {
-        let size = NonZeroU32::new(limits.burst.saturating_mul(Cost::UNIT))?;
-        let period =
-            Duration::try_from_secs_f64(1.0 / (limits.qps * f64::from(Cost::UNIT))).ok()?;
-        // governor multiplies the two, in 64 bits of nanoseconds.
-        let period = period.min(Duration::from_nanos(u64::MAX / 4 / u64::from(size.get())));
-        let quota = governor::Quota::with_period(period)?.allow_burst(size);
-        Some(Self { limiter: RateLimiter::direct(quota), size })
-    }
+    use crate::testing::{Cluster, millis, timed};
 
-    /// On failure, how long until there will be enough.
-    fn take(&self, cost: u32) -> Result<(), Duration> {
-        // A cost above the bucket's size could never be paid.
-        let cost = NonZeroU32::new(cost).map_or(NonZeroU32::MIN, |cost| cost.min(self.size));
-        match self.limiter.check_n(cost) {
-            Ok(Err(not_until)) => Err(not_until.wait_time_from(self.limiter.clock().now())),
-            _ => Ok(()),
+    #[tokio::test(start_paused = true)]
+    async fn a_client_slightly_over_its_rate_waits_rather_than_fails() {
+        let proxy = Cluster::with_apiservers(1).proxy("--client-qps 20 --client-burst 1").await;
+        for wait in [0, 50, 50, 50] {
+            let (reply, took) = timed(proxy.get("/version")).await;
+            assert_eq!((reply.status, took), (200, millis(wait)));
         }
+        // Five fit in the 250 ms that a request may wait.
+        let replies = join_all((0..20).map(|_| proxy.get("/version"))).await;
+        let count = |outcome| replies.iter().filter(|reply| reply.outcome() == outcome).count();
+        assert_eq!([count((200, "verb")), count((429, "client-rate"))], [5, 15]);
     }
 }

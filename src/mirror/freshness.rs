@@ -147,7 +147,7 @@ impl Mirrors {
         };
         tokio::select! {
             store = proven => Ok(store),
-            () = self.upstream.until(Health::Down) => Err(Shed::Unreachable),
+            () = self.upstream.endpoints.until(Health::Down) => Err(Shed::Unreachable),
             () = sleep(MAX_PROOF_WAIT) => Err(Shed::NoProof),
         }
     }
@@ -198,7 +198,7 @@ impl<'a> Prover<'a> {
             loop {
                 let round = self.live.proofs.state.start().await;
                 round.send_replace(Some(
-                    survive(self.prove_state().await)?.unwrap_or(Proof::Failed),
+                    unless_session_ends(self.prove_state().await)?.unwrap_or(Proof::Failed),
                 ));
             }
         };
@@ -206,7 +206,7 @@ impl<'a> Prover<'a> {
             loop {
                 let _round = self.live.proofs.catch_up.start().await;
                 if self.witness_may_work() {
-                    survive(async { self.witness(self.probe().await?).await }.await)?;
+                    unless_session_ends(async { self.witness(self.probe().await?).await }.await)?;
                 }
             }
         };
@@ -255,7 +255,7 @@ impl<'a> Prover<'a> {
 
     /// Whether the mirror has reached `target` by the time that a witness ends.
     async fn witness(&self, target: Revision) -> Result<bool, Failure> {
-        let testimony = async {
+        let witnessed = async {
             let TypeNames { api_version, kind, list_kind } = TypeNames::METADATA;
             let schema = Arc::new(Schema {
                 encoding: Encoding::Protobuf,
@@ -288,7 +288,7 @@ impl<'a> Prover<'a> {
         let reached = tokio::select! {
             biased;
             () = self.live.reached(target) => true,
-            reached = testimony => reached?,
+            reached = witnessed => reached?,
             () = sleep(WITNESS_LIFETIME) => false,
         };
         if !reached {
@@ -299,7 +299,7 @@ impl<'a> Prover<'a> {
 }
 
 /// An overloaded apiserver fails a round, and must not cost us a healthy watch as well.
-fn survive<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+fn unless_session_ends<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(failure @ (Failure::Transient(_) | Failure::Inconsistent(_) | Failure::Refused(_))) => {

@@ -1,8 +1,7 @@
 //! A filled mirror, as readers see it.
 
-use std::{num::NonZeroU32, sync::Arc, task::Waker, time::Duration};
+use std::{sync::Arc, task::Waker, time::Duration};
 
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::watch, time::Instant};
 
@@ -10,7 +9,7 @@ use super::{Settings, freshness::Proofs};
 use crate::{
     api::{Revision, accept::Projection, schema::Schema, selector::Selector},
     cache::{Cache, Ending, Next, Store, Unresumable, WatcherId},
-    limit::Slots,
+    limit::{Rate, Slots},
 };
 
 /// One unbroken history of a resource. A refill that cannot be bridged makes a new one, so a reader
@@ -26,7 +25,7 @@ pub struct Live {
     progress: watch::Sender<Revision>,
     alive_at: Mutex<Instant>,
     max_staleness: Duration,
-    lone_lists: Option<DefaultDirectRateLimiter>,
+    lone_lists: Option<Rate>,
 }
 
 impl Live {
@@ -44,8 +43,7 @@ impl Live {
             progress: watch::Sender::new(store.revision),
             alive_at: Mutex::new(Instant::now()),
             max_staleness: settings.max_staleness,
-            lone_lists: NonZeroU32::new(settings.lone_list_qps)
-                .map(|qps| RateLimiter::direct(Quota::per_second(qps))),
+            lone_lists: Rate::new(settings.lone_list_qps.into(), settings.lone_list_qps),
             cache: Mutex::new(Cache::new(schema.clone(), store, history_limit)),
             schema,
         }
@@ -70,7 +68,7 @@ impl Live {
 
     /// Whether a consistent list has no others to share a proof with, and is within their rate.
     pub fn admits_lone_list(&self) -> bool {
-        self.proofs.is_idle() && self.lone_lists.as_ref().is_some_and(|rate| rate.check().is_ok())
+        self.proofs.is_idle() && self.lone_lists.as_ref().is_some_and(|rate| rate.take(1).is_ok())
     }
 
     pub fn subscribe(

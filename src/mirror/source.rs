@@ -18,8 +18,8 @@ use crate::{
         resource::Resource,
         schema::Schema,
     },
-    body::Body,
     cache::{Inconsistent, Rebuild, Store},
+    http::Body,
     upstream::{Answer, Link, SendError},
 };
 

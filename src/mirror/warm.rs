@@ -99,7 +99,7 @@ impl Warm {
 impl Mirrors {
     pub(super) async fn keep_warm(self: &Arc<Self>) {
         loop {
-            self.upstream.until(Health::Up).await;
+            self.upstream.endpoints.until(Health::Up).await;
             let pause = match self.warm_once().await {
                 Some(()) => REDISCOVERY_INTERVAL,
                 None => Duration::from_secs(1),

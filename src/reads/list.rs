@@ -19,8 +19,8 @@ use crate::{
         request::Bypass,
         selector::Attribute,
     },
-    body::Body,
     cache::{Listing, Paging, Segments},
+    http::Body,
     limit::Shed,
 };
 

@@ -25,9 +25,8 @@ use crate::{
         schema::WatchList,
         status::Status,
     },
-    bell::Bell,
-    body::Body,
     cache::{Ending, Listing, Next, Segments, Unresumable},
+    http::Body,
     limit::Shed,
     mirror::Subscription,
 };
@@ -42,7 +41,7 @@ impl Reading<'_> {
     pub(super) async fn watch(
         self,
         options: WatchOptions,
-        leave: BoxFuture<'static, ()>,
+        end_requested: BoxFuture<'static, ()>,
     ) -> Result<Response<Body>, Miss> {
         let (live, projection) = (&self.live, self.read.form.projection);
         let streams = live.schema.watch_list != WatchList::Refused;
@@ -98,12 +97,12 @@ impl Reading<'_> {
             now + options.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(1800..3600)));
         let bookmark_interval = options.bookmarks.then_some(self.reads.bookmark_interval);
         let mirror = live.clone();
-        let leave = async move {
-            leave.await;
+        let end_requested = async move {
+            end_requested.await;
             // A last bookmark at etcd's present revision is one that any replica can resume from.
-            let wind_up =
+            let finish =
                 async { tokio::join!(mirror.catch_up(), sleep_until(now + MIN_WATCH_TIME)) };
-            Box::pin(wind_up).await;
+            Box::pin(finish).await;
         };
         let body = WatchBody {
             subscription,
@@ -118,8 +117,7 @@ impl Reading<'_> {
             )),
             bookmark_interval,
             deadline,
-            leave: leave.boxed(),
-            bell: Bell::default(),
+            end_requested: end_requested.boxed(),
             stage: Stage::Following,
         };
         Ok(respond(&live.schema, true, Body::new(body)))
@@ -162,9 +160,7 @@ struct WatchBody {
     deadline: Instant,
     /// The next bookmark or the deadline, whichever is first.
     timer: Pin<Box<Sleep>>,
-    leave: BoxFuture<'static, ()>,
-    /// For the timer and `leave`.
-    bell: Bell,
+    end_requested: BoxFuture<'static, ()>,
     stage: Stage,
 }
 
@@ -217,16 +213,15 @@ impl WatchBody {
 
     /// Starts the ending if it is time. Returns whether a bookmark is due.
     fn poll_timers(&mut self, cx: &mut Context<'_>) -> bool {
-        let Some(cx) = &mut self.bell.answer(cx) else { return false };
-        let rang = self.timer.poll_unpin(cx).is_ready();
-        if (rang && self.timer.deadline() >= self.deadline) || self.leave.poll_unpin(cx).is_ready()
+        let fired = self.timer.poll_unpin(cx).is_ready();
+        if (fired && self.timer.deadline() >= self.deadline)
+            || self.end_requested.poll_unpin(cx).is_ready()
         {
             self.stage = Stage::Ending { chunks_left: LAST_CHUNKS };
-        } else if rang && let Some(interval) = self.bookmark_interval {
+        } else if fired && let Some(interval) = self.bookmark_interval {
             self.timer.as_mut().reset(self.deadline.min(Instant::now() + interval));
-            self.bell.ring();
         }
-        rang
+        fired
     }
 
     /// The last frame, if there is one.

@@ -9,13 +9,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use http::{HeaderValue, header};
+use http::{HeaderName, HeaderValue, Response, header};
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::stack::Call;
-use crate::api::{identity::UserInfo, request::Read};
+use super::call::Call;
+use crate::{
+    api::{identity::UserInfo, request::Read},
+    http::Body,
+};
+
+pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
 /// A slow disk must not slow agents. Events beyond this are dropped, and counted.
 const MAX_QUEUED: usize = 4096;
@@ -66,7 +71,14 @@ impl AuditLog {
         Ok(Self { queue, dropped })
     }
 
-    pub(super) fn record(&self, call: &Call, id: &HeaderValue, read: &Read, user: &UserInfo) {
+    pub(super) fn record(
+        &self,
+        call: &Call,
+        response: &mut Response<Body>,
+        read: &Read,
+        user: &UserInfo,
+    ) {
+        let id = audit_id(response, call.request.headers().get(AUDIT_ID).cloned());
         let (now, resource) = (OffsetDateTime::now_utc(), &read.resource);
         let event = json!({
             "kind": "Event",
@@ -98,4 +110,14 @@ impl AuditLog {
 fn micro_time(at: OffsetDateTime) -> String {
     let (hour, minute, second, micro) = at.to_hms_micro();
     format!("{}T{hour:02}:{minute:02}:{second:02}.{micro:06}Z", at.date())
+}
+
+/// The response's own. If it has none yet, it gets the caller's or a new one.
+pub fn audit_id(response: &mut Response<Body>, callers: Option<HeaderValue>) -> &mut HeaderValue {
+    let new = || {
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
+        HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer())).ok()
+    };
+    let first = || callers.or_else(new).unwrap_or(HeaderValue::from_static(""));
+    response.headers_mut().entry(AUDIT_ID).or_insert_with(first)
 }

@@ -1,100 +1,83 @@
 //! One agent's connection, from its handshake to its end.
 
-use std::{
-    convert::Infallible,
-    future::poll_fn,
-    net::SocketAddr,
-    pin::pin,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
-use http::{Request, Response};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream::FuturesUnordered};
+use http::Request;
+use hyper::{body::Incoming, service::service_fn};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{
-    net::TcpStream,
-    time::{sleep, timeout},
-};
+use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
 use tokio_rustls::server::TlsStream;
-use tower::{BoxError, ServiceExt};
+use tower::ServiceExt;
 use tracing::debug;
 
-use super::{
-    Server, Tls,
-    http2::Http2,
-    peer::{Peer, Tracked},
-    stack::{MAX_BUFFERED_HEAD, Stack},
+use super::{Connections, Lifecycle, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
+use crate::{
+    auth::PeerCertificate,
+    http::{Body, ServerConnection, StallDetector},
+    tls::Tls,
 };
-use crate::{auth::PeerCertificate, bell::Bell, body::Body};
 
-/// The apiserver's own limit for an idle connection.
-const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// Up to here an oversized request gets a `Status`. Beyond it, hyper answers a bare 431.
+const MAX_BUFFERED_HEAD: usize = 4 * MAX_HEAD_BYTES;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
-enum Protocol {
-    Http2(Http2),
-    Http1(Box<TlsStream<TcpStream>>),
+enum Close {
+    Gracefully,
+    Stalled,
 }
 
-impl Server {
-    pub(super) async fn serve_connection(
-        &self,
-        tcp: TcpStream,
-        address: SocketAddr,
-        id: u64,
-        tls: &Tls,
-        stack: Stack,
-    ) {
+pub struct ConnectionServer {
+    pub tls: Arc<Tls>,
+    pub stack: Stack,
+    pub connections: Arc<Connections>,
+    pub lifecycle: Arc<Lifecycle>,
+    pub handshake_timeout: Duration,
+    pub stall_timeout: Duration,
+}
+
+impl ConnectionServer {
+    pub(super) async fn serve(self: Arc<Self>, tcp: TcpStream, address: SocketAddr, id: u64) {
         drop(self.configure(&tcp));
-        // Boxed, as are the connections below: this future's size is memory per agent.
-        let (protocol, certificate) =
-            match Box::pin(timeout(self.settings.handshake_timeout, handshake(tcp, tls))).await {
-                Ok(Ok(greeted)) => greeted,
-                Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
-                Err(_) => return self.connections.note_cut("handshake"),
-            };
-        let peer = Arc::new(Peer::new(id, address, certificate));
-        let answer = |request: Request<Body>| {
-            let (peer, response) = (peer.clone(), stack.clone().oneshot((peer.clone(), request)));
-            response.map(|Ok(response): Result<Response<Body>, Infallible>| {
-                response.map(|body| Tracked { body, peer })
-            })
+        // Boxed, because this future's size is memory per agent.
+        let tls = match Box::pin(timeout(self.handshake_timeout, self.handshake(tcp))).await {
+            Ok(Ok(tls)) => tls,
+            Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
+            Err(_) => return self.connections.note_cut("handshake"),
         };
-        match protocol {
-            Protocol::Http2(mut connection) => {
-                self.drive(&peer, move |cx, retire| {
-                    if retire {
-                        connection.retire();
-                    }
-                    connection.poll(cx, &answer)
-                })
-                .await;
+        let chain = tls.get_ref().1.peer_certificates();
+        let certificate = chain.map(|chain| PeerCertificate::new(chain.to_vec()));
+        let peer = Arc::new(Peer::new(id, address, certificate));
+        let stalls = Arc::<StallDetector>::default();
+        let handler = service_fn(|request: Request<Incoming>| {
+            let response = self.stack.clone().oneshot((peer.clone(), request.map(Body::new)));
+            let stalls = stalls.clone();
+            response.map_ok(|response| response.map(|body| stalls.track(body)))
+        });
+        let mut connection = ServerConnection::new(tls, handler, MAX_BUFFERED_HEAD);
+
+        let due_to_close = async {
+            tokio::select! {
+                () = self.lifecycle.until_due_to_close() => Close::Gracefully,
+                () = peer.close_requested.notified() => Close::Gracefully,
             }
-            Protocol::Http1(io) => {
-                let service = service_fn(move |request: Request<Incoming>| {
-                    answer(request.map(Body::new)).never_error()
-                });
-                let mut connection = Box::pin(
-                    http1::Builder::new()
-                        .timer(TokioTimer::new())
-                        .header_read_timeout(HTTP1_IDLE_TIMEOUT)
-                        .max_buf_size(MAX_BUFFERED_HEAD)
-                        .serve_connection(TokioIo::new(io), service)
-                        .with_upgrades(),
-                );
-                self.drive(&peer, move |cx, retire| {
-                    if retire {
-                        connection.as_mut().graceful_shutdown();
-                    }
-                    connection.as_mut().poll(cx).map(drop)
-                })
-                .await;
-            }
+        };
+        let stalled = stalls.until_stalled(self.stall_timeout).map(|()| Close::Stalled);
+        // In this set they are polled only when they are woken, not for every event.
+        let mut closes = FuturesUnordered::from_iter([due_to_close.boxed(), stalled.boxed()]);
+        loop {
+            let close = tokio::select! {
+                biased;
+                () = &mut connection => return,
+                close = closes.next() => close,
+            };
+            let Some(Close::Gracefully) = close else {
+                return self.connections.note_cut("stalled");
+            };
+            connection.graceful_shutdown();
+            // After GOAWAY, so that agents resume their watches on a new connection.
+            peer.closing.cancel();
         }
     }
 
@@ -103,58 +86,18 @@ impl Server {
         tcp.set_nodelay(true)?;
         let socket = SockRef::from(tcp);
         #[cfg(target_os = "linux")]
-        socket.set_tcp_user_timeout(Some(2 * self.settings.stall_timeout.max(TCP_KEEPALIVE)))?;
+        socket.set_tcp_user_timeout(Some(2 * self.stall_timeout.max(TCP_KEEPALIVE)))?;
         socket.set_tcp_keepalive(
             &TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE / 4),
         )
     }
 
-    /// Runs the connection until it ends or stalls. `turn` is told, once, when to retire it.
-    async fn drive(&self, peer: &Peer, mut turn: impl FnMut(&mut Context<'_>, bool) -> Poll<()>) {
-        let mut retirement = pin!(
-            async {
-                tokio::select! {
-                    () = self.retirement() => {}
-                    () = peer.unwanted.notified() => {}
-                }
-            }
-            .fuse()
-        );
-        let mut stalled = pin!(async {
-            sleep(self.settings.stall_timeout).await;
-            while !peer.end_period() {
-                sleep(self.settings.stall_timeout).await;
-            }
-        });
-        let mut bell = Bell::default();
-        poll_fn(|cx| {
-            let Some(timers) = &mut bell.answer(cx) else { return turn(cx, false) };
-            if stalled.as_mut().poll(timers).is_ready() {
-                self.connections.note_cut("stalled");
-                return Poll::Ready(());
-            }
-            let retire = retirement.as_mut().poll(timers).is_ready();
-            let ended = turn(cx, retire);
-            // After GOAWAY, so that agents resume their watches on a new connection.
-            if retire {
-                peer.closing.cancel();
-            }
-            ended
-        })
-        .await;
+    async fn handshake(&self, tcp: TcpStream) -> std::io::Result<Box<TlsStream<TcpStream>>> {
+        let mut tls = Box::new(self.tls.acceptor.accept(tcp).await?);
+        // hyper would wait for an HTTP/2 client's preface for ever.
+        if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
+            tls.fill_buf().await?;
+        }
+        Ok(tls)
     }
-}
-
-async fn handshake(
-    tcp: TcpStream,
-    tls: &Tls,
-) -> Result<(Protocol, Option<PeerCertificate>), BoxError> {
-    let io = Box::new(tls.acceptor.accept(tcp).await?);
-    let session = io.get_ref().1;
-    let certificate = session.peer_certificates().map(|chain| PeerCertificate::new(chain.to_vec()));
-    let protocol = match session.alpn_protocol() {
-        Some(b"h2") => Protocol::Http2(Http2::handshake(*io).await?),
-        _ => Protocol::Http1(io),
-    };
-    Ok((protocol, certificate))
 }

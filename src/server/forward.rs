@@ -2,6 +2,7 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -14,42 +15,56 @@ use hyper_util::rt::TokioIo;
 use tokio::{io::copy_bidirectional, time::sleep};
 use tracing::debug;
 
-use super::{Server, refusal::Refusal, stack::Admitted};
+use super::{Connections, call::Admitted, refusal::Refusal};
 use crate::{
     api::request::Class,
-    body::{Body, BodyError},
-    limit::{Cost, Shed, Signal},
+    auth::Authenticator,
+    http::{Body, BodyError},
+    limit::{Cost, Shed, Signal, Slots, UpstreamLimiter},
     reads::MIN_WATCH_TIME,
-    upstream::{ForwardError, SendError},
+    upstream::{ForwardError, Forwarder, SendError},
 };
 
 /// We do not parse a forwarded watch, so we allow this long for its initial events.
 const INITIAL_EVENTS_TIME: std::time::Duration = std::time::Duration::from_secs(60);
 
-impl Server {
+pub struct Forwarding {
+    pub forwarder: Forwarder,
+    pub limiter: UpstreamLimiter,
+    /// Forwarded watches, logs and upgrades.
+    pub streams: Slots,
+    /// For the Leases and health checks of unauthenticated callers. Each takes a connection.
+    pub anonymous_priority_slots: Slots,
+    /// It is told when the apiserver rejects a token that it had accepted.
+    pub authenticator: Arc<Authenticator>,
+    /// A tunnel counts as a connection.
+    pub connections: Arc<Connections>,
+    /// `--observe`
+    pub observing: bool,
+}
+
+impl Forwarding {
+    pub const ANONYMOUS_PRIORITY_SLOTS: usize = 16;
+
     pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
-        let Admitted { call, caller, client, paid } = admitted;
+        let Admitted { call, caller, client, paid, .. } = admitted;
         let (mut request, class) = (call.request, call.class);
         if paid == Cost::Read {
             client.charge(class, Cost::Surcharge).await?;
         }
         let lasting = matches!(class, Class::Watch | Class::Stream);
-        let slot = lasting
-            .then(|| self.upstream_streams.take().ok_or(Shed::UpstreamWatches))
-            .transpose()?;
-        // Urgent requests skip the queue. Anyone can send them, so strangers have only a few places.
+        let slot = lasting.then(|| self.streams.take().ok_or(Shed::UpstreamWatches)).transpose()?;
+        // Urgent requests skip the queue. Anyone can send them, so anonymous callers have only a few slots.
         let urgent = matches!(class, Class::Lease | Class::Health);
         let place = urgent
-            .then(|| self.urgent_strangers.take())
+            .then(|| self.anonymous_priority_slots.take())
             .flatten()
             .filter(|_| caller.identity().is_none());
-        let permit = if self.settings.observe
-            || place.is_some()
-            || (urgent && caller.identity().is_some())
+        let permit = if self.observing || place.is_some() || (urgent && caller.identity().is_some())
         {
             None
         } else {
-            let permit = self.gate.enter(&client, class == Class::List).await?;
+            let permit = self.limiter.enter(&client, class == Class::List).await?;
             // A stream only takes its turn: a pod behind `proxy` might never answer.
             Some(permit).filter(|_| class != Class::Stream)
         };
@@ -60,7 +75,7 @@ impl Server {
             request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
         let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
-        let answer = self.upstream.forward(request, sender, peer, call.for_object).await;
+        let answer = self.forwarder.forward(request, sender, peer, call.for_object).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;
         if let Some(permit) = &permit {
             permit.note(signal(&response, class));
@@ -69,23 +84,26 @@ impl Server {
         match (response.status(), downstream) {
             (StatusCode::SWITCHING_PROTOCOLS, Some(downstream)) => {
                 let upstream = hyper::upgrade::on(&mut response);
-                let place = self.connections.place();
-                self.tasks.spawn(tunnel(downstream, upstream, (slot, place, client.open_watch())));
+                self.connections.spawn_tunnel(tunnel(
+                    downstream,
+                    upstream,
+                    (slot, client.open_watch()),
+                ));
                 return Ok(response);
             }
-            (StatusCode::UNAUTHORIZED, _) => self.auth.forget(&caller),
+            (StatusCode::UNAUTHORIZED, _) => self.authenticator.forget(&caller),
             _ => {}
         }
         Ok(response.map(|body| match class {
             Class::Watch => {
                 let closing = call.peer.closing.clone().cancelled_owned();
-                let leave = futures_util::future::join(
+                let end_requested = futures_util::future::join(
                     closing,
                     sleep(if resumes { MIN_WATCH_TIME } else { INITIAL_EVENTS_TIME }),
                 )
                 .map(drop)
                 .boxed();
-                Body::new(ForwardedWatch { body, leave, resumes }).holding(slot)
+                Body::new(ForwardedWatch { body, end_requested, resumes }).holding(slot)
             }
             Class::Stream => body.holding(slot),
             _ => body.holding(permit),
@@ -136,7 +154,7 @@ async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade, _guards: impl Send) 
 /// Ends cleanly when its connection is closing or upstream fails. A reset would make client-go list.
 struct ForwardedWatch {
     body: Body,
-    leave: BoxFuture<'static, ()>,
+    end_requested: BoxFuture<'static, ()>,
     /// If not, a failure may have cut its initial events short, and must not look like an end.
     resumes: bool,
 }
@@ -151,7 +169,7 @@ impl http_body::Body for ForwardedWatch {
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         match Pin::new(&mut self.body).poll_frame(cx) {
             Poll::Ready(frame) => Poll::Ready(frame.filter(|frame| frame.is_ok() || !self.resumes)),
-            Poll::Pending => self.leave.poll_unpin(cx).map(|()| None),
+            Poll::Pending => self.end_requested.poll_unpin(cx).map(|()| None),
         }
     }
 }

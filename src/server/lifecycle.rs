@@ -2,11 +2,17 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tracing::{info, warn};
 
-use super::Server;
-use crate::upstream::Health;
+use super::Connections;
+use crate::{
+    limit::UpstreamLimiter,
+    upstream::{Endpoints, Health},
+};
 
 /// The pace of a drain, if the timeout allows it: 50 agents a second move to other replicas.
 const DRAIN_TIME_PER_CONNECTION: Duration = Duration::from_millis(20);
@@ -15,7 +21,7 @@ const DRAIN_TIME_PER_CONNECTION: Duration = Duration::from_millis(20);
 const CUT_OFF_SPREAD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifecycle {
+pub enum LifecycleState {
     Serving,
     /// No apiserver has been reachable for `--max-staleness`.
     CutOff,
@@ -23,18 +29,31 @@ pub enum Lifecycle {
     Draining(Duration),
 }
 
-impl Server {
-    /// Done when a connection that starts now should be asked to leave.
-    pub(super) async fn retirement(&self) {
+pub struct Lifecycle {
+    state: watch::Sender<LifecycleState>,
+    max_connection_age: Duration,
+}
+
+impl Lifecycle {
+    pub fn new(max_connection_age: Duration) -> Self {
+        Self { state: watch::Sender::new(LifecycleState::Serving), max_connection_age }
+    }
+
+    pub fn state(&self) -> LifecycleState {
+        *self.state.borrow()
+    }
+
+    /// Done when a connection that starts now should be sent GOAWAY.
+    pub(super) async fn until_due_to_close(&self) {
         let told_to_leave = async {
-            let mut lifecycle = self.lifecycle.subscribe();
+            let mut lifecycle = self.state.subscribe();
             loop {
                 let spread = match lifecycle
-                    .wait_for(|state| *state != Lifecycle::Serving)
+                    .wait_for(|state| *state != LifecycleState::Serving)
                     .await
                     .map(|state| *state)
                 {
-                    Ok(Lifecycle::Draining(spread)) => spread,
+                    Ok(LifecycleState::Draining(spread)) => spread,
                     _ => CUT_OFF_SPREAD,
                 };
                 if timeout(spread.mul_f64(fastrand::f64()), lifecycle.changed()).await.is_err() {
@@ -43,7 +62,7 @@ impl Server {
             }
         };
         // Behind a TCP balancer, only reconnecting evens out replicas.
-        let age = match self.settings.max_connection_age {
+        let age = match self.max_connection_age {
             Duration::ZERO => Duration::MAX,
             age => age.mul_f64(1.0 - fastrand::f64() / 4.0),
         };
@@ -51,35 +70,38 @@ impl Server {
     }
 
     /// Follows upstream's availability, for ever.
-    pub async fn follow_outages(&self) {
+    pub async fn follow_outages(
+        &self,
+        endpoints: &Endpoints,
+        limiter: &UpstreamLimiter,
+        max_staleness: Duration,
+    ) {
         let change = |from, to| {
-            self.lifecycle
+            self.state
                 .send_if_modified(|state| *state == from && std::mem::replace(state, to) == from)
         };
         loop {
-            self.upstream.until(Health::Down).await;
-            if timeout(self.settings.max_staleness, self.upstream.until(Health::Up)).await.is_err()
-            {
+            endpoints.until(Health::Down).await;
+            if timeout(max_staleness, endpoints.until(Health::Up)).await.is_err() {
                 warn!("cut off from every apiserver; sending agents away");
-                change(Lifecycle::Serving, Lifecycle::CutOff);
-                self.upstream.until(Health::Up).await;
-                change(Lifecycle::CutOff, Lifecycle::Serving);
+                change(LifecycleState::Serving, LifecycleState::CutOff);
+                endpoints.until(Health::Up).await;
+                change(LifecycleState::CutOff, LifecycleState::Serving);
             }
-            self.gate.note_recovery();
+            limiter.note_recovery();
         }
     }
 
     /// Ends every connection, a few at a time. The listener must be closed already.
-    pub async fn drain(&self) {
-        let (limit, connections) = (self.settings.drain_timeout, self.connections.open());
-        // The rest of the time is for the last watches to wind up.
-        let spread = (DRAIN_TIME_PER_CONNECTION * connections as u32).min(limit * 3 / 4);
-        info!(connections, over = ?spread, "draining");
-        self.lifecycle.send_replace(Lifecycle::Draining(spread));
-        self.tasks.close();
+    pub async fn drain(&self, connections: &Connections, limit: Duration) {
+        let open = connections.open();
+        // The rest of the time is for the last watches to end.
+        let spread = (DRAIN_TIME_PER_CONNECTION * open as u32).min(limit * 3 / 4);
+        info!(connections = open, over = ?spread, "draining");
+        self.state.send_replace(LifecycleState::Draining(spread));
         tokio::select! {
-            () = self.tasks.wait() => {}
-            () = sleep(limit) => warn!(connections = self.connections.open(), "the drain timed out"),
+            () = connections.until_all_closed() => {}
+            () = sleep(limit) => warn!(connections = connections.open(), "the drain timed out"),
         }
     }
 }

@@ -1,21 +1,11 @@
 //! The errors that the proxy itself gives, and how each is worded.
 
-use std::{convert::Infallible, sync::Arc};
+use http::StatusCode;
 
-use http::{Response, StatusCode, header};
-use tower::ServiceExt;
+use crate::{api::status::Status, auth::AuthError, limit::Shed};
 
-use super::{
-    Server,
-    observe::{Outcome, Served},
-    stack::{Call, MAX_HEAD_BYTES, Next},
-};
-use crate::{
-    api::{accept::Encoding, status::Status},
-    auth::AuthError,
-    body::Body,
-    limit::Shed,
-};
+/// A request's target and headers together.
+pub const MAX_HEAD_BYTES: usize = 32 << 10;
 
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
@@ -55,7 +45,7 @@ impl From<AuthError> for Refusal {
 }
 
 impl Refusal {
-    fn status(&self) -> Status {
+    pub fn status(&self) -> Status {
         let (code, reason) = match self {
             Self::Shed(_) => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "Unauthorized"),
@@ -70,28 +60,4 @@ impl Refusal {
         let retry_after = if let Self::Shed(why) = self { Some(why.retry_after()) } else { None };
         Status { retry_after, ..Status::new(code, reason, self.to_string()) }
     }
-}
-
-pub async fn rescue(
-    _: Arc<Server>,
-    call: Box<Call>,
-    next: impl Next<Box<Call>>,
-) -> Result<Served, Infallible> {
-    let encoding = Encoding::for_errors(call.request.headers());
-    next.oneshot(call).await.or_else(|refusal| {
-        let status = refusal.status();
-        let mut body = status.encode(encoding);
-        body.extend((encoding == Encoding::Json).then_some(b'\n'));
-        let mut response = Response::new(Body::full(body));
-        *response.status_mut() = status.code;
-        response.headers_mut().insert(header::CONTENT_TYPE, encoding.content_type(false));
-        response
-            .headers_mut()
-            .extend(status.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
-        let outcome = match refusal {
-            Refusal::Shed(why) => Outcome::Shed(why),
-            refusal => Outcome::Refused(refusal.into()),
-        };
-        Ok(Served(outcome, response))
-    })
 }

@@ -1,33 +1,28 @@
 //! A `tower` layer made from an async function, so that each step of a request is only that.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
 use tower::{Layer, Service, layer::layer_fn};
 
-use super::Server;
-
-/// `function` gets the server, the request, and the rest of the stack.
-pub fn step<F: Clone, S>(
-    server: &Arc<Server>,
+/// `function` gets its own `state`, the request, and the rest of the stack.
+pub fn step<T: Clone, F: Clone, S>(
+    state: T,
     function: F,
-) -> impl Layer<S, Service = Step<F, S>> + use<F, S> {
-    let server = server.clone();
-    layer_fn(move |next| Step { server: server.clone(), function: function.clone(), next })
+) -> impl Layer<S, Service = Step<T, F, S>> {
+    layer_fn(move |next| Step { state: state.clone(), function: function.clone(), next })
 }
 
 #[derive(Clone)]
-pub struct Step<F, S> {
-    server: Arc<Server>,
+pub struct Step<T, F, S> {
+    state: T,
     function: F,
     next: S,
 }
 
-impl<F, S, Request, Answer, Response, Error> Service<Request> for Step<F, S>
+impl<T, F, S, Request, Answer, Response, Error> Service<Request> for Step<T, F, S>
 where
-    F: Fn(Arc<Server>, Request, S) -> Answer,
+    T: Clone,
+    F: Fn(T, Request, S) -> Answer,
     Answer: Future<Output = Result<Response, Error>>,
     S: Clone,
 {
@@ -41,6 +36,6 @@ where
     }
 
     fn call(&mut self, request: Request) -> Answer {
-        (self.function)(self.server.clone(), request, self.next.clone())
+        (self.function)(self.state.clone(), request, self.next.clone())
     }
 }

@@ -3,13 +3,16 @@
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwapOption;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::{Answer, Credentials, ForwardError, Lane, Upstream, json_request};
-use crate::api::identity::UserInfo;
+use super::{
+    Answer, ConnectionKind, Credentials, Endpoints, ForwardError, SendError,
+    credential_store::CredentialStore, json_request,
+};
+use crate::{api::identity::UserInfo, http::Body};
 
 /// The apiserver lower-cases an extra's key and then decodes it. Ours are lower-case already.
 const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
@@ -68,35 +71,46 @@ impl FrontProxyHeaders {
     }
 }
 
-#[derive(Default)]
-pub(super) struct FrontProxy {
+/// Tells the apiserver who a certificate caller is: by front-proxy headers if we have a
+/// front-proxy certificate, and otherwise by impersonation.
+pub struct Asserter {
+    endpoints: Arc<Endpoints>,
+    credentials: Arc<CredentialStore>,
     /// `None` until upstream has answered, and empty if it would not name any.
-    pub headers: ArcSwapOption<FrontProxyHeaders>,
+    headers: ArcSwapOption<FrontProxyHeaders>,
     /// The credentials with which the apiserver was last seen to honour those headers.
     verified: Mutex<Weak<Credentials>>,
 }
 
-impl Upstream {
+impl Asserter {
+    pub(super) fn new(endpoints: Arc<Endpoints>, credentials: Arc<CredentialStore>) -> Self {
+        Self { endpoints, credentials, headers: ArcSwapOption::empty(), verified: Mutex::default() }
+    }
+
     pub fn set_front_proxy_headers(&self, headers: FrontProxyHeaders) {
-        if self.front_proxy.headers.load().as_deref() != Some(&headers) {
-            self.front_proxy.headers.store(Some(Arc::new(headers)));
-            *self.front_proxy.verified.lock() = Weak::new();
+        if self.headers.load().as_deref() != Some(&headers) {
+            self.headers.store(Some(Arc::new(headers)));
+            *self.verified.lock() = Weak::new();
         }
     }
 
-    /// Makes a request on [`Lane::Asserted`] run as `user`.
+    pub(super) fn front_proxy_headers(&self) -> Option<Arc<FrontProxyHeaders>> {
+        self.headers.load_full()
+    }
+
+    /// Makes a request on [`ConnectionKind::Asserted`] run as `user`.
     pub(super) async fn assert(
         &self,
         headers: &mut HeaderMap,
         user: &UserInfo,
         names: Option<&FrontProxyHeaders>,
     ) -> Result<(), ForwardError> {
-        let credentials = self.credentials.load_full();
+        let credentials = self.credentials.current();
         strip_tokens(headers);
         let written = if credentials.has_front_proxy {
             // Unless we know every such header, a caller could add its own groups in one.
             let names = names.ok_or_else(|| {
-                super::SendError::NotSent("the front-proxy headers are not known yet".into())
+                SendError::NotSent("the front-proxy headers are not known yet".into())
             })?;
             if names.user.is_empty() {
                 let why = "it cannot read the front-proxy headers from the ConfigMap extension-apiserver-authentication";
@@ -116,6 +130,31 @@ impl Upstream {
         })
     }
 
+    /// Turns an answer that refuses the proxy's rights, not the caller's, into an error that says so.
+    pub(super) async fn check_answer(
+        &self,
+        response: Response<Body>,
+    ) -> Result<Response<Body>, ForwardError> {
+        let cannot = |why: &str| Err(ForwardError::CannotAssert(why.into()));
+        match response.status() {
+            StatusCode::UNAUTHORIZED => {
+                self.credentials.note_status(response.status());
+                cannot("the apiserver refuses the proxy's own credentials")
+            }
+            // Passed on, this 403 would read as if the caller had tried to impersonate.
+            StatusCode::FORBIDDEN if !self.credentials.current().has_front_proxy => {
+                let answer = Answer::read(response).await?;
+                if memchr::memmem::find(&answer.body, b"cannot impersonate resource").is_some() {
+                    return cannot("the proxy's account may not impersonate it");
+                }
+                let mut response = Response::new(Body::full(answer.body));
+                (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
+                Ok(response)
+            }
+            _ => Ok(response),
+        }
+    }
+
     /// If the apiserver took the certificate for an ordinary one, it would ignore our headers and
     /// run every caller as that certificate's user.
     async fn verify_front_proxy(
@@ -123,7 +162,7 @@ impl Upstream {
         credentials: &Arc<Credentials>,
         names: &FrontProxyHeaders,
     ) -> Result<(), ForwardError> {
-        if self.front_proxy.verified.lock().ptr_eq(&Arc::downgrade(credentials)) {
+        if self.verified.lock().ptr_eq(&Arc::downgrade(credentials)) {
             return Ok(());
         }
         let user =
@@ -133,16 +172,18 @@ impl Upstream {
         let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
         let mut request = json_request(Method::POST, path, Some(&review))?;
         names.write(request.headers_mut(), &user);
-        let exchange = async { Answer::read(self.send(Lane::Asserted, request).await?).await };
-        let answer = exchange.await.map_err(|error| super::SendError::not_sent(&error))?;
-        if answer.status.is_server_error() || answer.status == http::StatusCode::TOO_MANY_REQUESTS {
-            return Err(super::SendError::NotSent(answer.describe()).into());
+        let exchange = async {
+            Answer::read(self.endpoints.send(ConnectionKind::Asserted, request).await?).await
+        };
+        let answer = exchange.await.map_err(|error| SendError::not_sent(&error))?;
+        if answer.status.is_server_error() || answer.status == StatusCode::TOO_MANY_REQUESTS {
+            return Err(SendError::NotSent(answer.describe()).into());
         }
         if answer.json()["status"]["userInfo"]["username"] != user.username {
             let why = "the apiserver does not accept --proxy-client-cert-file as a front proxy's";
             return Err(ForwardError::CannotAssert(why.into()));
         }
-        *self.front_proxy.verified.lock() = Arc::downgrade(credentials);
+        *self.verified.lock() = Arc::downgrade(credentials);
         Ok(())
     }
 }

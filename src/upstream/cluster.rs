@@ -11,11 +11,11 @@ use tokio::{
 };
 
 use super::{
-    Answer, Connection, Credentials, Lane, Target, credentials::Source, json_request,
-    kubeconfig::Choice,
+    Answer, Connection, ConnectionKind, Credentials, Target, TlsOverTcp, credentials::Source,
+    dial::Route, json_request, kubeconfig::Choice,
 };
 
-use crate::body::Body;
+use crate::http::Body;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// After 429, as in client-go.
@@ -104,6 +104,12 @@ impl Cluster {
 }
 
 async fn open(target: &Target, credentials: &Arc<Credentials>) -> Result<Arc<Connection>> {
-    let connection = Connection::open(target, credentials.clone(), Lane::Own, TIMEOUT).await;
+    let route = Route {
+        network: Arc::new(TlsOverTcp),
+        target: target.clone(),
+        credentials: credentials.clone(),
+        kind: ConnectionKind::Own,
+    };
+    let connection = Connection::open(route, TIMEOUT).await;
     connection.map(Arc::new).with_context(|| format!("cannot connect to {target}"))
 }

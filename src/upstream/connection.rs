@@ -12,8 +12,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Credentials, Lane, Target};
-use crate::{body::Body, crew::Crew};
+use super::{
+    Credentials, Target,
+    dial::{Route, Transport},
+};
+use crate::http::{Body, ConnectionTasks};
 
 /// What an unread response can make us buffer.
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -61,9 +64,7 @@ fn describe(error: &(dyn Error + 'static)) -> String {
 }
 
 pub struct Connection {
-    target: Target,
-    lane: Lane,
-    credentials: Arc<Credentials>,
+    route: Route,
     /// `None` if the server speaks only HTTP/1.1. Each request then dials for itself.
     sender: Option<http2::SendRequest<Body>>,
     max_streams: usize,
@@ -72,27 +73,15 @@ pub struct Connection {
 
 impl Connection {
     /// A connection that stays silent for `ping_interval` is pinged, and closed after as long again.
-    pub async fn open(
-        target: &Target,
-        credentials: Arc<Credentials>,
-        lane: Lane,
-        ping_interval: Duration,
-    ) -> Result<Self, SendError> {
-        let tls = target.dial_buffered(&credentials, lane, &["h2", "http/1.1"]).await?;
+    pub(super) async fn open(route: Route, ping_interval: Duration) -> Result<Self, SendError> {
+        let transport = route.connect(true).await?;
         let closed = CancellationToken::new();
-        let mut connection = Self {
-            target: target.clone(),
-            lane,
-            credentials,
-            sender: None,
-            max_streams: MAX_STREAMS,
-            closed,
-        };
-        if tls.get_ref().1.alpn_protocol() != Some(b"h2") {
+        let mut connection = Self { route, sender: None, max_streams: MAX_STREAMS, closed };
+        if !transport.is_http2 {
             return Ok(connection);
         }
-        let mut crew = Crew::default();
-        let (sender, mut driver) = http2::Builder::new(crew.executor())
+        let mut tasks = ConnectionTasks::default();
+        let (sender, mut driver) = http2::Builder::new(tasks.executor())
             .timer(TokioTimer::new())
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -100,12 +89,12 @@ impl Connection {
             .max_header_list_size(1 << 20)
             .keep_alive_interval(ping_interval)
             .keep_alive_timeout(ping_interval)
-            .handshake(TokioIo::new(tls))
+            .handshake(TokioIo::new(transport.io))
             .await
             .map_err(|error| SendError::not_sent(&error))?;
         // A request beyond the server's limit would wait behind watches for ever, so we must know
         // that limit. hyper has no way to await the SETTINGS frame that holds it.
-        let (handshake, settings) = (&mut crew, &mut driver);
+        let (handshake, settings) = (&mut tasks, &mut driver);
         let limit = poll_fn(move |cx| {
             match (handshake.poll_unpin(cx), settings.current_max_send_streams()) {
                 (Poll::Pending, 0) => Poll::Pending,
@@ -119,8 +108,8 @@ impl Connection {
         connection.max_streams = limit.min(MAX_STREAMS);
         connection.sender = Some(sender);
         let closed = connection.closed.clone().drop_guard();
-        crew.executor().execute(driver.map(|_| drop(closed)));
-        tokio::spawn(crew);
+        tasks.executor().execute(driver.map(|_| drop(closed)));
+        tokio::spawn(tasks);
         Ok(connection)
     }
 
@@ -134,18 +123,19 @@ impl Connection {
         mut request: Request<Body>,
     ) -> Result<Response<Body>, (SendError, Option<Box<Request<Body>>>)> {
         let Some(mut sender) = self.sender.clone() else {
-            let sent = Box::pin(send_alone(&self.target, &self.credentials, self.lane, request));
+            let sent = Box::pin(send_http1(&self.route, request));
             return sent.await.map_err(|error| (error, None));
         };
-        let absolute = Uri::builder().scheme("https").authority(authority(&self.target));
-        let absolute = absolute.path_and_query(full_path(&self.target, request.uri())).build();
+        let absolute = Uri::builder().scheme("https").authority(authority(&self.route.target));
+        let absolute =
+            absolute.path_and_query(full_path(&self.route.target, request.uri())).build();
         let relative = std::mem::replace(
             request.uri_mut(),
             absolute.map_err(|e| (SendError::not_sent(&e), None))?,
         );
         *request.version_mut() = Version::HTTP_2;
         match sender.try_send_request(request).await {
-            Ok(response) => Ok(detached(response).map(Body::new)),
+            Ok(response) => Ok(with_copied_headers(response).map(Body::new)),
             Err(mut error) => Err(match error.take_message() {
                 Some(mut unsent) => {
                     *unsent.uri_mut() = relative;
@@ -166,7 +156,7 @@ impl Connection {
 
     /// Whether new requests may use it: it is open, and its credentials have not been replaced.
     pub(super) fn is_current(&self, credentials: &Arc<Credentials>) -> bool {
-        Arc::ptr_eq(&self.credentials, credentials)
+        Arc::ptr_eq(&self.route.credentials, credentials)
             && !self.sender.as_ref().is_some_and(|s| s.is_closed())
     }
 
@@ -176,18 +166,15 @@ impl Connection {
 }
 
 /// Sends one request on an HTTP/1.1 connection of its own, which may then be upgraded.
-pub async fn send_alone(
-    target: &Target,
-    credentials: &Credentials,
-    lane: Lane,
+pub(super) async fn send_http1(
+    route: &Route,
     request: Request<Body>,
 ) -> Result<Response<Body>, SendError> {
-    let tls = target.dial(credentials, lane, &["http/1.1"]).await?;
-    send_on(tls, target, request).await
+    send_http1_on(route.connect(false).await?, &route.target, request).await
 }
 
-pub(super) async fn send_on(
-    tls: tokio_rustls::client::TlsStream<tokio::net::TcpStream>,
+pub(super) async fn send_http1_on(
+    transport: Transport,
     target: &Target,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, SendError> {
@@ -197,17 +184,17 @@ pub(super) async fn send_on(
     *request.uri_mut() =
         full_path(target, request.uri()).parse().map_err(|error| SendError::not_sent(&error))?;
     *request.version_mut() = Version::HTTP_11;
-    let handshake = http1::handshake(TokioIo::new(tls)).await;
+    let handshake = http1::handshake(TokioIo::new(transport.io)).await;
     let (mut sender, driver) = handshake.map_err(|error| SendError::not_sent(&error))?;
     tokio::spawn(driver.with_upgrades());
     let response =
         sender.send_request(request).await.map_err(|error| SendError::maybe_sent(&error))?;
-    Ok(detached(response).map(Body::new))
+    Ok(with_copied_headers(response).map(Body::new))
 }
 
 /// hyper's header values are slices of its read buffer. In an agent's HPACK table, each would keep
 /// that whole buffer for as long as the agent is connected.
-fn detached<B>(mut response: Response<B>) -> Response<B> {
+fn with_copied_headers<B>(mut response: Response<B>) -> Response<B> {
     for value in response.headers_mut().values_mut() {
         if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
             *value = copy;
@@ -233,12 +220,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn detached_headers_do_not_keep_their_buffer() {
+    fn copied_headers_do_not_keep_their_buffer() {
         let buffer = Bytes::copy_from_slice(b"one two");
         let value = |range| HeaderValue::from_maybe_shared(buffer.slice(range)).unwrap();
         let response = Response::builder().header("a", value(0..3)).header("a", value(4..7));
         assert!(!buffer.is_unique());
-        let response = detached(response.body(()).unwrap());
+        let response = with_copied_headers(response.body(()).unwrap());
         assert!(buffer.is_unique());
         assert_eq!(Vec::from_iter(response.headers().values()), ["one", "two"]);
     }

@@ -21,18 +21,18 @@ use super::{
     SendError,
     kubeconfig::{self, Choice, Loaded},
 };
-use crate::files::{self, Stamp};
+use crate::tls::files::{self, FileDigests};
 
 pub const USER_AGENT: &str = concat!("kube-levee/", env!("CARGO_PKG_VERSION"));
 
 /// A kind of upstream connection. They are never mixed: the apiserver prefers a certificate to a
 /// token, so a caller's token sent beside our certificate would run as us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum ConnectionKind {
     /// The proxy's own identity, for mirrors and reviews.
     Own,
     /// No certificate, so that whatever the request carries decides.
-    Bare,
+    NoCertificate,
     /// The identity of a certificate caller, asserted by front-proxy headers or by impersonation.
     Asserted,
 }
@@ -53,9 +53,9 @@ pub struct Credentials {
     pub(super) has_front_proxy: bool,
     /// It runs a plugin, which may hand out a certificate that expires.
     pub(super) has_plugin: bool,
-    pub(super) stamp: Stamp,
+    pub(super) files_read: FileDigests,
     own: Arc<ClientConfig>,
-    bare: Arc<ClientConfig>,
+    no_certificate: Arc<ClientConfig>,
     asserted: Arc<ClientConfig>,
     authorization: Option<AuthLayer>,
     /// The kubeconfig's `as` and its kin.
@@ -65,15 +65,15 @@ pub struct Credentials {
 impl Credentials {
     /// This may run a credential plugin, and block.
     pub fn load(source: &Source) -> Result<Self> {
-        let Loaded { config, origin, stamp } = source.kubeconfig.load()?;
-        let mut credentials = Self::new(config, stamp).context(origin.clone())?;
+        let Loaded { config, origin, files_read } = source.kubeconfig.load()?;
+        let mut credentials = Self::new(config, files_read).context(origin.clone())?;
         credentials.origin = origin;
         if let Some((certificate, key)) = &source.front_proxy {
-            credentials.stamp.add(certificate);
-            credentials.stamp.add(key);
+            credentials.files_read.add(certificate);
+            credentials.files_read.add(key);
             let pair =
                 files::read_key_pair(certificate, key).context("--proxy-client-cert-file")?;
-            let mut tls = ClientConfig::clone(&credentials.bare);
+            let mut tls = ClientConfig::clone(&credentials.no_certificate);
             tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(pair));
             credentials.asserted = Arc::new(tls);
             credentials.has_front_proxy = true;
@@ -81,7 +81,7 @@ impl Credentials {
         Ok(credentials)
     }
 
-    pub fn new(mut config: Config, stamp: Stamp) -> Result<Self> {
+    pub fn new(mut config: Config, files_read: FileDigests) -> Result<Self> {
         check_server(&config.cluster_url).map_err(|error| anyhow!("`server`: {error}"))?;
         if let Some(proxy) = &config.proxy_url {
             let supported = matches!(proxy.scheme_str(), Some("http" | "socks5"));
@@ -107,8 +107,8 @@ impl Credentials {
             origin: String::new(),
             has_front_proxy: false,
             has_plugin: config.auth_info.exec.is_some(),
-            stamp,
-            bare: tls(&anonymous)?,
+            files_read,
+            no_certificate: tls(&anonymous)?,
             asserted: own.clone(),
             own,
             authorization: config.auth_layer().context("cannot get the user's token")?,
@@ -118,11 +118,11 @@ impl Credentials {
         })
     }
 
-    pub(super) fn tls(&self, lane: Lane) -> &ClientConfig {
-        match lane {
-            Lane::Own => &self.own,
-            Lane::Bare => &self.bare,
-            Lane::Asserted => &self.asserted,
+    pub(super) fn tls(&self, kind: ConnectionKind) -> &ClientConfig {
+        match kind {
+            ConnectionKind::Own => &self.own,
+            ConnectionKind::NoCertificate => &self.no_certificate,
+            ConnectionKind::Asserted => &self.asserted,
         }
     }
 

@@ -3,25 +3,85 @@
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::future::BoxFuture;
 use http::Uri;
 use hyper_util::client::legacy::connect::{
     HttpConnector,
     proxy::{SocksV5, Tunnel},
 };
 use percent_encoding::percent_decode_str;
-use rustls::{ClientConfig, pki_types::ServerName};
+use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{io::BufReader, net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, BufReader},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::{BoxError, ServiceExt};
 
-use super::{Credentials, Lane, SendError};
+use super::{ConnectionKind, Credentials, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// rustls asks the socket for 4 KiB at a time.
 const READ_BUFFER: usize = 32 << 10;
+
+/// How bytes reach an apiserver. Tests put a scripted apiserver in place of [`TlsOverTcp`].
+pub trait Network: Send + Sync {
+    fn connect<'a>(
+        &'a self,
+        route: &'a Route,
+        offer_http2: bool,
+    ) -> BoxFuture<'a, Result<Transport, SendError>>;
+}
+
+pub struct Transport {
+    pub io: Box<dyn Io>,
+    pub is_http2: bool,
+}
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Everything needed to open a connection: where to, as whom, and over what.
+#[derive(Clone)]
+pub struct Route {
+    pub network: Arc<dyn Network>,
+    pub target: Target,
+    pub credentials: Arc<Credentials>,
+    pub kind: ConnectionKind,
+}
+
+impl Route {
+    pub async fn connect(&self, offer_http2: bool) -> Result<Transport, SendError> {
+        self.network.connect(self, offer_http2).await
+    }
+}
+
+pub struct TlsOverTcp;
+
+impl Network for TlsOverTcp {
+    fn connect<'a>(
+        &'a self,
+        route: &'a Route,
+        offer_http2: bool,
+    ) -> BoxFuture<'a, Result<Transport, SendError>> {
+        let Route { target, credentials, kind, .. } = route;
+        Box::pin(async move {
+            // No buffer here: such a connection carries one request, and there may be thousands.
+            if !offer_http2 {
+                let tls = target.dial(credentials, *kind, &["http/1.1"]).await?;
+                return Ok(Transport { io: Box::new(tls), is_http2: false });
+            }
+            let buffered = |tcp| BufReader::with_capacity(READ_BUFFER, tcp);
+            let tls = target.dial_over(credentials, *kind, &["h2", "http/1.1"], buffered).await?;
+            let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+            Ok(Transport { io: Box::new(tls), is_http2 })
+        })
+    }
+}
 
 /// One apiserver: a URL, and which of its name's addresses to dial.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,35 +104,20 @@ impl Target {
     pub async fn dial(
         &self,
         credentials: &Credentials,
-        lane: Lane,
+        kind: ConnectionKind,
         alpn: &[&str],
     ) -> Result<TlsStream<TcpStream>, SendError> {
-        self.dial_with(credentials, lane, alpn, |tcp, config, name| {
-            TlsConnector::from(config).connect(name, tcp)
-        })
-        .await
+        self.dial_over(credentials, kind, alpn, |tcp| tcp).await
     }
 
-    /// For a connection that will carry many answers.
-    pub(super) async fn dial_buffered(
+    /// TLS runs over whatever `wrap` makes of the socket.
+    async fn dial_over<T: Io>(
         &self,
         credentials: &Credentials,
-        lane: Lane,
+        kind: ConnectionKind,
         alpn: &[&str],
-    ) -> Result<TlsStream<BufReader<TcpStream>>, SendError> {
-        self.dial_with(credentials, lane, alpn, |tcp, config, name| {
-            TlsConnector::from(config).connect(name, BufReader::with_capacity(READ_BUFFER, tcp))
-        })
-        .await
-    }
-
-    pub(super) async fn dial_with<T, E: Into<BoxError>, F: Future<Output = Result<T, E>>>(
-        &self,
-        credentials: &Credentials,
-        lane: Lane,
-        alpn: &[&str],
-        handshake: impl FnOnce(TcpStream, Arc<ClientConfig>, ServerName<'static>) -> F,
-    ) -> Result<T, SendError> {
+        wrap: impl FnOnce(TcpStream) -> T,
+    ) -> Result<TlsStream<T>, SendError> {
         let connect = async {
             let (host, port) = self.host_and_port();
             let tcp = match (&credentials.proxy, self.address) {
@@ -85,13 +130,13 @@ impl Target {
             SockRef::from(&tcp).set_tcp_keepalive(
                 &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6),
             )?;
-            let mut tls = credentials.tls(lane).clone();
+            let mut tls = credentials.tls(kind).clone();
             tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
             let name = credentials
                 .server_name
                 .clone()
                 .map_or_else(|| ServerName::try_from(host.to_owned()), Ok)?;
-            handshake(tcp, Arc::new(tls), name).await.map_err(Into::<BoxError>::into)
+            Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, wrap(tcp)).await?)
         };
         match timeout(CONNECT_TIMEOUT, connect).await {
             Ok(connected) => connected.map_err(|error| SendError::not_sent(&*error)),

@@ -1,11 +1,17 @@
 //! Passing a caller's request on, as that caller.
 
+use std::sync::Arc;
+
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
 
-use super::{Answer, Lane, SendError, Upstream, connection::send_on};
-use crate::{api::identity::UserInfo, body::Body};
+use super::{Asserter, ConnectionKind, Endpoints, SendError};
+use crate::{api::identity::UserInfo, http::Body};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// The apiserver sends an object's headers, data and end apart. Up to this size we join them, so
+/// that they reach the caller in one write.
+const GATHERED_BYTES: usize = 32 << 10;
 
 /// As whom a request runs.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +31,17 @@ pub enum ForwardError {
     CannotAssert(String),
 }
 
-impl Upstream {
+#[derive(Clone)]
+pub struct Forwarder {
+    endpoints: Arc<Endpoints>,
+    asserter: Arc<Asserter>,
+}
+
+impl Forwarder {
+    pub(super) fn new(endpoints: Arc<Endpoints>, asserter: Arc<Asserter>) -> Self {
+        Self { endpoints, asserter }
+    }
+
     /// A 101 comes back with its upgrade in its extensions, for the caller to complete.
     pub async fn forward(
         &self,
@@ -40,7 +56,7 @@ impl Upstream {
         let headers = request.headers_mut();
         // Before we add any header, so that `Connection` cannot name one of ours for removal.
         let upgrade = strip_hop_by_hop(headers);
-        let front_proxy = self.front_proxy.headers.load_full();
+        let front_proxy = self.asserter.front_proxy_headers();
         remove_where(headers, |name| {
             name.as_str().starts_with("x-remote-")
                 || front_proxy.as_ref().is_some_and(|names| names.covers(name))
@@ -50,77 +66,35 @@ impl Upstream {
         if let Some(chain) = peer.and_then(|peer| forwarded_for(headers, peer)) {
             headers.insert(FORWARDED_FOR, chain);
         }
-        let lane = match sender {
-            Sender::Token | Sender::Unproven => Lane::Bare,
+        let kind = match sender {
+            Sender::Token | Sender::Unproven => ConnectionKind::NoCertificate,
             Sender::Certificate(user) => {
-                Box::pin(self.assert(headers, user, front_proxy.as_deref()))
+                Box::pin(self.asserter.assert(headers, user, front_proxy.as_deref()))
                     .await
-                    .map(|()| Lane::Asserted)?
+                    .map(|()| ConnectionKind::Asserted)?
             }
         };
         // The apiserver closes an HTTP/2 connection after a 401 or an anonymous request.
         let mut response = if upgrade.is_some() || matches!(sender, Sender::Unproven) {
             restore_upgrade(headers, upgrade);
-            Box::pin(self.send_unshared(lane, request)).await?
-        } else if for_object {
-            self.send_for_object(lane, request).await?
+            Box::pin(self.endpoints.send_unshared(kind, request)).await?
         } else {
-            Box::pin(self.send(lane, request)).await?
+            let mut response = self.endpoints.send(kind, request).await?;
+            if for_object {
+                let gathered = response.body_mut().gather(GATHERED_BYTES).await;
+                gathered.map_err(|error| SendError::maybe_sent(&*error))?;
+            }
+            response
         };
         let upgrade = strip_hop_by_hop(response.headers_mut());
-        match response.status() {
-            StatusCode::SWITCHING_PROTOCOLS => restore_upgrade(response.headers_mut(), upgrade),
-            StatusCode::FORBIDDEN
-                if lane == Lane::Asserted && !self.credentials.load().has_front_proxy =>
-            {
-                return explain_refused_impersonation(response).await;
-            }
-            StatusCode::UNAUTHORIZED if lane == Lane::Asserted => {
-                self.note_own(StatusCode::UNAUTHORIZED);
-                return Err(ForwardError::CannotAssert(
-                    "the apiserver refuses the proxy's own credentials".into(),
-                ));
-            }
-            _ => {}
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            restore_upgrade(response.headers_mut(), upgrade);
         }
-        Ok(response)
-    }
-
-    async fn send_unshared(
-        &self,
-        lane: Lane,
-        request: Request<Body>,
-    ) -> Result<Response<Body>, SendError> {
-        let mut attempts_left = self.endpoints.load().len();
-        loop {
-            let endpoint = self.choose().await?;
-            match endpoint.target.dial(&self.credentials.load_full(), lane, &["http/1.1"]).await {
-                Ok(tls) => {
-                    let response = send_on(tls, &endpoint.target, request).await?;
-                    return Ok(response.map(|body| body.holding(endpoint.load())));
-                }
-                Err(error) => {
-                    self.doubt(&endpoint);
-                    attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
-                }
-            }
+        match kind {
+            ConnectionKind::Asserted => self.asserter.check_answer(response).await,
+            _ => Ok(response),
         }
     }
-}
-
-/// A 403 for the proxy's lack of rights reads as if the caller had tried to impersonate.
-async fn explain_refused_impersonation(
-    response: Response<Body>,
-) -> Result<Response<Body>, ForwardError> {
-    let answer = Answer::read(response).await?;
-    if memchr::memmem::find(&answer.body, b"cannot impersonate resource").is_some() {
-        return Err(ForwardError::CannotAssert(
-            "the proxy's account may not impersonate it".into(),
-        ));
-    }
-    let mut response = Response::new(Body::full(answer.body));
-    (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
-    Ok(response)
 }
 
 /// Removes the headers that describe one connection (RFC 9110, section 7.6.1). Returns `Upgrade`.

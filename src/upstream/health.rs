@@ -1,150 +1,37 @@
-//! Keeping the set of endpoints, their health and our credentials up to date.
+//! Finding the apiservers' addresses, and checking the health of each.
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Method, StatusCode, Uri};
+use http::Uri;
 use tokio::{
     net::lookup_host,
-    task::spawn_blocking,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until},
 };
-use tracing::{info, warn};
 
 use super::{
-    Answer, Connection, Credentials, Health, Lane, SendError, Target, Upstream,
-    connection::send_alone, endpoint::Endpoint, json_request,
+    Connection, ConnectionKind, Credentials, Endpoints, Health, Target, connector::Connector,
+    endpoint::Endpoint,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 
-impl Upstream {
-    /// Follows the credential files and the upstreams' addresses, for ever.
-    pub async fn run(self: Arc<Self>) {
-        loop {
-            self.refresh_endpoints().await;
-            let refused =
-                timeout(self.settings.reload_interval, self.unauthorized.notified()).await.is_ok();
-            self.reload_credentials(refused).await;
-            if refused {
-                sleep(LAST_RETRY.min(self.settings.reload_interval)).await;
-            }
-        }
-    }
+#[derive(Clone)]
+pub struct HealthChecker {
+    pub endpoints: Arc<Endpoints>,
+    pub connector: Connector,
+    /// Empty for the kubeconfig's server.
+    pub urls: Vec<Uri>,
+    pub probe_interval: Duration,
+}
 
-    /// Opens a connection of our own, and has it pass `/readyz`. An apiserver that is starting may
-    /// not know its roles or CRDs yet, and would answer 403 or 404.
-    pub(super) async fn open_ready(&self, endpoint: &Endpoint) -> Result<Connection, SendError> {
-        let connection = self.open(endpoint, Lane::Own).await?;
-        self.check_ready(endpoint, &connection).await?;
-        Ok(connection)
-    }
-
-    /// Stops using an endpoint until it has passed a new check.
-    pub(super) fn doubt(&self, endpoint: &Endpoint) {
-        if endpoint.health() == Health::Up {
-            self.set_health(endpoint, Health::Checking, None);
-            endpoint.recheck.notify_one();
-        }
-    }
-
-    async fn check_ready(
-        &self,
-        endpoint: &Endpoint,
-        connection: &Connection,
-    ) -> Result<(), SendError> {
-        let check = async {
-            let credentials = self.credentials.load_full();
-            let mut request = json_request(Method::GET, "/readyz", None)?;
-            credentials.sign(request.headers_mut()).await?;
-            let mut answer = Answer::read(connection.send(request).await?).await?;
-            self.note_own(answer.status);
-            if answer.status == StatusCode::UNAUTHORIZED {
-                // Our credentials are bad, but callers' own may still work.
-                let request = json_request(Method::GET, "/readyz", None)?;
-                answer = Answer::read(
-                    send_alone(&endpoint.target, &credentials, Lane::Bare, request).await?,
-                )
-                .await?;
-            }
-            let problem = || SendError::NotSent(format!("/readyz answered {}", answer.describe()));
-            answer.status.is_success().then_some(()).ok_or_else(problem)
-        };
-        timeout(self.ping_interval(), check)
-            .await
-            .unwrap_or_else(|_| Err(SendError::NotSent("/readyz did not answer".into())))
-    }
-
-    async fn monitor(&self, endpoint: &Endpoint) {
-        let mut retry = FIRST_RETRY;
-        loop {
-            match self.open_ready(endpoint).await {
-                Ok(connection) => {
-                    self.set_health(endpoint, Health::Up, None);
-                    retry = FIRST_RETRY;
-                    let started = Instant::now();
-                    self.until_in_doubt(endpoint, &connection).await;
-                    self.set_health(endpoint, Health::Checking, None);
-                    tokio::time::sleep_until(started + FIRST_RETRY).await;
-                }
-                Err(error) => {
-                    self.set_health(endpoint, Health::Down, Some(error.to_string()));
-                    sleep(retry).await;
-                    retry = LAST_RETRY.min(retry * 2);
-                }
-            }
-        }
-    }
-
-    async fn until_in_doubt(&self, endpoint: &Endpoint, connection: &Connection) {
-        let checks = async {
-            loop {
-                sleep(self.settings.probe_interval).await;
-                endpoint.shrink_pools();
-                if self.check_ready(endpoint, connection).await.is_err() {
-                    break;
-                }
-            }
-        };
-        tokio::select! {
-            () = checks => {}
-            // This tells us of a killed apiserver before any request could reach its successor.
-            () = connection.closed() => {}
-            () = endpoint.recheck.notified() => {}
-        }
-    }
-
-    fn set_health(&self, endpoint: &Endpoint, health: Health, problem: Option<String>) {
-        let name = &endpoint.target;
-        match (endpoint.set_health(health, problem.clone()), health) {
-            (Health::Down, Health::Up) => info!(endpoint = %name, "apiserver is ready"),
-            (Health::Up | Health::Checking, Health::Down) => {
-                warn!(endpoint = %name, problem, "apiserver is down")
-            }
-            _ => {}
-        }
-        self.publish_health();
-    }
-
-    fn publish_health(&self) {
-        self.health.send_if_modified(|health| {
-            let best = self
-                .endpoints
-                .load()
-                .iter()
-                .map(|endpoint| endpoint.health())
-                .min()
-                .unwrap_or(Health::Down);
-            std::mem::replace(health, best) != best
-        });
-    }
-
-    async fn refresh_endpoints(self: &Arc<Self>) {
-        let (credentials, old) = (self.credentials.load_full(), self.endpoints.load_full());
-        let default = std::slice::from_ref(&credentials.server);
+impl HealthChecker {
+    /// Resolves the URLs again. Each new address gets a task that checks it until it is removed.
+    pub async fn refresh_endpoints(&self, credentials: &Credentials) {
+        let (old, default) = (self.endpoints.all(), std::slice::from_ref(&credentials.server));
         let mut targets = Vec::new();
-        for url in if self.settings.urls.is_empty() { default } else { &self.settings.urls } {
-            for target in resolve(url, &credentials, &old).await {
+        for url in if self.urls.is_empty() { default } else { &self.urls } {
+            for target in resolve(url, credentials, &old).await {
                 if !targets.contains(&target) {
                     targets.push(target);
                 }
@@ -158,33 +45,55 @@ impl Upstream {
                 endpoint
             })
         });
-        self.endpoints.store(Arc::new(endpoints.collect()));
-        old.iter()
-            .filter(|endpoint| !targets.contains(&endpoint.target))
-            .for_each(|e| e.retired.cancel());
-        self.publish_health();
+        self.endpoints.replace(endpoints.collect());
+        for endpoint in old.iter().filter(|endpoint| !targets.contains(&endpoint.target)) {
+            endpoint.removed.cancel();
+        }
         for endpoint in added {
-            let upstream = self.clone();
+            let checker = self.clone();
             tokio::spawn(async move {
-                endpoint.retired.run_until_cancelled(upstream.monitor(&endpoint)).await
+                endpoint.removed.run_until_cancelled(checker.follow(&endpoint)).await
             });
         }
     }
 
-    async fn reload_credentials(&self, refused: bool) {
-        let (current, source) = (self.credentials.load_full(), self.settings.source.clone());
-        let reload = move || {
-            let outdated = !current.stamp.is_current() || (refused && current.has_plugin);
-            outdated.then(|| Credentials::load(&source))
-        };
-        match spawn_blocking(reload).await {
-            Ok(Some(Ok(credentials))) => {
-                info!("reloaded the upstream credentials");
-                self.credentials.store(Arc::new(credentials));
+    async fn follow(&self, endpoint: &Endpoint) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            match self.connector.open(&endpoint.target, ConnectionKind::Own).await {
+                Ok(connection) => {
+                    self.endpoints.set_health(endpoint, Health::Up, None);
+                    retry = FIRST_RETRY;
+                    let started = Instant::now();
+                    self.until_suspect(endpoint, &connection).await;
+                    self.endpoints.set_health(endpoint, Health::Checking, None);
+                    sleep_until(started + FIRST_RETRY).await;
+                }
+                Err(error) => {
+                    self.endpoints.set_health(endpoint, Health::Down, Some(error.to_string()));
+                    sleep(retry).await;
+                    retry = LAST_RETRY.min(retry * 2);
+                }
             }
-            Ok(Some(Err(error))) => warn!("keeping the old upstream credentials: {error:#}"),
-            _ if refused => warn!("the apiserver answers 401 to our own credentials; renew them"),
-            _ => {}
+        }
+    }
+
+    /// Done when a check fails, the connection closes, or a request could not connect.
+    async fn until_suspect(&self, endpoint: &Endpoint, connection: &Connection) {
+        let checks = async {
+            loop {
+                sleep(self.probe_interval).await;
+                endpoint.shrink_pools();
+                if self.connector.check_ready(&endpoint.target, connection).await.is_err() {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            () = checks => {}
+            // This tells us of a killed apiserver before any request could reach its successor.
+            () = connection.closed() => {}
+            () = endpoint.recheck.notified() => {}
         }
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::{Config, config::Kubeconfig};
 
-use crate::files::{self, Stamp};
+use crate::tls::files::{self, FileDigests};
 
 /// Which kubeconfig, and which of its contexts.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -29,14 +29,14 @@ pub struct Loaded {
     /// Where it came from, for messages.
     pub origin: String,
     /// Every file that it depends on.
-    pub stamp: Stamp,
+    pub files_read: FileDigests,
 }
 
 impl Choice {
     pub fn load(&self) -> Result<Loaded> {
         let paths = self.paths();
-        let mut stamp = Stamp::default();
-        paths.iter().for_each(|path| stamp.add(path));
+        let mut files_read = FileDigests::default();
+        paths.iter().for_each(|path| files_read.add(path));
         let (config, origin) = if paths.is_empty() {
             ensure!(
                 self.context.is_none(),
@@ -49,15 +49,15 @@ impl Choice {
         } else {
             let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
             let origin = format!("kubeconfig {}", names.join(", "));
-            (self.resolve(&paths, &mut stamp).with_context(|| origin.clone())?, origin)
+            (self.resolve(&paths, &mut files_read).with_context(|| origin.clone())?, origin)
         };
         let user = &config.auth_info;
         for path in
             [&user.token_file, &user.client_certificate, &user.client_key].into_iter().flatten()
         {
-            stamp.add(path.as_ref());
+            files_read.add(path.as_ref());
         }
-        Ok(Loaded { config, origin, stamp })
+        Ok(Loaded { config, origin, files_read })
     }
 
     fn paths(&self) -> Vec<PathBuf> {
@@ -72,7 +72,7 @@ impl Choice {
         candidates.into_iter().filter(|path| path.exists()).collect()
     }
 
-    fn resolve(&self, paths: &[PathBuf], stamp: &mut Stamp) -> Result<Config> {
+    fn resolve(&self, paths: &[PathBuf], files_read: &mut FileDigests) -> Result<Config> {
         let mut merged = Kubeconfig::default();
         for path in paths {
             merged = merged.merge(read(path)?)?;
@@ -109,7 +109,7 @@ impl Choice {
                 check_inline_certificates(data).context("`certificate-authority-data`")?
             }
             (None, Some(path)) => {
-                stamp.add(path.as_ref());
+                files_read.add(path.as_ref());
                 files::read_certificates(path.as_ref()).context("`certificate-authority`")?;
                 cluster.certificate_authority_data = Some(inline(path.as_ref())?);
             }

@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use kube_levee::bench::{
-    Arena, Meter, Side, install_provider,
+    Fixture, Meter, Side, install_provider,
     requests::{Operation, Paced},
 };
 use serde_json::Value;
@@ -78,16 +78,16 @@ async fn the_turns_of_a_comparison_add_up_to_one_run_on_each_side() {
     let plane = ControlPlane::shared().await;
     let proxy = plane.proxy("").await;
     let kubeconfig = plane.admin().kubeconfig(&proxy.folder, "admin");
-    let mut arena = Arena::plan(Some(kubeconfig.into()), None).await.unwrap();
-    arena.create().await.unwrap();
-    arena.enlist(3).await.unwrap();
-    let direct = Side::direct(&arena, Meter::None);
+    let mut fixture = Fixture::plan(Some(kubeconfig.into()), None).await.unwrap();
+    fixture.create().await.unwrap();
+    fixture.issue_tokens(3).await.unwrap();
+    let direct = Side::direct(&fixture, Meter::None);
     let (url, meter) = (proxy.anonymous().url(), Meter::Process(proxy.process.id()));
     let ours = direct.through("ours", url.parse().unwrap(), &plane.ca.pem(), meter).unwrap();
 
     // Four turns of seven and one of two, which three agents cannot share evenly.
     let load = Paced { agents: 3, rate: 30.0, duration: Duration::from_secs(1) };
-    let samples = load.compare(&arena, &[&direct, &ours], Operation::Forwarded).await.unwrap();
+    let samples = load.compare(&fixture, &[&direct, &ours], Operation::Forwarded).await.unwrap();
     for (sample, side) in samples.iter().zip(["direct", "ours"]) {
         assert_eq!((&*sample.side, sample.agents, sample.operations), (side, 3, 30));
         assert_eq!((sample.failed, sample.wrong, sample.proxy.is_some()), (0, 0, side == "ours"));

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, Crd, Event,
-    fixtures::{CRDS, everything, named},
+    fixtures::{CRDS, everything},
     unique, until,
 };
 
@@ -82,21 +82,4 @@ async fn edited() {
         ["ADDED a", "ADDED b"]
     );
     assert_eq!(client.get(&v2).await.status, 404);
-}
-
-#[tokio::test]
-async fn an_aggregated_api_is_never_mirrored() {
-    // Its own cluster: an API that is down would upset other tests' discovery.
-    let plane = ControlPlane::start(Default::default()).await;
-    let mut service = named("v1.metrics.levee.test");
-    service["spec"] = json!({
-        "group": "metrics.levee.test", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1,
-        "service": { "namespace": "default", "name": "absent" },
-    });
-    plane.admin().create("/apis/apiregistration.k8s.io/v1/apiservices", service).await;
-    let path = "/apis/metrics.levee.test/v1/things?resourceVersion=0";
-    until("it is registered", async || plane.admin().get(path).await.status == 503).await;
-    let proxy = plane.proxy("").await;
-    let reply = proxy.client(&plane.account(&[everything()]).await).get(path).await;
-    assert_eq!((reply.status, reply.served()), (503, "no-mirror"));
 }

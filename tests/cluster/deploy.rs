@@ -16,7 +16,7 @@ use crate::harness::{
     skip, until,
 };
 
-fn helm(release: &str, values: &str) -> Command {
+pub fn helm(release: &str, values: &str) -> Command {
     let mut helm = tool("helm", "kubernetes-helm");
     helm.args([
         "template",

@@ -1,23 +1,18 @@
 //! What is not served from a mirror reaches the apiserver whole, and within each client's rate.
 
-use std::{convert::Infallible, sync::Arc};
-
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{Request, Response};
 use http_body_util::Full;
-use hyper::{body::Incoming, service::service_fn};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpListener,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{
     ControlPlane,
     fixtures::{everything, named, pod},
+    https::serve_https,
     unique,
 };
 
@@ -109,11 +104,11 @@ async fn a_watch_over_websocket_is_tunnelled() {
     }
 }
 
-/// The apiserver passes logs and `exec` on to a kubelet. This one has a log, and shouts back.
+/// The apiserver passes logs and `exec` on to a kubelet. This one has a log, and echoes in capitals.
 async fn fake_kubelet(plane: &ControlPlane) -> u16 {
-    async fn answer(mut request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    async fn answer(mut request: Request<Incoming>) -> Response<Full<Bytes>> {
         if !request.uri().path().starts_with("/exec/") {
-            return Ok(Response::new(Full::new("a line of log\n".into())));
+            return Response::new(Full::new("a line of log\n".into()));
         }
         let upgrade = hyper::upgrade::on(&mut request);
         tokio::spawn(async move {
@@ -127,36 +122,9 @@ async fn fake_kubelet(plane: &ControlPlane) -> u16 {
             .header("connection", "Upgrade")
             .header("upgrade", "SPDY/3.1");
         let protocol = &request.headers()["x-stream-protocol-version"];
-        Ok(response.header("x-stream-protocol-version", protocol).body(Full::default()).unwrap())
+        response.header("x-stream-protocol-version", protocol).body(Full::default()).unwrap()
     }
-    let (pair, listener) =
-        (plane.ca.server("kubelet"), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let config = rustls::ServerConfig::builder_with_provider(
-        rustls::crypto::aws_lc_rs::default_provider().into(),
-    );
-    let config = config
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth()
-        .with_single_cert(
-            vec![CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap()],
-            PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).unwrap(),
-        );
-    let (acceptor, port) = (
-        tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap())),
-        listener.local_addr().unwrap().port(),
-    );
-    tokio::spawn(async move {
-        while let Ok((tcp, _)) = listener.accept().await {
-            let io = TokioIo::new(acceptor.accept(tcp).await.unwrap());
-            tokio::spawn(
-                hyper::server::conn::http1::Builder::new()
-                    .serve_connection(io, service_fn(answer))
-                    .with_upgrades(),
-            );
-        }
-    });
-    port
+    serve_https(&plane.ca.server("kubelet"), answer).await
 }
 
 #[tokio::test]

@@ -60,7 +60,9 @@ async fn no_read_misses_a_write(
         }
     };
     let reader = async |number: usize| {
-        for turn in 0..reads {
+        // Only a read that a mirror would have got wrong proves anything, so it goes on until one is.
+        for turn in (0..).take_while(|turn| *turn < reads || !lagged.load(SeqCst)) {
+            assert!(turn < 100, "the mirrors never lag");
             let client = proxies[(number + turn) % replicas].client(&account);
             client.get(&format!("{}?resourceVersion=0", crd.path())).await.hit();
             write(number % 3).await;
@@ -112,7 +114,6 @@ async fn no_read_misses_a_write(
         done.store(true, SeqCst);
     };
     tokio::join!(readers, writer(0), writer(1));
-    assert!(lagged.load(SeqCst) || reads < 10, "the mirrors never lagged, so this proved nothing");
     let mut proofs = [0.0; 3];
     for proxy in &proxies {
         for (count, method) in proofs.iter_mut().zip(["probe", "reread", "witness"]) {

@@ -18,7 +18,7 @@ async fn whoami(client: &Client) -> (u16, Value) {
     (reply.status, reply.json()["status"]["userInfo"].clone())
 }
 
-pub async fn front_proxied(plane: &ControlPlane, flags: &str) -> Proxy {
+async fn front_proxied(plane: &ControlPlane, flags: &str) -> Proxy {
     let (certificate, key) =
         plane.front_proxy_ca.client("front-proxy", &[]).save(&plane.folder, &unique("front"));
     plane

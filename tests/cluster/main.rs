@@ -6,6 +6,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod aggregated;
 mod bench;
 mod crd_life;
 mod deploy;
@@ -16,11 +17,11 @@ mod forwarding;
 mod freshness;
 mod http2;
 mod identity;
-mod keep_alive;
 mod kubectl;
 mod mirrors;
 mod outages;
 mod real_clients;
+mod released;
 mod replays;
 mod replicas;
 mod shedding;

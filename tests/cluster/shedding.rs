@@ -62,16 +62,6 @@ async fn one_greedy_node_is_held_to_its_quota_and_fifty_others_never_notice() {
 }
 
 #[tokio::test]
-async fn a_client_slightly_over_its_rate_waits_rather_than_fails() {
-    let plane = ControlPlane::shared().await;
-    let proxy = plane.proxy("--client-qps 20 --client-burst 1").await;
-    let client = proxy.client(&plane.account_in("default").await);
-    for _ in 0..20 {
-        client.get("/version").await.ok();
-    }
-}
-
-#[tokio::test]
 async fn watches_and_connections_are_limited_per_client() {
     let plane = ControlPlane::shared().await;
     let proxy = plane

@@ -9,6 +9,7 @@ pub mod agents;
 pub mod client;
 pub mod control_plane;
 pub mod fixtures;
+pub mod https;
 pub mod informer;
 pub mod pki;
 pub mod process;

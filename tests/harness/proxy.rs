@@ -89,9 +89,14 @@ impl ControlPlane {
     }
 
     pub fn setup(&self, account: Account) -> Setup {
+        self.setup_of(&program(), account)
+    }
+
+    /// The same, for another build of the program.
+    pub fn setup_of(&self, program: &str, account: Account) -> Setup {
         let folder = Scratch::new();
         let (certificate, key) = self.ca.server("kube-levee").save(&folder, "tls");
-        let mut command = command(&folder);
+        let mut command = isolated(Command::new(program), &folder);
         // As variables, so that a test's flags can override them.
         command.env(
             "KUBE_LEVEE_KUBECONFIG",

@@ -17,7 +17,7 @@ use tokio::{
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
     sync::mpsc,
-    task::{AbortHandle, JoinHandle, JoinSet},
+    task::{JoinHandle, JoinSet},
     time::{Instant, sleep_until},
 };
 
@@ -33,9 +33,6 @@ struct State {
     accepted: AtomicUsize,
     /// The connections with these numbers swallow their bytes.
     swallowing: Mutex<Range<usize>>,
-    /// How many reads of theirs still get through first.
-    spared: AtomicUsize,
-    newest: Mutex<Option<AbortHandle>>,
 }
 
 impl Relay {
@@ -50,16 +47,13 @@ impl Relay {
             delay,
             accepted: 0.into(),
             swallowing: Mutex::default(),
-            spared: 0.into(),
-            newest: Mutex::default(),
         });
         let (address, shared) = (listener.local_addr().unwrap(), state.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 let number = shared.accepted.fetch_add(1, Relaxed);
-                *shared.newest.lock().unwrap() =
-                    Some(connections.spawn(relay(shared.clone(), number, client)));
+                connections.spawn(relay(shared.clone(), number, client));
                 while connections.try_join_next().is_some() {}
             }
         });
@@ -74,23 +68,11 @@ impl Relay {
     pub fn swallow_open_connections(&self) {
         *self.state.swallowing.lock().unwrap() = 0..self.state.accepted.load(Relaxed);
     }
-
-    /// Each read is of at most 16 KiB.
-    pub fn swallow_newest_connection(&self, after_reads: usize) {
-        self.state.spared.store(after_reads, Relaxed);
-        let accepted = self.state.accepted.load(Relaxed);
-        *self.state.swallowing.lock().unwrap() = accepted - 1..accepted;
-    }
-
-    pub fn close_newest_connection(&self) {
-        self.state.newest.lock().unwrap().take().unwrap().abort();
-    }
 }
 
 impl State {
     fn passes(&self, number: usize) -> bool {
         !self.swallowing.lock().unwrap().contains(&number)
-            || self.spared.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
 

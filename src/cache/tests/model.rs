@@ -234,7 +234,7 @@ fn changes_that_cannot_follow_are_refused() {
 }
 
 #[test]
-fn a_busy_feed_rests_and_a_quiet_one_beside_it_does_not() {
+fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
     let (etcd, now) = (Etcd::new(Encoding::Json, 1, 0), Instant::now());
     let mut cache = Cache::new(etcd.schema.clone(), Store::default(), usize::MAX);
     let mut subscribe = |selection: Selection| {

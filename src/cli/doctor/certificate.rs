@@ -12,9 +12,11 @@ use rustls::{
 
 use super::{Args, Findings};
 use crate::{
-    files::{self, Stamp},
-    pki,
-    upstream::{Credentials, Lane, Target, cluster::Cluster},
+    tls::{
+        files::{self, FileDigests},
+        pki,
+    },
+    upstream::{ConnectionKind, Credentials, Target, cluster::Cluster},
 };
 
 impl Findings {
@@ -29,7 +31,11 @@ impl Findings {
         let mut anyone = kube::Config::new(args.server.clone());
         (anyone.accept_invalid_certs, anyone.root_cert) = (true, Some(Vec::new()));
         let tls = match target
-            .dial(&Credentials::new(anyone, Stamp::default())?, Lane::Bare, &["h2"])
+            .dial(
+                &Credentials::new(anyone, FileDigests::default())?,
+                ConnectionKind::NoCertificate,
+                &["h2"],
+            )
             .await
         {
             Ok(tls) => tls,
@@ -85,7 +91,7 @@ impl Findings {
             (Some(roots.iter().map(|root| root.to_vec()).collect()), None);
         (config.tls_server_name, config.proxy_url, config.accept_invalid_certs) =
             (None, None, false);
-        Cluster::connect_to(&target, Arc::new(Credentials::new(config, Stamp::default())?))
+        Cluster::connect_to(&target, Arc::new(Credentials::new(config, FileDigests::default())?))
             .await
             .map(Some)
     }

@@ -1,0 +1,59 @@
+//! This build against others, which `LEVEE_BENCH_BASELINE` names with commas between them.
+
+use std::time::Duration;
+
+use kube_levee::bench::{Kind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
+
+use crate::{
+    harness::fixtures::PROXIES,
+    lab::{Lab, cpu_each, middle, runs},
+    watches::STEADY,
+};
+
+pub async fn run() {
+    let others = std::env::var("LEVEE_BENCH_BASELINE").expect("set LEVEE_BENCH_BASELINE");
+    let mut lab = Lab::start(STEADY.agents).await;
+    let objects = lab.fixture.populate(Kind::Custom, 2133).await.unwrap();
+    let mut builds = vec![lab.proxy("").await];
+    for program in others.split(',') {
+        let setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
+        let proxy = setup.start("").await.ready().await;
+        let side = lab.side(program, proxy.address, proxy.process.id());
+        builds.push((proxy, side));
+    }
+    let sides = Vec::from_iter(builds.iter().map(|(_, side)| side));
+
+    let watches = FanOut { duration: Duration::from_secs(2), ..STEADY };
+    in_turns(&sides, async |side| watches.run(&lab.fixture, side, &objects).await).await;
+    for gzip in [true, false] {
+        let lists = ListStorm { agents: 300, gzip, ..ListStorm::default() };
+        in_turns(&sides, async |side| lists.run(&lab.fixture, side, &objects).await).await;
+    }
+}
+
+/// Prints each side's CPU per operation, and its ratio to the first side's in the same round.
+async fn in_turns(sides: &[&Side], mut run: impl AsyncFnMut(&Side) -> anyhow::Result<Sample>) {
+    let (mut costs, mut workload) = (vec![Vec::new(); sides.len()], String::new());
+    // Each round starts with another side. The first round only fills mirrors and segments.
+    for round in 0..=3 * runs() {
+        for at in (0..sides.len()).map(|turn| (round + turn) % sides.len()) {
+            let sample = run(sides[at]).await.unwrap();
+            assert_eq!(sample.wrong + sample.failed, 0, "{sample:?}");
+            costs[at].extend((round > 0).then(|| cpu_each(&sample)));
+            workload = sample.workload;
+        }
+    }
+    let mut table = format!("{workload}\tCPU EACH\tTO THIS BUILD\tACROSS ROUNDS\n");
+    for (side, own) in sides.iter().zip(&costs) {
+        let ratios = || own.iter().zip(&costs[0]).map(|(own, first)| own / first);
+        table += &format!(
+            "{}\t{}\t{:.2}\t{:.2} to {:.2}\n",
+            side.name,
+            report::time(middle(own.iter().copied())),
+            middle(ratios()),
+            ratios().fold(f64::MAX, f64::min),
+            ratios().fold(0.0, f64::max),
+        );
+    }
+    println!("{}", report::align(&table));
+}

@@ -1,0 +1,186 @@
+//! The proxy's parts, put together and run.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use prometheus_client::registry::Registry;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
+use tracing::info;
+
+use crate::{
+    admin::{Admin, Parts},
+    auth::{self, Authenticator, Authorizer},
+    limit::{self, Clients, Slots, UpstreamLimiter},
+    mirror::{self, Mirrors},
+    reads::Reads,
+    server::{
+        self, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding, Lifecycle, Limit,
+        RequestMetrics, Router, Screen, Stack, Steps,
+    },
+    tls::{Certificate, Tls},
+    upstream::{self, Credentials, Endpoints, TlsOverTcp, Upstream},
+};
+
+/// Idle things are freed after a few of these.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub upstream: upstream::Settings,
+    pub auth: auth::Settings,
+    pub mirror: mirror::Settings,
+    pub clients: limit::Settings,
+    pub certificate: Certificate,
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub audit_log_path: Option<PathBuf>,
+    pub observe: bool,
+    pub bookmark_interval: Duration,
+    pub handshake_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub max_connection_age: Duration,
+    pub drain_timeout: Duration,
+    pub max_connections: usize,
+    pub max_upstream_requests: usize,
+    pub max_upstream_watches: usize,
+}
+
+/// Serves until a signal comes and the connections have drained.
+pub async fn run(settings: Settings) -> Result<()> {
+    let credentials = Credentials::load(&settings.upstream.source)?;
+    let origin = credentials.origin.clone();
+    let upstream = Upstream::new(settings.upstream.clone(), credentials, Arc::new(TlsOverTcp));
+    let mut registry = Registry::with_prefix("levee");
+    let app = App::new(&settings, &upstream, &mut registry)?;
+    let tls = Arc::new(Tls::new(settings.certificate)?);
+    let listener = server::bind(settings.listen, "--listen")?;
+    let admin_listener = server::bind(settings.admin_listen, "--admin-listen")?;
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop =
+        async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+
+    tokio::spawn(upstream.clone().run());
+    refuse_untrusted(&upstream.endpoints, &origin).await?;
+    info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
+    tokio::spawn(app.clone().maintain());
+    tokio::spawn(tls.clone().follow(settings.upstream.reload_interval));
+    tokio::spawn(Admin::new(app.parts.clone(), tls.clone(), registry).accept(admin_listener));
+
+    let Parts { connections, lifecycle, .. } = app.parts;
+    let server = ConnectionServer {
+        tls,
+        stack: app.stack,
+        connections: connections.clone(),
+        lifecycle: lifecycle.clone(),
+        handshake_timeout: settings.handshake_timeout,
+        stall_timeout: settings.stall_timeout,
+    };
+    tokio::select! {
+        () = server::accept(listener, Arc::new(server)) => {}
+        () = stop() => {}
+    }
+    // A second signal cuts the drain short.
+    tokio::select! {
+        () = lifecycle.drain(&connections, settings.drain_timeout) => {}
+        () = stop() => {}
+    }
+    Ok(())
+}
+
+/// Everything between an agent's connection and upstream. It opens no socket, so tests can run it
+/// on a paused clock.
+#[derive(Clone)]
+pub struct App {
+    pub stack: Stack,
+    pub parts: Parts,
+    authenticator: Arc<Authenticator>,
+    authorizer: Arc<Authorizer>,
+}
+
+impl App {
+    pub fn new(settings: &Settings, upstream: &Upstream, registry: &mut Registry) -> Result<Self> {
+        let Upstream { endpoints, own, asserter, forwarder, .. } = upstream.clone();
+        let observing = settings.observe;
+        let (authenticator, authorizer) =
+            auth::new(settings.auth.clone(), own.clone(), asserter, registry)?;
+        let connections = Arc::new(Connections::new(settings.max_connections, registry));
+        let parts = Parts {
+            mirrors: Mirrors::new(settings.mirror.clone(), own, registry),
+            clients: Arc::new(Clients::new(settings.clients.clone())),
+            forwarding: Arc::new(Forwarding {
+                forwarder,
+                limiter: UpstreamLimiter::new(settings.max_upstream_requests),
+                streams: Slots::new(settings.max_upstream_watches),
+                anonymous_priority_slots: Slots::new(Forwarding::ANONYMOUS_PRIORITY_SLOTS),
+                authenticator: authenticator.clone(),
+                connections: connections.clone(),
+                observing,
+            }),
+            requests: Arc::new(RequestMetrics::new(registry)),
+            read_stats: observing.then(Arc::default),
+            lifecycle: Arc::new(Lifecycle::new(settings.max_connection_age)),
+            connections: connections.clone(),
+            endpoints: endpoints.clone(),
+        };
+        let audit = settings.audit_log_path.as_ref().map(|path| AuditLog::open(path, registry));
+        let steps = Steps {
+            metrics: parts.requests.clone(),
+            authenticate: Arc::new(Authenticate {
+                authenticator: authenticator.clone(),
+                observing,
+            }),
+            screen: Arc::new(Screen { policy: settings.mirror.policy.clone(), observing }),
+            limit: Arc::new(Limit { clients: parts.clients.clone(), connections }),
+            router: Arc::new(Router {
+                authorizer: authorizer.clone(),
+                reads: Reads {
+                    mirrors: parts.mirrors.clone(),
+                    bookmark_interval: settings.bookmark_interval,
+                },
+                forwarding: parts.forwarding.clone(),
+                endpoints,
+                audit: audit.transpose()?,
+                read_stats: parts.read_stats.clone(),
+            }),
+        };
+        Ok(Self { stack: steps.into_stack(), parts, authenticator, authorizer })
+    }
+
+    /// The work that no request asks for. It never ends.
+    pub async fn maintain(self) {
+        let Parts { mirrors, clients, lifecycle, endpoints, forwarding, .. } = &self.parts;
+        let sweep = async {
+            loop {
+                sleep(SWEEP_INTERVAL).await;
+                mirrors.sweep();
+                clients.sweep();
+                self.authenticator.sweep();
+                self.authorizer.sweep();
+            }
+        };
+        let outages = lifecycle.follow_outages(
+            endpoints,
+            &forwarding.limiter,
+            mirrors.settings.max_staleness,
+        );
+        tokio::join!(sweep, outages, self.authenticator.run(), mirrors.clone().run());
+    }
+}
+
+/// An apiserver that is down may come up, but one that we do not trust is a mistake in the settings.
+async fn refuse_untrusted(endpoints: &Endpoints, origin: &str) -> Result<()> {
+    endpoints.until_checked().await;
+    let reports = endpoints.reports().into_iter().filter(|_| endpoints.is_down());
+    let mut problems = reports.filter_map(|endpoint| Some((endpoint.name, endpoint.problem?)));
+    match problems.find(|(_, problem)| problem.contains("invalid peer certificate")) {
+        Some((name, problem)) => bail!(
+            "{name}: {problem}; fix `certificate-authority` or `tls-server-name` in {origin}, or use a \
+             name that the apiserver's certificate has"
+        ),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,93 @@
+//! Who a caller turned out to be.
+
+use std::{sync::Arc, time::SystemTime};
+
+use aws_lc_rs::digest::{SHA256, digest};
+
+use crate::{
+    api::identity::UserInfo,
+    limit::ClientKey,
+    upstream::{Health, Sender},
+};
+
+pub type Digest = [u8; 32];
+
+pub fn sha256(bytes: &[u8]) -> Digest {
+    let mut out = Digest::default();
+    out.copy_from_slice(digest(&SHA256, bytes).as_ref());
+    out
+}
+
+/// A user, as proven by one credential.
+#[derive(Debug)]
+pub struct Identity {
+    pub user: UserInfo,
+    pub client: Arc<ClientKey>,
+    pub(super) credential: Digest,
+    /// When the credential itself ends, if that is known.
+    pub(super) expires: Option<SystemTime>,
+    /// Whether questions about a whole resource leave the pod out.
+    pub(super) shared: bool,
+    /// Of the user in exact questions, and in broad ones.
+    pub(super) digest: Digest,
+    pub(super) broad_digest: Digest,
+}
+
+impl Identity {
+    pub(super) fn new(
+        user: UserInfo,
+        credential: Digest,
+        expires: Option<SystemTime>,
+        shared: bool,
+    ) -> Self {
+        let digest_of = |user: &UserInfo| sha256(serde_json::json!(user).to_string().as_bytes());
+        let prefix = credential.first_chunk().map_or(0, |prefix| u64::from_be_bytes(*prefix));
+        Self {
+            client: Arc::new(ClientKey::of(&user, prefix)),
+            digest: digest_of(&user),
+            broad_digest: if shared { digest_of(&user.without_pod()) } else { digest_of(&user) },
+            user,
+            credential,
+            expires,
+            shared,
+        }
+    }
+
+    pub(super) fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|expires| expires <= SystemTime::now())
+    }
+
+    /// Whether an expired review may stand in for one that upstream cannot give.
+    pub(super) fn has_grace(&self, upstream: Health) -> bool {
+        upstream != Health::Up && self.expires.is_some() && !self.has_expired()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Caller {
+    Token {
+        identity: Arc<Identity>,
+        /// Its review has expired, and upstream cannot be asked.
+        on_grace: bool,
+    },
+    Certificate(Arc<Identity>),
+    /// Anonymous, or with a credential that we could not have reviewed. Only forwarded.
+    Unproven,
+}
+
+impl Caller {
+    pub fn identity(&self) -> Option<&Arc<Identity>> {
+        match self {
+            Self::Token { identity, .. } | Self::Certificate(identity) => Some(identity),
+            Self::Unproven => None,
+        }
+    }
+
+    pub fn sender(&self) -> Sender<'_> {
+        match self {
+            Self::Token { .. } => Sender::Token,
+            Self::Certificate(identity) => Sender::Certificate(&identity.user),
+            Self::Unproven => Sender::Unproven,
+        }
+    }
+}

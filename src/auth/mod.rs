@@ -1,0 +1,118 @@
+//! Who a caller is and what it may read, by the apiserver's own verdict.
+
+mod access;
+mod certificate;
+mod client_ca;
+mod identity;
+mod review;
+#[cfg(test)]
+mod tests;
+mod token;
+
+use std::{collections::HashSet, path::PathBuf, sync::Arc, time::Duration};
+
+use http::{HeaderMap, header};
+use prometheus_client::registry::Registry;
+
+pub use self::{
+    access::{Access, Authorizer},
+    certificate::PeerCertificate,
+    identity::{Caller, Identity},
+    token::ReviewAllowance,
+};
+use self::{
+    client_ca::ClientCa,
+    identity::{Digest, sha256},
+    review::Reviewer,
+    token::Tokens,
+};
+use crate::{
+    limit::Shed,
+    upstream::{Asserter, OwnClient},
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub authn_ttl: Duration,
+    pub authz_ttl: Duration,
+    /// How long an expired review stays usable while upstream is unreachable.
+    pub grace: Duration,
+    /// Accounts whose pods share their verdicts.
+    pub shared_identities: HashSet<String>,
+    pub client_ca_file: Option<PathBuf>,
+    pub reload_interval: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AuthError {
+    #[error("Unauthorized")]
+    Unauthorized,
+    #[error("it knows no client CA")]
+    NoClientCa,
+    #[error(transparent)]
+    Shed(#[from] Shed),
+}
+
+/// Both halves, which share one queue of reviews.
+pub fn new(
+    settings: Settings,
+    upstream: OwnClient,
+    asserter: Arc<Asserter>,
+    registry: &mut Registry,
+) -> anyhow::Result<(Arc<Authenticator>, Arc<Authorizer>)> {
+    let reviewer = Arc::new(Reviewer::new(upstream.clone(), registry));
+    let authorizer = Authorizer::new(&settings, reviewer.clone());
+    let authenticator = Authenticator {
+        client_ca: ClientCa::new(&settings, upstream, asserter)?,
+        tokens: Tokens::new(settings, reviewer),
+    };
+    Ok((Arc::new(authenticator), Arc::new(authorizer)))
+}
+
+/// Finds out who a caller is.
+pub struct Authenticator {
+    client_ca: ClientCa,
+    tokens: Tokens,
+}
+
+impl Authenticator {
+    /// Follows the client CA, for ever.
+    pub async fn run(&self) {
+        self.client_ca.follow().await;
+    }
+
+    /// Tries what the apiserver tries, in its order: the certificate, then the token.
+    pub async fn authenticate(
+        &self,
+        certificate: Option<&PeerCertificate>,
+        headers: &HeaderMap,
+        allowance: &ReviewAllowance,
+    ) -> Result<Caller, AuthError> {
+        let token = headers.get(header::AUTHORIZATION).and_then(token::bearer);
+        if let Some(certificate) = certificate {
+            // Without the CA we cannot tell whether the certificate or the token names the caller.
+            let trust = self.client_ca.trust().await?.ok_or(AuthError::NoClientCa)?;
+            match (certificate.identity(&trust), token) {
+                (Some(identity), _) => return Ok(Caller::Certificate(identity)),
+                (None, None) => return Err(AuthError::Unauthorized),
+                (None, Some(_)) => {}
+            }
+        }
+        match token {
+            Some(token) => self.tokens.authenticate(token, allowance).await,
+            None => Ok(Caller::Unproven),
+        }
+    }
+
+    /// Upstream answered 401 to this caller, so its review is out of date.
+    pub fn forget(&self, caller: &Caller) {
+        if let Caller::Token { identity, .. } = caller {
+            self.tokens.forget(identity);
+        }
+    }
+
+    /// Frees the reviews that not even an outage could make usable again.
+    pub fn sweep(&self) {
+        self.tokens.sweep();
+    }
+}

@@ -1,0 +1,282 @@
+//! The state of one mirror, with no I/O and no clock.
+
+mod feeds;
+mod gap;
+mod gzip;
+mod listing;
+mod log;
+mod retained;
+mod segments;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, task::Waker, time::Instant};
+
+use bytes::Bytes;
+
+use self::{
+    feeds::Feeds,
+    log::{Change, Log},
+    retained::Retained,
+};
+pub use self::{
+    feeds::WatcherId,
+    listing::{Listing, Paging},
+    segments::Segments,
+    store::{Rebuild, Store},
+};
+use crate::api::{
+    Revision, accept::Projection, event::EventType, object::Object, schema::Schema,
+    selector::Selector,
+};
+
+/// Going further back than this many changes is left to the apiserver.
+const MAX_UNDO: usize = 4096;
+
+/// The objects of one resource, the changes that led to them, and the watchers that follow those.
+///
+/// One writer applies upstream's events in order. Each updates the [`Store`], which is a persistent
+/// map, and is appended to a log that is bounded in bytes. A list takes a snapshot of the store,
+/// which costs a few reference counts, and encodes it without holding the cache. A watcher is only
+/// a position in the log. It asks for what follows that position when its connection has room.
+///
+/// The obvious way to fan out is a queue per watcher. It costs a push per watcher and event, lets
+/// each slow watcher hold its own backlog, and delivers events one at a time. Here an event is
+/// appended once and encoded once. A slow watcher costs nothing until the log drops what it needs,
+/// and whatever it has missed goes out as one write.
+///
+/// The cache never wakes a task or reads a clock itself: the caller passes `now` in and gets the
+/// wakers back. That is what lets a seeded simulation drive it through every order of events.
+#[derive(Debug)]
+pub struct Cache {
+    schema: Arc<Schema>,
+    store: Store,
+    log: Log,
+    feeds: Feeds,
+    retained: Retained,
+    ending: Option<Ending>,
+}
+
+/// What a watcher gets next.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Whole frames, in order.
+    Events(Bytes),
+    /// A bookmark is due now, at [`Cache::position`].
+    Bookmark,
+    /// Its waker is called when there is more.
+    CaughtUp,
+    End(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// What it was sent has no gap, so it may resume from there.
+    Clean,
+    /// What it holds cannot be continued; it must list again.
+    Expired,
+}
+
+/// Why a watch cannot start from a revision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unresumable {
+    /// The log starts later. The apiserver's history may reach further back.
+    BelowFloor(Revision),
+    /// The revision lies inside a bridged gap, whose states we never saw.
+    InGap(Revision),
+}
+
+/// Upstream said something that cannot follow from what it said before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("upstream's history is inconsistent: {0}")]
+pub struct Inconsistent(pub &'static str);
+
+impl Cache {
+    pub fn new(schema: Arc<Schema>, store: Store, history_limit: usize) -> Self {
+        let log = Log::new(store.revision, history_limit);
+        Self {
+            schema,
+            store,
+            log,
+            feeds: Feeds::default(),
+            retained: Retained::default(),
+            ending: None,
+        }
+    }
+
+    /// The revision up to which the cache is complete.
+    pub fn revision(&self) -> Revision {
+        self.store.revision
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Takes in the next change from upstream.
+    pub fn apply(&mut self, event_type: EventType, object: Object) -> Result<(), Inconsistent> {
+        let revision = object.revision;
+        if revision <= self.revision() {
+            return Err(Inconsistent("a change did not raise the revision"));
+        }
+        let before = self.store.get(&object.key).cloned();
+        let expected = (event_type != EventType::Added).then(|| object.uid());
+        if before.as_deref().map(Object::uid) != expected {
+            return Err(Inconsistent("a change does not fit the object that we hold"));
+        }
+        let after = (event_type != EventType::Deleted).then(|| Arc::new(object));
+        self.store.replace(before.as_ref(), after.as_ref());
+        self.store.revision = revision;
+        self.append(Change::write(revision, before, after));
+        Ok(())
+    }
+
+    /// Notes that nothing else changed up to `revision`.
+    pub fn advance(&mut self, revision: Revision) {
+        self.store.revision = self.store.revision.max(revision);
+    }
+
+    /// Moves on to a relisted store, and sends watchers the difference in place of the changes
+    /// that upstream no longer has. On error, nothing has changed.
+    pub fn bridge(&mut self, relisted: &Store) -> Result<(), Inconsistent> {
+        let changes = gap::changes(&self.store, relisted)?;
+        let gap = self.revision()..relisted.revision;
+        for change in changes {
+            self.store.replace(change.before.as_ref(), change.after.as_ref());
+            self.append(change);
+        }
+        self.store.revision = gap.end;
+        self.feeds.bridged(&gap);
+        self.log.add_gap(gap);
+        Ok(())
+    }
+
+    /// Ends every watch, now and later.
+    pub fn close(&mut self, ending: Ending) {
+        self.ending.get_or_insert(ending);
+        self.feeds.end_all(ending);
+    }
+
+    /// Ends the watches that are open now, and keeps the state.
+    pub fn end_watches(&mut self) {
+        self.feeds.end_all(Ending::Clean);
+    }
+
+    /// The watchers that have something new. The caller wakes them once it has let go of the cache.
+    pub fn take_wakers(&mut self, now: Instant) -> Vec<Waker> {
+        self.feeds.take_wakers(now)
+    }
+
+    /// When [`Self::take_wakers`] will have more, even if nothing else happens.
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.feeds.next_wake()
+    }
+
+    /// The current state, with indexes for `selector`. It costs the same for any number of objects.
+    pub fn snapshot(&mut self, selector: &Selector) -> Store {
+        self.store.index_for(selector);
+        self.store.clone()
+    }
+
+    /// The state at exactly `revision`, if it was retained or the log can be undone that far.
+    pub fn snapshot_at(&mut self, revision: Revision) -> Option<Rewind> {
+        if let Some(store) = self.retained.get(revision) {
+            return Some(Rewind { store: store.clone(), undo: Vec::new() });
+        }
+        let later = self.log.since(self.log.resume_point(revision).ok()?);
+        if revision > self.revision() || later.len() > MAX_UNDO {
+            return None;
+        }
+        let mut store = self.store.clone();
+        store.revision = revision;
+        Some(Rewind {
+            store,
+            undo: later
+                .rev()
+                .map(|(_, change)| [change.after.clone(), change.before.clone()])
+                .collect(),
+        })
+    }
+
+    /// Keeps a snapshot for the pages that follow its first.
+    pub fn retain(&mut self, store: &Store) {
+        self.retained.insert(store, &self.store, self.log.limit());
+    }
+
+    /// Starts a watcher on the changes after `revision`, which may be ahead of the cache.
+    pub fn subscribe(
+        &mut self,
+        selector: Selector,
+        projection: Projection,
+        revision: Revision,
+    ) -> Result<WatcherId, Unresumable> {
+        let next = self.log.resume_point(revision)?;
+        Ok(self.feeds.subscribe((selector, projection), revision, next, &self.log, self.ending))
+    }
+
+    pub fn unsubscribe(&mut self, watcher: WatcherId) {
+        self.feeds.unsubscribe(watcher);
+    }
+
+    pub fn poll(&mut self, watcher: WatcherId, waker: &Waker) -> Next {
+        self.feeds.poll(watcher, waker, &self.log, &self.schema)
+    }
+
+    /// The revision up to which a watcher has been sent everything: the value for its bookmarks.
+    pub fn position(&self, watcher: WatcherId) -> Revision {
+        self.feeds.position(watcher, &self.log, self.revision())
+    }
+
+    /// Forgets snapshots and indexes that have gone unused for some calls.
+    pub fn sweep(&mut self) {
+        self.retained.sweep();
+        self.store.sweep_indexes();
+    }
+
+    /// Bounds the log, and apart from it the retained snapshots, in bytes.
+    pub fn set_history_limit(&mut self, limit: usize) {
+        self.log.set_limit(limit);
+        self.retained.trim(limit);
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            objects: self.store.len(),
+            store_bytes: self.store.weight(),
+            history_bytes: self.log.weight() + self.retained.weight(),
+            feeds: self.feeds.len(),
+            watchers: self.feeds.watchers(),
+        }
+    }
+
+    fn append(&mut self, change: Change) {
+        self.retained.note(&change, self.log.limit());
+        self.feeds.dispatch(self.log.end(), &change);
+        self.log.push(change);
+    }
+}
+
+/// An earlier state, and the work of getting there, which the caller does without holding the cache.
+#[derive(Debug)]
+pub struct Rewind {
+    store: Store,
+    undo: Vec<[Option<Arc<Object>>; 2]>,
+}
+
+impl Rewind {
+    pub fn finish(mut self) -> Store {
+        self.undo.iter().for_each(|[new, old]| self.store.replace(new.as_ref(), old.as_ref()));
+        self.store
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    pub objects: usize,
+    pub store_bytes: usize,
+    pub history_bytes: usize,
+    pub feeds: usize,
+    pub watchers: usize,
+}

@@ -1,0 +1,124 @@
+//! The command line.
+
+mod bench;
+mod certs;
+mod config_file;
+mod doctor;
+mod flags;
+mod kubeconfig;
+mod serve;
+mod status;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+/// A load-shedding proxy for the Kubernetes API
+#[derive(Debug, Parser)]
+#[command(name = "kube-levee", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run the proxy
+    Serve(Box<flags::Flags>),
+    /// Write a kubeconfig that points at the proxy
+    Kubeconfig(Box<kubeconfig::Args>),
+    /// Issue a serving certificate that agents trust
+    Certs(Box<certs::Args>),
+    /// Check a deployment, and say how to fix what is wrong
+    Doctor(Box<doctor::Args>),
+    /// Show what a running proxy is doing
+    Status(status::Args),
+    /// Measure simulated agents, direct and through a proxy
+    Bench(Box<bench::Args>),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the program with the process's arguments.
+pub fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    crate::tls::files::install_provider();
+    let Cli { command } = parse()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Serve(flags) => serve::run(*flags).await,
+            Command::Kubeconfig(args) => kubeconfig::run(*args).await,
+            Command::Certs(args) => certs::run(*args).await,
+            Command::Doctor(args) => doctor::run(*args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Bench(args) => bench::run(*args).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "kube-levee", &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
+        }
+    });
+    // A name lookup or a credential plugin may still be blocking a thread.
+    runtime.shutdown_background();
+    result
+}
+
+/// A flag beats a variable, which beats the file: the file's values become the flags' defaults.
+fn parse() -> Result<Cli> {
+    let with_settings = |command: clap::Command,
+                         change: &dyn Fn(clap::Command) -> clap::Command| {
+        command.mut_subcommand("serve", change).mut_subcommand("doctor", change)
+    };
+    let command = with_settings(Cli::command(), &config_file::with_variables);
+    let mut cli = Cli::from_arg_matches(&command.clone().get_matches())?;
+    let Some(path) = cli.flags().and_then(|flags| flags.config.clone()) else { return Ok(cli) };
+
+    let file = config_file::ConfigFile::read(&path)?;
+    let mut cli = Cli::from_arg_matches(
+        &with_settings(command, &|serve| file.as_defaults_of(serve)).get_matches(),
+    )?;
+    if let Some(flags) = cli.flags() {
+        flags.user_limits = file.user_limits;
+    }
+    Ok(cli)
+}
+
+/// The settings that `serve` makes of some flags.
+#[cfg(test)]
+pub fn serve_settings(flags: &str) -> Result<crate::app::Settings> {
+    let words = ["kube-levee", "serve"].into_iter().chain(flags.split_whitespace());
+    anyhow::Context::context(Cli::try_parse_from(words)?.flags(), "not `serve`")?.settings()
+}
+
+impl Cli {
+    fn flags(&mut self) -> Option<&mut flags::Flags> {
+        match &mut self.command {
+            Command::Serve(flags) => Some(flags),
+            Command::Doctor(args) => Some(&mut args.serve),
+            _ => None,
+        }
+    }
+}

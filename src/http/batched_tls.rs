@@ -1,0 +1,112 @@
+//! One write to the socket per turn of an HTTP/2 connection.
+//!
+//! h2 writes each frame on its own, so that a list would cost a system call for every 16 KiB.
+
+use std::{
+    io::{self, IoSlice, Write},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+use tokio_rustls::server::TlsStream;
+
+/// A TLS stream whose records wait in rustls' own buffer until that is full or the turn ends.
+/// Clones share the stream.
+#[derive(Clone)]
+pub struct BatchedTls {
+    tls: Arc<Mutex<TlsStream<TcpStream>>>,
+}
+
+impl BatchedTls {
+    pub fn new(io: TlsStream<TcpStream>) -> Self {
+        Self { tls: Arc::new(Mutex::new(io)) }
+    }
+
+    pub fn poll_write_batch(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut tls = self.tls.lock();
+        let (tcp, session) = tls.get_mut();
+        while session.wants_write() {
+            match session.write_tls(&mut Records(tcp)) {
+                Ok(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                Ok(_) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    ready!(tcp.poll_write_ready(cx))?
+                }
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Sends a lone record with `send`, which skips the file layer that `writev` goes through.
+struct Records<'a>(&'a TcpStream);
+
+impl Write for Records<'_> {
+    fn write(&mut self, record: &[u8]) -> io::Result<usize> {
+        self.0.try_write(record)
+    }
+
+    fn write_vectored(&mut self, records: &[IoSlice<'_>]) -> io::Result<usize> {
+        match records {
+            [record] => self.write(record),
+            _ => self.0.try_write_vectored(records),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl AsyncRead for BatchedTls {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.tls.lock()).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for BatchedTls {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let encrypt = || self.tls.lock().get_mut().1.writer().write_vectored(slices);
+        match encrypt()? {
+            0 => ready!(self.poll_write_batch(cx))?,
+            taken => return Poll::Ready(Ok(taken)),
+        }
+        Poll::Ready(encrypt())
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    /// Only [`Self::poll_write_batch`] flushes.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.tls.lock()).poll_shutdown(cx)
+    }
+}

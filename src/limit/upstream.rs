@@ -1,0 +1,271 @@
+//! The one limit that all forwarded work shares.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+
+use super::{
+    Client, ClientKey, Shed,
+    adaptive::{AdaptiveLimit, Signal},
+    client::Scope,
+    fair_queue::FairQueue,
+};
+
+const MAX_WAIT: Duration = Duration::from_secs(5);
+/// Room for a node that starts all its pods at once.
+const MAX_QUEUED_PER_CLIENT: usize = 256;
+/// Past this a client may queue only one request, and past twice this none.
+const MAX_QUEUED: usize = 8192;
+
+/// Lists yield to other requests, but get one turn in this many, so that they never starve.
+const LIST_TURN: u32 = 5;
+
+/// All unauthenticated callers are one flow: a connection is too cheap to earn a turn.
+type Flow = Option<Arc<ClientKey>>;
+
+#[derive(Clone)]
+pub struct UpstreamLimiter(Arc<Mutex<State>>);
+
+struct State {
+    limit: AdaptiveLimit,
+    load: Load,
+    /// Other requests, then lists.
+    queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
+    purged_at: Instant,
+}
+
+/// The permits that are out.
+#[derive(Default)]
+struct Load {
+    in_flight: usize,
+    lists: usize,
+    by_flow: HashMap<Flow, usize>,
+    /// How many have ever been given.
+    turn: u32,
+}
+
+/// The right to have one request upstream.
+pub struct Permit {
+    limiter: UpstreamLimiter,
+    flow: Flow,
+    list: bool,
+    granted_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub limit: usize,
+    pub in_flight: usize,
+    pub queued: usize,
+}
+
+impl UpstreamLimiter {
+    pub fn new(max: usize) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            limit: AdaptiveLimit::new(max),
+            load: Load::default(),
+            queues: Default::default(),
+            purged_at: Instant::now(),
+        })))
+    }
+
+    /// Upstream is back after an outage.
+    pub fn note_recovery(&self) {
+        self.0.lock().limit.handle_recovery(Instant::now());
+    }
+
+    pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
+        let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
+        let mut granted = {
+            let (mut state, now) = (self.0.lock(), Instant::now());
+            if state.queued() == 0 && state.load.admits(&flow, list, state.limit.get(now)) {
+                state.load.add(&flow, list);
+                return Ok(Permit { limiter: self.clone(), flow, list, granted_at: now });
+            }
+            if !state.has_room(&flow, list) {
+                return Err(Shed::UpstreamBusy);
+            }
+            let (grant, granted) = oneshot::channel();
+            state.queues[usize::from(list)].push(flow, grant);
+            granted
+        };
+        self.dispatch();
+        match granted.try_recv() {
+            Ok(permit) => Ok(permit),
+            Err(_) => {
+                timeout(MAX_WAIT, granted).await.ok().and_then(Result::ok).ok_or(Shed::UpstreamBusy)
+            }
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let mut state = self.0.lock();
+        state.purge();
+        Report {
+            limit: state.limit.get(Instant::now()),
+            in_flight: state.load.in_flight,
+            queued: state.queued(),
+        }
+    }
+
+    fn dispatch(&self) {
+        loop {
+            let Some((flow, list, grant)) = self.0.lock().admit_next() else { return };
+            // Outside the lock: if the waiter has gone, the permit is dropped here.
+            drop(grant.send(Permit {
+                limiter: self.clone(),
+                flow,
+                list,
+                granted_at: Instant::now(),
+            }));
+        }
+    }
+}
+
+impl State {
+    fn queued(&self) -> usize {
+        self.queues.iter().map(FairQueue::len).sum()
+    }
+
+    /// Forgets the waiters that have given up.
+    fn purge(&mut self) {
+        self.queues.iter_mut().for_each(|queue| queue.retain(|waiter| !waiter.is_closed()));
+        self.purged_at = Instant::now();
+    }
+
+    fn has_room(&mut self, flow: &Flow, list: bool) -> bool {
+        if self.queued() > 0 && self.purged_at.elapsed() > Duration::from_secs(1) {
+            self.purge();
+        }
+        let allowed = match self.queued() / MAX_QUEUED {
+            0 => MAX_QUEUED_PER_CLIENT,
+            1 => 1,
+            _ => 0,
+        };
+        self.queues[usize::from(list)].len_of(flow) < allowed
+    }
+
+    fn admit_next(&mut self) -> Option<(Flow, bool, oneshot::Sender<Permit>)> {
+        if self.queued() == 0 {
+            return None;
+        }
+        let limit = self.limit.get(Instant::now());
+        let lists_first = self.load.turn % LIST_TURN == LIST_TURN - 1;
+        let mut order = [lists_first, !lists_first]
+            .into_iter()
+            .filter(|list| self.load.has_place(*list, limit));
+        let (flow, list, grant) = order.find_map(|list| {
+            let queue = &mut self.queues[usize::from(list)];
+            let mut waiting =
+                std::iter::from_fn(|| queue.pop(|flow| self.load.admits(flow, list, limit)));
+            waiting.find(|(_, grant)| !grant.is_closed()).map(|(flow, grant)| (flow, list, grant))
+        })?;
+        self.load.add(&flow, list);
+        Some((flow, list, grant))
+    }
+}
+
+/// Slow readers hold their permits, so neither all lists nor one client may have them all.
+impl Load {
+    fn has_place(&self, list: bool, limit: usize) -> bool {
+        self.in_flight < limit && (!list || self.lists < (limit * 3 / 4).max(1))
+    }
+
+    fn admits(&self, flow: &Flow, list: bool, limit: usize) -> bool {
+        self.has_place(list, limit)
+            && self.by_flow.get(flow).is_none_or(|held| *held < limit.div_ceil(2))
+    }
+
+    fn add(&mut self, flow: &Flow, list: bool) {
+        self.turn = self.turn.wrapping_add(1);
+        self.in_flight += 1;
+        self.lists += usize::from(list);
+        *self.by_flow.entry(flow.clone()).or_default() += 1;
+    }
+
+    fn remove(&mut self, flow: Flow, list: bool) {
+        self.in_flight -= 1;
+        self.lists -= usize::from(list);
+        if let Some(held @ 2..) = self.by_flow.remove(&flow) {
+            self.by_flow.insert(flow, held - 1);
+        }
+    }
+}
+
+impl Permit {
+    pub fn note(&self, signal: Signal) {
+        let mut state = self.limiter.0.lock();
+        let in_flight = state.load.in_flight;
+        state.limit.handle_answer(signal, self.granted_at, Instant::now(), in_flight);
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.limiter.0.lock().load.remove(self.flow.take(), self.list);
+        self.limiter.dispatch();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+
+    use super::*;
+    use crate::limit::{Clients, Settings};
+
+    fn client(name: &str) -> Arc<Client> {
+        let clients = Clients::new(Settings::default());
+        clients.get(&Arc::new(ClientKey { user: name.into(), scope: Scope::Credential(0) }))
+    }
+
+    /// The order in which queued requests get through a limiter of one. Capitals are lists.
+    async fn order(requests: &str) -> String {
+        let limiter = UpstreamLimiter::new(1);
+        let blocker = limiter.enter(&client("blocker"), false).await.unwrap();
+        let mut waiting = FuturesUnordered::new();
+        for name in requests.chars() {
+            let limiter = limiter.clone();
+            waiting.push(async move {
+                let permit = limiter.enter(&client(&name.to_string()), name.is_uppercase()).await;
+                permit.map(|_| name).unwrap()
+            });
+        }
+        assert_eq!(waiting.next().now_or_never(), None);
+        drop(blocker);
+        waiting.collect().await
+    }
+
+    #[tokio::test]
+    async fn clients_take_turns() {
+        assert_eq!(order("aaaabbc").await, "abcabaa");
+    }
+
+    #[tokio::test]
+    async fn lists_yield_but_do_not_starve() {
+        assert_eq!(order("LLwwwwwwww").await, "wwwLwwwwLw");
+    }
+
+    #[tokio::test]
+    async fn lists_leave_room_for_other_requests() {
+        let limiter = UpstreamLimiter::new(4);
+        let enter = |name, list| limiter.enter(&client(name), list).now_or_never();
+        let held = ["a", "b", "c", "d"].map(|name| enter(name, true));
+        assert_eq!(held.each_ref().map(Option::is_some), [true, true, true, false]);
+        assert!(enter("e", false).is_some());
+    }
+
+    #[tokio::test]
+    async fn one_client_cannot_hold_every_permit() {
+        let (limiter, greedy) = (UpstreamLimiter::new(4), client("greedy"));
+        let _held = (limiter.enter(&greedy, false).await, limiter.enter(&greedy, false).await);
+        assert!(limiter.enter(&greedy, false).now_or_never().is_none());
+        assert!(limiter.enter(&client("other"), false).await.is_ok());
+        assert_eq!((limiter.report().in_flight, limiter.report().queued), (2, 0));
+    }
+}

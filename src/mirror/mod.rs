@@ -1,0 +1,328 @@
+//! Mirrors: one upstream list and watch for each resource and encoding that agents read.
+
+mod budget;
+mod discovery;
+mod follower;
+mod freshness;
+mod live;
+mod policy;
+mod source;
+#[cfg(test)]
+mod tests;
+mod warm;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::{Mutex, RwLock};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family},
+    registry::Registry,
+};
+use serde::Serialize;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::budget::Budget;
+pub use self::{
+    live::{Live, Subscription},
+    policy::Policy,
+    warm::Warm,
+};
+use crate::{
+    api::{accept::Encoding, resource::Resource},
+    cache::{Ending, Segments, Usage},
+    limit::Shed,
+    upstream::{Health, OwnClient},
+};
+
+/// Callers choose the names, and each mirror has a task and a connection.
+const MAX_MIRRORS: usize = 2048;
+const MAX_CONCURRENT_FILLS: usize = 4;
+
+/// Half of the minute that the apiserver allows a request. After it, callers are told to come back.
+const MAX_FILL_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub policy: Policy,
+    pub warm: Vec<Warm>,
+    pub max_staleness: Duration,
+    pub probe_interval: Duration,
+    pub idle_timeout: Duration,
+    pub max_cache_bytes: usize,
+    pub max_history_bytes: usize,
+    pub bridge_gaps: bool,
+    /// A collection that takes longer to read is proven fresh by a bookmark instead.
+    pub max_reread_time: Duration,
+    pub lone_list_qps: u32,
+    pub max_forwarded_resumes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct MirrorKey {
+    pub resource: Resource,
+    pub encoding: Encoding,
+}
+
+impl fmt::Display for MirrorKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}:{}", self.resource, self.resource.version, self.encoding.name())
+    }
+}
+
+struct Mirror {
+    key: MirrorKey,
+    phase: watch::Sender<Phase>,
+    used_at: Mutex<Instant>,
+    /// Named by `--warm`: it never expires, and refills without being asked.
+    pinned: AtomicBool,
+    expired: CancellationToken,
+}
+
+#[derive(Clone)]
+enum Phase {
+    /// Callers wait.
+    Filling,
+    Live(Arc<Live>),
+    /// Callers are forwarded. The first one after `retry_at` starts a new fill.
+    Dropped {
+        why: Arc<str>,
+        retry_at: Instant,
+    },
+}
+
+pub struct Mirrors {
+    pub settings: Settings,
+    pub segments: Arc<Segments>,
+    upstream: OwnClient,
+    table: RwLock<HashMap<MirrorKey, Arc<Mirror>>>,
+    budget: Budget,
+    fills: Semaphore,
+    warmed: AtomicBool,
+    metrics: Metrics,
+}
+
+#[derive(Default)]
+struct Metrics {
+    fills: Family<[(&'static str, &'static str); 1], Counter>,
+    proofs: Family<[(&'static str, &'static str); 1], Counter>,
+    events: Counter,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub resource: String,
+    pub version: String,
+    pub encoding: &'static str,
+    pub state: &'static str,
+    /// Why its requests are forwarded.
+    pub problem: Option<String>,
+    pub revision: u64,
+    pub staleness_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl Mirrors {
+    pub fn new(settings: Settings, upstream: OwnClient, registry: &mut Registry) -> Arc<Self> {
+        let metrics = Metrics::default();
+        registry.register(
+            "mirror_fills",
+            "Complete reads of a resource, by what came of them",
+            metrics.fills.clone(),
+        );
+        registry.register("proofs", "Rounds of freshness proof, by method", metrics.proofs.clone());
+        registry.register(
+            "mirror_events",
+            "Changes received from the apiserver",
+            metrics.events.clone(),
+        );
+        let budget = Budget::new(settings.max_cache_bytes, settings.max_history_bytes);
+        Arc::new(Self {
+            segments: Arc::new(Segments::new(budget.segment_bytes())),
+            settings,
+            upstream,
+            table: RwLock::default(),
+            budget,
+            fills: Semaphore::new(MAX_CONCURRENT_FILLS),
+            warmed: AtomicBool::new(false),
+            metrics,
+        })
+    }
+
+    /// The mirror for `key`, started and awaited if need be. `None` if there can be none for now.
+    pub async fn get(self: &Arc<Self>, key: &MirrorKey) -> Result<Option<Arc<Live>>, Shed> {
+        let Some(mirror) = self.find_or_start(key) else { return Ok(None) };
+        *mirror.used_at.lock() = Instant::now();
+        if let Phase::Live(live) = &*mirror.phase.borrow() {
+            return Ok(Some(live.clone()));
+        }
+        mirror.refill_if_due();
+        tokio::select! {
+            biased;
+            live = mirror.filled() => Ok(live),
+            () = self.upstream.endpoints.until(Health::Down) => Err(Shed::Unreachable),
+            () = sleep(MAX_FILL_WAIT) => Err(Shed::NotReady),
+        }
+    }
+
+    /// Warms, ends the watches of stale mirrors, and expires unused ones, for ever.
+    pub async fn run(self: Arc<Self>) {
+        let Settings { max_staleness, idle_timeout, .. } = self.settings;
+        let period = (max_staleness.min(idle_timeout) / 8)
+            .clamp(Duration::from_millis(20), Duration::from_secs(1));
+        let maintain = async {
+            loop {
+                sleep(period).await;
+                self.maintain();
+            }
+        };
+        tokio::join!(self.keep_warm(), maintain);
+    }
+
+    /// Whether every mirror named by `--warm` has had its first fill.
+    pub fn is_warm(&self) -> bool {
+        self.warmed.load(Relaxed)
+    }
+
+    /// Frees what has gone unused for some calls.
+    pub fn sweep(&self) {
+        self.segments.sweep();
+        self.all()
+            .iter()
+            .filter_map(|mirror| mirror.live())
+            .for_each(|live| live.update(|cache| cache.sweep()));
+    }
+
+    pub fn reports(&self) -> Vec<Report> {
+        let mut mirrors = self.all();
+        mirrors.sort_by(|a, b| a.key.cmp(&b.key));
+        mirrors.iter().map(|mirror| mirror.report()).collect()
+    }
+
+    fn all(&self) -> Vec<Arc<Mirror>> {
+        self.table.read().values().cloned().collect()
+    }
+
+    fn find_or_start(self: &Arc<Self>, key: &MirrorKey) -> Option<Arc<Mirror>> {
+        if let Some(mirror) = self.table.read().get(key) {
+            return Some(mirror.clone());
+        }
+        let mut table = self.table.write();
+        if table.len() >= MAX_MIRRORS && !table.contains_key(key) {
+            // Names that do not exist must not keep out those that do.
+            let unwanted = |m: &Mirror| {
+                matches!(*m.phase.borrow(), Phase::Dropped { .. }) && !m.pinned.load(Relaxed)
+            };
+            let (_, dropped) = table.extract_if(|_, mirror| unwanted(mirror)).next()?;
+            dropped.expired.cancel();
+        }
+        let mirror = table.entry(key.clone()).or_insert_with(|| {
+            let mirror = Arc::new(Mirror {
+                key: key.clone(),
+                phase: watch::Sender::new(Phase::Filling),
+                used_at: Mutex::new(Instant::now()),
+                pinned: AtomicBool::new(false),
+                expired: CancellationToken::new(),
+            });
+            // A task of its own, so that the fill survives the caller who asked for it.
+            tokio::spawn(follower::run(self.clone(), mirror.clone()));
+            mirror
+        });
+        Some(mirror.clone())
+    }
+
+    fn maintain(&self) {
+        let history_limit = self.history_limit();
+        for mirror in self.all() {
+            if let Some(live) = mirror.live() {
+                let watchers = live.update(|cache| {
+                    cache.set_history_limit(history_limit);
+                    if live.is_stale() {
+                        cache.end_watches();
+                    }
+                    cache.usage().watchers
+                });
+                if watchers > 0 {
+                    *mirror.used_at.lock() = Instant::now();
+                }
+            }
+            let filling = matches!(*mirror.phase.borrow(), Phase::Filling)
+                && !self.upstream.endpoints.is_down();
+            if mirror.pinned.load(Relaxed) {
+                mirror.refill_if_due();
+            } else if !filling && mirror.used_at.lock().elapsed() > self.settings.idle_timeout {
+                self.table.write().remove(&mirror.key);
+                mirror.expired.cancel();
+            }
+        }
+    }
+
+    fn history_limit(&self) -> usize {
+        let table = self.table.read();
+        self.budget.history_bytes(table.values().filter(|mirror| mirror.live().is_some()).count())
+    }
+}
+
+impl Mirror {
+    fn live(&self) -> Option<Arc<Live>> {
+        match &*self.phase.borrow() {
+            Phase::Live(live) => Some(live.clone()),
+            _ => None,
+        }
+    }
+
+    async fn filled(&self) -> Option<Arc<Live>> {
+        drop(self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Filling)).await);
+        self.live()
+    }
+
+    /// Moves to another phase, and ends the watches of the one that it leaves.
+    fn enter(&self, phase: Phase, ending: Ending) {
+        if let Phase::Live(old) = self.phase.send_replace(phase) {
+            old.close(ending);
+        }
+    }
+
+    fn refill_if_due(&self) {
+        self.phase.send_if_modified(|phase| {
+            let due =
+                matches!(phase, Phase::Dropped { retry_at, .. } if *retry_at <= Instant::now());
+            if due {
+                *phase = Phase::Filling;
+            }
+            due
+        });
+    }
+
+    fn report(&self) -> Report {
+        let phase = self.phase.borrow().clone();
+        let (state, problem, live) = match phase {
+            Phase::Filling => ("filling", None, None),
+            Phase::Live(live) => (if live.is_stale() { "stale" } else { "live" }, None, Some(live)),
+            Phase::Dropped { why, .. } => ("dropped", Some(why.to_string()), None),
+        };
+        Report {
+            resource: self.key.resource.to_string(),
+            version: self.key.resource.version.clone(),
+            encoding: self.key.encoding.name(),
+            state,
+            problem,
+            revision: live.as_ref().map_or(0, |live| live.revision()),
+            staleness_seconds: live.as_ref().map(|live| live.staleness().as_secs_f64()),
+            usage: live.map(|live| live.cache().usage()).unwrap_or_default(),
+        }
+    }
+}

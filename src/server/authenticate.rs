@@ -1,0 +1,54 @@
+//! The step that refuses malformed requests, and finds out who sent the others.
+
+use std::sync::Arc;
+
+use http::{Method, Request};
+use tower::ServiceExt;
+
+use super::{
+    call::{Authenticated, Call, Next, Served},
+    refusal::{MAX_HEAD_BYTES, Refusal},
+};
+use crate::{
+    auth::{Authenticator, Caller},
+    http::Body,
+};
+
+pub struct Authenticate {
+    pub authenticator: Arc<Authenticator>,
+    /// `--observe`
+    pub observing: bool,
+}
+
+impl Authenticate {
+    pub(super) async fn call(
+        self: Arc<Self>,
+        call: Box<Call>,
+        next: impl Next<Authenticated>,
+    ) -> Result<Served, Refusal> {
+        check_shape(&call.request)?;
+        let (peer, headers) = (&call.peer, call.request.headers());
+        let certificate = peer.certificate.as_ref();
+        let caller =
+            self.authenticator.authenticate(certificate, headers, &peer.review_allowance).await;
+        let caller = match caller {
+            // An observer refuses nothing that the apiserver can judge for itself.
+            Err(_) if self.observing && certificate.is_none() => Caller::Unproven,
+            caller => caller?,
+        };
+        next.oneshot(Authenticated { call, caller }).await
+    }
+}
+
+fn check_shape(request: &Request<Body>) -> Result<(), Refusal> {
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let headers: usize =
+        request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    if target.len() + headers > MAX_HEAD_BYTES {
+        return Err(Refusal::HeadTooLarge);
+    }
+    if !target.starts_with('/') || request.method() == Method::CONNECT {
+        return Err(Refusal::NoPath);
+    }
+    Ok(())
+}

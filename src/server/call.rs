@@ -1,0 +1,76 @@
+//! A request as the steps of the stack hand it on, and the answer that they hand back.
+
+use std::sync::Arc;
+
+use http::{Request, Response};
+use tokio::time::Instant;
+use tower::Service;
+
+use super::{peer::Peer, refusal::Refusal};
+use crate::{
+    api::request::{self, Bypass, Class, Read},
+    auth::{Caller, Identity},
+    http::Body,
+    limit::{Client, Cost, Shed},
+};
+
+/// A request, and what its method, target and headers say about it.
+pub struct Call {
+    pub request: Request<Body>,
+    pub peer: Arc<Peer>,
+    pub arrived: Instant,
+    pub class: Class,
+    pub for_object: bool,
+    pub read: Result<Arc<Read>, Bypass>,
+}
+
+impl Call {
+    pub fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Self> {
+        let request::Classified { class, for_object, read } =
+            request::classify(request.method(), request.uri(), request.headers());
+        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read })
+    }
+}
+
+pub struct Authenticated {
+    pub call: Box<Call>,
+    pub caller: Caller,
+}
+
+pub struct Screened {
+    pub call: Box<Call>,
+    pub caller: Caller,
+    /// An error if the request can be seen on arrival to be one to forward.
+    pub cacheable: Result<Cacheable, Bypass>,
+}
+
+/// A read that a mirror may answer, and who asks it.
+pub struct Cacheable {
+    pub read: Arc<Read>,
+    pub identity: Arc<Identity>,
+}
+
+/// A request that is within its client's limits.
+pub struct Admitted {
+    pub call: Box<Call>,
+    pub caller: Caller,
+    pub cacheable: Result<Cacheable, Bypass>,
+    pub client: Arc<Client>,
+    pub paid: Cost,
+}
+
+/// A response, and how it came about.
+pub struct Served(pub Outcome, pub Response<Body>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Outcome {
+    Hit,
+    Forwarded(Bypass),
+    Shed(Shed),
+    Refused(&'static str),
+}
+
+/// The rest of the stack, as a step sees it.
+pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
+impl<S: Service<R, Response = Served, Error = E>, R, E> Next<R, E> for S {}

@@ -1,0 +1,44 @@
+//! The step that holds each client to its own limits.
+
+use std::sync::Arc;
+
+use tower::ServiceExt;
+
+use super::{
+    Connections,
+    call::{Admitted, Next, Screened, Served},
+    refusal::Refusal,
+};
+use crate::{
+    api::request::Class,
+    limit::{ClientKey, Clients, Cost},
+};
+
+pub struct Limit {
+    pub clients: Arc<Clients>,
+    pub connections: Arc<Connections>,
+}
+
+impl Limit {
+    pub(super) async fn call(
+        self: Arc<Self>,
+        Screened { call, caller, cacheable }: Screened,
+        next: impl Next<Admitted>,
+    ) -> Result<Served, Refusal> {
+        let client = match caller.identity() {
+            Some(identity) => {
+                let client = self.clients.get(&identity.client);
+                call.peer.claim(&client, &self.connections)?;
+                client
+            }
+            None => self.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
+        };
+        let paid = if cacheable.is_ok() { Cost::Read } else { Cost::Forwarded };
+        client.charge(call.class, paid).await?;
+        let stays_open = matches!(call.class, Class::Watch | Class::Stream);
+        let slot = stays_open.then(|| client.open_watch()).transpose()?;
+        let Served(outcome, response) =
+            next.oneshot(Admitted { call, caller, cacheable, client, paid }).await?;
+        Ok(Served(outcome, response.map(|body| body.holding_any(slot))))
+    }
+}

@@ -1,0 +1,38 @@
+//! The side that agents talk to: their connections, and the stack that answers their requests.
+
+mod audit;
+mod authenticate;
+mod call;
+mod connection;
+mod connections;
+mod forward;
+mod lifecycle;
+mod limit;
+mod listener;
+mod metrics;
+mod peer;
+mod read_stats;
+mod refusal;
+mod rescue;
+mod route;
+mod screen;
+mod stack;
+mod step;
+
+#[cfg(test)]
+pub use self::peer::Peer;
+pub use self::{
+    audit::AuditLog,
+    authenticate::Authenticate,
+    connection::ConnectionServer,
+    connections::Connections,
+    forward::Forwarding,
+    lifecycle::{Lifecycle, LifecycleState},
+    limit::Limit,
+    listener::{accept, bind},
+    metrics::RequestMetrics,
+    read_stats::ReadStats,
+    route::Router,
+    screen::Screen,
+    stack::{Stack, Steps},
+};

@@ -1,0 +1,97 @@
+//! The last step: answer from a mirror, or forward.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use http::Response;
+use tokio::time::sleep;
+
+use super::{
+    AuditLog, Forwarding, ReadStats,
+    call::{Admitted, Cacheable, Call, Outcome, Served},
+    peer::Peer,
+    read_stats::ReadKind,
+    refusal::Refusal,
+};
+use crate::{
+    api::request::Bypass,
+    auth::{Access, Authorizer, Caller},
+    http::Body,
+    limit::Client,
+    reads::{Miss, Reads},
+    upstream::{Endpoints, Health},
+};
+
+/// A watch that was allowed on an expired review is closed within this time after the apiserver
+/// returns, so that it is reviewed again.
+const REVIEW_SPREAD: Duration = Duration::from_secs(10);
+
+pub struct Router {
+    pub authorizer: Arc<Authorizer>,
+    pub reads: Reads,
+    pub forwarding: Arc<Forwarding>,
+    pub endpoints: Arc<Endpoints>,
+    pub audit: Option<AuditLog>,
+    /// Only with `--observe`.
+    pub read_stats: Option<Arc<ReadStats>>,
+}
+
+impl Router {
+    pub(super) async fn call(self: Arc<Self>, mut admitted: Admitted) -> Result<Served, Refusal> {
+        let Admitted { call, caller, cacheable, client, .. } = &mut admitted;
+        let answer = match cacheable {
+            Ok(cacheable) => self.read_from_mirror(call, cacheable, caller, client).await,
+            Err(why) => Err((*why).into()),
+        };
+        let (why, slot) = match answer {
+            Ok(response) => return Ok(Served(Outcome::Hit, response)),
+            Err(Miss::Shed(why)) => return Err(why.into()),
+            Err(Miss::Forward(why, slot)) => (why, slot),
+        };
+        let counted = self.read_stats.as_ref().and_then(|stats| {
+            Some((stats, ReadKind::of(&caller.identity()?.user.username, call.read.as_ref().ok()?)))
+        });
+        let response = self.forwarding.forward(admitted).await?;
+        if let Some((stats, kind)) = counted.filter(|_| response.status().is_success()) {
+            stats.count(kind, why == Bypass::Observe);
+        }
+        Ok(Served(Outcome::Forwarded(why), response.map(|body| body.holding_any(slot))))
+    }
+
+    /// The only way to a mirror: no cached byte leaves before the caller is authorised.
+    async fn read_from_mirror(
+        &self,
+        // Exclusive only because a request's body cannot be shared between threads.
+        call: &mut Call,
+        Cacheable { read, identity }: &Cacheable,
+        caller: &Caller,
+        client: &Client,
+    ) -> Result<Response<Body>, Miss> {
+        let on_grace = match self.authorizer.authorize(identity, client, read).await? {
+            Access::Denied => return Err(Bypass::Denied.into()),
+            Access::AllowedOnGrace => true,
+            Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),
+        };
+        let peer = &call.peer;
+        let mut response =
+            self.reads.serve(read, call.arrived, || self.watch_end(peer, on_grace)).await?;
+        if let Some(audit) = &self.audit {
+            audit.record(call, &mut response, read, &identity.user);
+        }
+        Ok(response)
+    }
+
+    /// Done when a watch on this connection should end.
+    fn watch_end(&self, peer: &Peer, on_grace: bool) -> BoxFuture<'static, ()> {
+        let closing = peer.closing.clone();
+        if !on_grace {
+            return closing.cancelled_owned().boxed();
+        }
+        let endpoints = self.endpoints.clone();
+        let recovery = async move {
+            endpoints.until(Health::Up).await;
+            sleep(REVIEW_SPREAD.mul_f64(fastrand::f64())).await;
+        };
+        closing.run_until_cancelled_owned(recovery).map(drop).boxed()
+    }
+}

@@ -1,0 +1,31 @@
+//! The step that decides whether a mirror may answer a request at all.
+
+use super::call::{Authenticated, Cacheable, Call, Screened};
+use crate::{api::request::Bypass, auth::Caller, mirror::Policy};
+
+pub struct Screen {
+    pub policy: Policy,
+    /// `--observe`
+    pub observing: bool,
+}
+
+impl Screen {
+    pub(super) fn call(&self, Authenticated { call, caller }: Authenticated) -> Screened {
+        Screened { cacheable: self.cacheable(&call, &caller), call, caller }
+    }
+
+    fn cacheable(&self, call: &Call, caller: &Caller) -> Result<Cacheable, Bypass> {
+        let read = call.read.clone()?;
+        if call.request.headers().keys().any(|name| name.as_str().starts_with("impersonate-")) {
+            return Err(Bypass::Impersonation);
+        }
+        let identity = caller.identity().ok_or(Bypass::Unauthenticated)?.clone();
+        if !self.policy.allows(&read.resource) {
+            return Err(Bypass::Resource);
+        }
+        if self.observing {
+            return Err(Bypass::Observe);
+        }
+        Ok(Cacheable { read, identity })
+    }
+}

@@ -1,0 +1,209 @@
+//! What the scripted apiserver answers.
+
+use std::{collections::HashMap, convert::Infallible, future::pending, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::stream::poll_fn;
+use http::{Method, Request, Response, header};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use hyper::body::Incoming;
+use serde_json::{Value, json};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::{Apiserver, Asked, Fault, etcd::Write, seconds, wire::Shape};
+use crate::{
+    api::{Revision, status::Status},
+    http::Body,
+    upstream::ConnectionKind,
+};
+
+struct Call {
+    asked: Asked,
+    method: Method,
+    path: String,
+    query: HashMap<String, String>,
+    body: Value,
+}
+
+pub async fn answer(
+    apiserver: Arc<Apiserver>,
+    kind: ConnectionKind,
+    request: Request<Incoming>,
+) -> Response<Body> {
+    let call = Call::read(kind, request).await;
+    let fault = {
+        let mut state = apiserver.state.lock();
+        state.received.push(call.asked);
+        state.faults.get(&call.asked).copied()
+    };
+    match fault {
+        None => apiserver.respond(call),
+        Some(Fault::Status(code)) => respond(code, "a scripted fault"),
+        Some(Fault::Slow(delay)) => (apiserver.respond(call), sleep(delay).await).0,
+        Some(Fault::Silent) => pending().await,
+    }
+}
+
+fn respond(code: u16, body: impl ToString) -> Response<Body> {
+    let response = Response::builder().status(code).header(header::CONTENT_TYPE, "text/plain");
+    response.body(Body::full(body.to_string())).unwrap()
+}
+
+impl Call {
+    async fn read(kind: ConnectionKind, request: Request<Incoming>) -> Self {
+        let (head, body) = request.into_parts();
+        let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
+        let accept = head.headers.get(header::ACCEPT).map_or("", |accept| accept.to_str().unwrap());
+        let asked = match path.rsplit('/').next().unwrap() {
+            _ if kind != ConnectionKind::Own => Asked::Forwarded,
+            "readyz" => Asked::Readyz,
+            "tokenreviews" => Asked::TokenReview,
+            "subjectaccessreviews" => Asked::AccessReview,
+            _ if query.contains("kube-levee-probe") && query.contains("watch") => Asked::Discovery,
+            _ if query.contains("kube-levee-probe") => Asked::Probe,
+            _ if query.contains("watch") && accept.contains("Metadata") => Asked::Witness,
+            _ if query.contains("watch") => Asked::Watch,
+            _ if query.contains("limit") => Asked::List,
+            _ => Asked::Discovery,
+        };
+        let body = Body::new(body).read_to_end(usize::MAX).await.unwrap_or_default();
+        Self {
+            asked,
+            method: head.method,
+            path: path.into(),
+            query: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+            body: serde_json::from_slice(&body).unwrap_or_default(),
+        }
+    }
+
+    fn number(&self, key: &str) -> Option<u64> {
+        self.query.get(key).map(|text| text.parse().unwrap())
+    }
+
+    /// The only selectors are one name, or one `host`.
+    fn selects(&self, write: &Write) -> bool {
+        let selector = self.query.get("fieldSelector").or(self.query.get("labelSelector"));
+        selector.is_none_or(|selector| selector.split(['=', ',']).nth(1) == Some(&write.name))
+    }
+}
+
+impl Apiserver {
+    fn respond(self: Arc<Self>, call: Call) -> Response<Body> {
+        let resources = |kind, names: &[&str]| {
+            let info = |name| json!({ "name": name, "namespaced": false, "kind": kind, "verbs": ["list", "watch"], "storageVersionHash": "h" });
+            respond(200, json!({ "resources": Vec::from_iter(names.iter().map(info)) }))
+        };
+        let (spec, path) = (&call.body["spec"], call.path.clone());
+        match Vec::from_iter(path.split('/').skip(1))[..] {
+            [.., "tokenreviews"] => {
+                let (user, _) = spec["token"].as_str().unwrap().split_once('.').unwrap_or_default();
+                let status =
+                    json!({ "authenticated": !user.is_empty(), "user": { "username": user } });
+                respond(201, json!({ "status": status }))
+            }
+            [.., "subjectaccessreviews"] => {
+                let denied =
+                    self.state.lock().denied_users.iter().any(|user| spec["user"] == **user);
+                respond(201, json!({ "status": { "allowed": !denied } }))
+            }
+            ["api", "v1"] => resources("Node", &["nodes"]),
+            ["apis", "a.test", "v1"] => resources("Widget", &["widgets", "gadgets"]),
+            ["apis", "a.test"] => respond(200, json!({ "versions": [{ "version": "v1" }] })),
+            ["api", "v1", "nodes"] => self.collection("nodes", Shape::Builtin, call),
+            ["apis", "a.test", "v1", plural @ ("widgets" | "gadgets")] => {
+                self.collection(plural, Shape::Custom, call)
+            }
+            ["apis", "a.test", ..] => respond(404, "not found"),
+            _ => respond(200, "{}"),
+        }
+    }
+
+    fn collection(self: Arc<Self>, plural: &str, shape: Shape, call: Call) -> Response<Body> {
+        if call.method == Method::POST {
+            self.etcd.put(plural, call.body["metadata"]["name"].as_str().unwrap());
+            return respond(201, "{}");
+        }
+        let (old, streaming) =
+            (self.state.lock().old, call.query.contains_key("sendInitialEvents"));
+        if old && streaming {
+            return respond(422, "sendInitialEvents is forbidden");
+        }
+        let watching = call.query.contains_key("watch");
+        if !old && (streaming || !watching) {
+            self.state.lock().progress.insert(plural.into(), self.etcd.revision());
+        }
+        let mut objects = self.etcd.objects(plural);
+        objects.retain(|object| call.selects(object));
+        if !watching {
+            return respond(200, shape.list(&objects, self.etcd.revision()));
+        }
+        let shape = if call.asked == Asked::Witness { Shape::ProtobufMetadata } else { shape };
+        let (frames, mut queued) = mpsc::unbounded_channel();
+        let from = call.number("resourceVersion").filter(|from| *from > 0 && !streaming);
+        if from.is_none() {
+            objects.iter().for_each(|object| drop(frames.send(shape.event("ADDED", object))));
+            drop(frames.send(shape.bookmark(self.etcd.revision(), true)));
+        }
+        let (from, plural) = (from.unwrap_or(self.etcd.revision()), plural.to_owned());
+        let end = self.state.lock().end_watches.clone();
+        tokio::spawn(end.run_until_cancelled_owned(self.watch(plural, shape, call, from, frames)));
+        let frame = |bytes| Ok::<_, Infallible>(Frame::data(Bytes::from(bytes)));
+        let frames = poll_fn(move |cx| queued.poll_recv(cx).map(|bytes| bytes.map(frame)));
+        Response::new(Body::new(StreamBody::new(frames)))
+    }
+
+    async fn watch(
+        self: Arc<Self>,
+        plural: String,
+        shape: Shape,
+        call: Call,
+        from: Revision,
+        frames: mpsc::UnboundedSender<Vec<u8>>,
+    ) {
+        let oldest = self.state.lock().history_from;
+        if from < oldest {
+            return drop(frames.send(shape.error(&Status::too_old(from, oldest))));
+        }
+        let deadline = Instant::now() + seconds(call.number("timeoutSeconds").unwrap_or(1800));
+        let (mut writes, mut held) = (self.etcd.subscribe(), self.events_held.subscribe());
+        let (mut sent, mut bookmark_at) = (from, self.next_bookmark(deadline));
+        let mut bookmark_due = false;
+        loop {
+            if call.asked == Asked::Watch {
+                drop(held.wait_for(|held| !held).await);
+            }
+            for write in self.etcd.writes_after(&plural, sent) {
+                sent = write.revision;
+                if call.selects(&write) {
+                    drop(frames.send(shape.event(write.event_type.name(), &write)));
+                }
+            }
+            let reached = self.state.lock().progress.get(&plural).map_or(sent, |at| sent.max(*at));
+            if std::mem::take(&mut bookmark_due) && reached > from {
+                drop(frames.send(shape.bookmark(reached, false)));
+            }
+            tokio::select! {
+                _ = writes.changed() => {}
+                () = sleep_until(bookmark_at) => {
+                    (bookmark_due, bookmark_at) = (true, self.next_bookmark(deadline));
+                }
+                () = sleep_until(deadline) => return,
+                () = frames.closed() => return,
+            }
+        }
+    }
+
+    /// After a minute, or 2 s before the deadline if that is sooner; rounded to a tick.
+    fn next_bookmark(&self, deadline: Instant) -> Instant {
+        let (now, last) = (Instant::now(), deadline - seconds(2));
+        if last <= now {
+            return deadline + seconds(1);
+        }
+        let tick = |at: Instant| (at - self.started).as_secs();
+        self.started + seconds(tick(last.min(now + seconds(60))).max(tick(now) + 1))
+    }
+}

@@ -1,0 +1,106 @@
+//! How the scripted apiserver encodes lists and events.
+
+use serde_json::json;
+
+use super::etcd::Write;
+use crate::api::{
+    Revision,
+    accept::Encoding,
+    protobuf::{ENVELOPE_END, Put},
+    render::INITIAL_EVENTS_END,
+    status::Status,
+};
+
+/// Nodes are built in. Every other resource is a custom one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Builtin,
+    Custom,
+    /// What a witness asks for.
+    ProtobufMetadata,
+}
+
+/// Each object has its own name as its label `host`.
+fn metadata(write: &Write) -> String {
+    let (uid, revision) = (write.uid.to_string(), write.revision.to_string());
+    let labels = json!({ "host": write.name });
+    json!({ "name": write.name, "uid": uid, "resourceVersion": revision, "labels": labels })
+        .to_string()
+}
+
+impl Shape {
+    pub fn list(self, objects: &[Write], revision: Revision) -> String {
+        let item = |write| match self {
+            Self::Builtin => format!(r#"{{"metadata":{}}}"#, metadata(write)),
+            _ => self.object(&metadata(write)),
+        };
+        let items = Vec::from_iter(objects.iter().map(item)).join(",");
+        let (api_version, kind) = self.names();
+        format!(
+            r#"{{"apiVersion":"{api_version}","items":[{items}],"kind":"{kind}List","metadata":{{"continue":"","resourceVersion":"{revision}"}}}}"#
+        )
+    }
+
+    pub fn event(self, name: &str, write: &Write) -> Vec<u8> {
+        match self {
+            Self::ProtobufMetadata => frame(name, partial(&write.name, write.revision)),
+            _ => line(name, &self.object(&metadata(write))),
+        }
+    }
+
+    pub fn bookmark(self, revision: Revision, ends_initial_events: bool) -> Vec<u8> {
+        if self == Self::ProtobufMetadata {
+            return frame("BOOKMARK", partial("", revision));
+        }
+        let mut metadata = json!({ "resourceVersion": revision.to_string() });
+        if ends_initial_events {
+            metadata["annotations"] = json!({ INITIAL_EVENTS_END: "true" });
+        }
+        line("BOOKMARK", &self.object(&metadata.to_string()))
+    }
+
+    pub fn error(self, status: &Status) -> Vec<u8> {
+        match self {
+            Self::ProtobufMetadata => frame("ERROR", status.encode(Encoding::Protobuf)),
+            _ => line("ERROR", str::from_utf8(&status.encode(Encoding::Json)).unwrap()),
+        }
+    }
+
+    fn names(self) -> (&'static str, &'static str) {
+        if self == Self::Builtin { ("v1", "Node") } else { ("a.test/v1", "Widget") }
+    }
+
+    fn object(self, metadata: &str) -> String {
+        let (api_version, kind) = self.names();
+        match self {
+            Self::Builtin => {
+                format!(r#"{{"kind":"{kind}","apiVersion":"{api_version}","metadata":{metadata}}}"#)
+            }
+            _ => {
+                format!(r#"{{"apiVersion":"{api_version}","kind":"{kind}","metadata":{metadata}}}"#)
+            }
+        }
+    }
+}
+
+fn line(name: &str, object: &str) -> Vec<u8> {
+    format!("{{\"type\":\"{name}\",\"object\":{object}}}\n").into()
+}
+
+fn partial(name: &str, revision: Revision) -> Vec<u8> {
+    let (mut metadata, mut object, mut body) = (Vec::new(), Vec::new(), Vec::new());
+    metadata.put_bytes(1, name);
+    metadata.put_bytes(5, "uid");
+    metadata.put_bytes(6, revision.to_string());
+    object.put_bytes(1, metadata);
+    body.put_envelope_start("meta.k8s.io/v1", "PartialObjectMetadata", object.len());
+    [&body, &object, ENVELOPE_END].concat()
+}
+
+fn frame(name: &str, body: Vec<u8>) -> Vec<u8> {
+    let (mut wrapper, mut event) = (Vec::new(), Vec::new());
+    wrapper.put_bytes(1, body);
+    event.put_bytes(1, name);
+    event.put_bytes(2, wrapper);
+    [&(event.len() as u32).to_be_bytes()[..], &event].concat()
+}

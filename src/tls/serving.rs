@@ -1,0 +1,146 @@
+//! The serving certificate, and its replacement without a restart.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
+    client::danger::HandshakeSignatureValid,
+    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, UnixTime},
+    server::{
+        ClientHello, NoServerSessionStorage, ResolvesServerCert,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+};
+use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
+use tracing::{info, warn};
+
+use super::{files, pki};
+
+/// Where the serving certificate comes from.
+#[derive(Clone, Debug)]
+pub enum Certificate {
+    Files {
+        certificate: PathBuf,
+        key: PathBuf,
+    },
+    /// Issued for these names by a private CA that is kept in this folder.
+    Generated {
+        folder: PathBuf,
+        names: Vec<String>,
+    },
+}
+
+impl Certificate {
+    fn load(&self) -> Result<CertifiedKey> {
+        match self {
+            Self::Files { certificate, key } => {
+                files::read_key_pair(certificate, key).context("--tls-cert-file")
+            }
+            Self::Generated { folder, names } => pki::keep_serving_pair(folder, names).context(
+                "cannot keep a generated certificate; fix --state-dir, or pass --tls-cert-file",
+            ),
+        }
+    }
+}
+
+pub struct Tls {
+    pub acceptor: TlsAcceptor,
+    source: Certificate,
+    current: Arc<Current>,
+}
+
+impl Tls {
+    pub fn new(source: Certificate) -> Result<Self> {
+        let (current, provider) =
+            (Arc::new(Current(ArcSwap::from_pointee(source.load()?))), files::provider());
+        let verifier = Arc::new(AnyClient(provider.signature_verification_algorithms));
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(current.clone());
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        // client-go never resumes a session, so tickets would be work for nothing.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Self { acceptor: Arc::new(config).into(), source, current })
+    }
+
+    pub fn expires_at(&self) -> Option<std::time::SystemTime> {
+        self.current.0.load().cert.first().and_then(pki::not_after)
+    }
+
+    /// Follows the certificate's files, for ever.
+    pub async fn follow(self: Arc<Self>, interval: Duration) {
+        loop {
+            sleep(interval).await;
+            match self.source.load() {
+                Ok(pair) if pair.cert == self.current.0.load().cert => {}
+                Ok(pair) => {
+                    info!("reloaded the serving certificate");
+                    self.current.0.store(Arc::new(pair));
+                }
+                Err(error) => warn!("keeping the old serving certificate: {error:#}"),
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Current(ArcSwap<CertifiedKey>);
+
+impl ResolvesServerCert for Current {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.load_full())
+    }
+}
+
+/// Asks for a certificate and checks that the client holds its key, as the apiserver does.
+/// Whether it is trusted is decided for each request, in `auth`.
+#[derive(Debug)]
+struct AnyClient(WebPkiSupportedAlgorithms);
+
+impl ClientCertVerifier for AnyClient {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

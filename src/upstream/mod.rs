@@ -1,0 +1,96 @@
+//! The apiservers: finding them, choosing one, and talking to it as the right identity.
+//!
+//! From the bottom up: a [`Network`] carries bytes, a [`Connector`](connector::Connector) opens
+//! connections with the current credentials, and [`Endpoints`] knows which apiservers are healthy
+//! and sends requests to them. [`OwnClient`] does that as the proxy, and [`Forwarder`] as a caller.
+
+mod answer;
+mod assertion;
+pub mod cluster;
+mod connection;
+mod connector;
+mod credential_store;
+pub mod credentials;
+mod dial;
+mod endpoint;
+mod endpoints;
+mod forward;
+mod health;
+pub mod kubeconfig;
+mod own;
+mod pool;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use http::Uri;
+
+#[cfg(test)]
+pub use self::dial::{Route, Transport};
+pub use self::{
+    answer::{Answer, json_request},
+    assertion::{Asserter, FrontProxyHeaders},
+    connection::{Connection, SendError},
+    credentials::{ConnectionKind, Credentials},
+    dial::{Network, Target, TlsOverTcp},
+    endpoint::Health,
+    endpoints::Endpoints,
+    forward::{ForwardError, Forwarder, Sender},
+    own::{Link, OwnClient},
+};
+use self::{connector::Connector, credential_store::CredentialStore, health::HealthChecker};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub source: credentials::Source,
+    /// Empty for the kubeconfig's server.
+    pub urls: Vec<Uri>,
+    /// How often links are checked, and how long a check may take.
+    pub probe_interval: Duration,
+    /// How often files are read and names resolved.
+    pub reload_interval: Duration,
+}
+
+/// The parts of this module, connected to each other. Each user takes the part that it needs.
+#[derive(Clone)]
+pub struct Upstream {
+    pub endpoints: Arc<Endpoints>,
+    pub own: OwnClient,
+    pub asserter: Arc<Asserter>,
+    pub forwarder: Forwarder,
+    credentials: Arc<CredentialStore>,
+    health_checker: HealthChecker,
+}
+
+impl Upstream {
+    /// Nothing is dialled until [`Self::run`].
+    pub fn new(settings: Settings, credentials: Credentials, network: Arc<dyn Network>) -> Self {
+        let Settings { source, urls, probe_interval, reload_interval } = settings;
+        let credentials = Arc::new(CredentialStore::new(source, credentials, reload_interval));
+        let connector = Connector::new(network, credentials.clone(), probe_interval);
+        let endpoints = Arc::new(Endpoints::new(connector.clone()));
+        let asserter = Arc::new(Asserter::new(endpoints.clone(), credentials.clone()));
+        Self {
+            own: OwnClient::new(endpoints.clone(), credentials.clone(), probe_interval),
+            forwarder: Forwarder::new(endpoints.clone(), asserter.clone()),
+            health_checker: HealthChecker {
+                endpoints: endpoints.clone(),
+                connector,
+                urls,
+                probe_interval,
+            },
+            endpoints,
+            asserter,
+            credentials,
+        }
+    }
+
+    /// Follows the apiservers' addresses and health, and our credential files, for ever.
+    pub async fn run(self) {
+        loop {
+            self.health_checker.refresh_endpoints(&self.credentials.current()).await;
+            self.credentials.reload_when_due().await;
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The requests that the proxy makes as itself.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Method, Request, Response, header};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    Answer, Connection, ConnectionKind, Endpoints, SendError, credential_store::CredentialStore,
+    endpoint::Load, json_request,
+};
+use crate::http::Body;
+
+const MIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct OwnClient {
+    pub endpoints: Arc<Endpoints>,
+    credentials: Arc<CredentialStore>,
+    timeout: Duration,
+}
+
+impl OwnClient {
+    pub(super) fn new(
+        endpoints: Arc<Endpoints>,
+        credentials: Arc<CredentialStore>,
+        probe_interval: Duration,
+    ) -> Self {
+        Self { endpoints, credentials, timeout: probe_interval.max(MIN_TIMEOUT) }
+    }
+
+    /// The request may be sent twice, so it must not change anything.
+    pub async fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        json: Option<&Value>,
+    ) -> Result<Answer, SendError> {
+        let attempt = || async {
+            let exchange = async {
+                let mut request = json_request(method.clone(), path, json)?;
+                self.credentials.current().sign(request.headers_mut()).await?;
+                Answer::read(self.endpoints.send(ConnectionKind::Own, request).await?).await
+            };
+            timeout(self.timeout, exchange)
+                .await
+                .map_err(|elapsed| SendError::maybe_sent(&elapsed))?
+        };
+        let answer = match attempt().await {
+            Err(_) if !self.endpoints.is_down() => attempt().await?,
+            result => result?,
+        };
+        self.credentials.note_status(answer.status);
+        Ok(answer)
+    }
+
+    /// A new connection to an apiserver that has just said that it is ready.
+    pub async fn link(&self) -> Result<Link, SendError> {
+        let (connection, load) = self.endpoints.open_own().await?;
+        Ok(Link { credentials: self.credentials.clone(), connection, _load: load })
+    }
+}
+
+/// A mirror's own connection. Its probes share it with its watch, so an answered probe shows that
+/// the watch's connection is alive. And no other mirror's fill can delay its events.
+pub struct Link {
+    credentials: Arc<CredentialStore>,
+    connection: Connection,
+    _load: Load,
+}
+
+impl Link {
+    pub fn is_http2(&self) -> bool {
+        self.connection.is_http2()
+    }
+
+    pub async fn get(&self, path: &str, accept: &str) -> Result<Response<Body>, SendError> {
+        let request = Request::get(path).header(header::ACCEPT, accept).body(Body::empty());
+        let mut request = request.map_err(|error| SendError::not_sent(&error))?;
+        self.credentials.current().sign(request.headers_mut()).await?;
+        let response = self.connection.send(request).await?;
+        self.credentials.note_status(response.status());
+        Ok(response)
+    }
+}

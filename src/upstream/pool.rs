@@ -1,0 +1,76 @@
+//! The HTTP/2 connections of one kind to one apiserver.
+//!
+//! hyper-util's pool never opens a second connection at the stream limit, where a request would
+//! wait behind watches that last for an hour. So we count streams ourselves.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Connection, Credentials, SendError};
+
+#[derive(Default)]
+pub struct Pool {
+    /// The reference count of each, less the pool's own, is its number of streams.
+    connections: Mutex<Vec<Arc<Connection>>>,
+    /// Requests that all find the pool full share one new connection.
+    dialing: tokio::sync::Mutex<()>,
+}
+
+/// The right to one stream on a connection.
+pub struct StreamSlot(Arc<Connection>);
+
+impl StreamSlot {
+    pub fn connection(&self) -> &Connection {
+        &self.0
+    }
+}
+
+impl Pool {
+    /// A stream on a connection that has the current credentials. If all are full, `open` adds one.
+    pub async fn slot<F: Future<Output = Result<Connection, SendError>>>(
+        &self,
+        credentials: impl Fn() -> Arc<Credentials>,
+        open: impl FnOnce() -> F,
+    ) -> Result<StreamSlot, SendError> {
+        if let Some(slot) = self.free_slot(&credentials()) {
+            return Ok(slot);
+        }
+        // Boxed, so that every request's future need not have room for a handshake.
+        Box::pin(async {
+            let _dialing = self.dialing.lock().await;
+            if let Some(slot) = self.free_slot(&credentials()) {
+                return Ok(slot);
+            }
+            let connection = Arc::new(open().await?);
+            self.connections.lock().push(connection.clone());
+            Ok(StreamSlot(connection))
+        })
+        .await
+    }
+
+    pub fn len(&self) -> usize {
+        self.connections.lock().len()
+    }
+
+    /// Open streams go on, but no new one joins them.
+    pub fn clear(&self) {
+        self.connections.lock().clear();
+    }
+
+    /// Closes idle connections, except the first.
+    pub fn shrink(&self) {
+        let mut first = true;
+        self.connections.lock().retain(|c| std::mem::take(&mut first) || Arc::strong_count(c) > 1);
+    }
+
+    fn free_slot(&self, credentials: &Arc<Credentials>) -> Option<StreamSlot> {
+        let mut connections = self.connections.lock();
+        connections.retain(|connection| connection.is_current(credentials));
+        connections
+            .iter()
+            .find(|c| Arc::strong_count(c) <= c.max_streams())
+            .cloned()
+            .map(StreamSlot)
+    }
+}
