@@ -16,9 +16,10 @@ use crate::{
     limit::{self, Clients, Slots, UpstreamLimiter},
     mirror::{self, Mirrors},
     reads::Reads,
+    rules::{Rule, Rules},
     server::{
-        self, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding, Lifecycle, Limit,
-        RequestMetrics, Router, Screen, Stack, Steps,
+        self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding,
+        Lifecycle, Limit, RequestMetrics, Router, Screen, Stack, Steps,
     },
     tls::{Certificate, Tls},
     upstream::{self, Credentials, Endpoints, TlsOverTcp, Upstream},
@@ -33,6 +34,7 @@ pub struct Settings {
     pub auth: auth::Settings,
     pub mirror: mirror::Settings,
     pub clients: limit::Settings,
+    pub rules: Vec<Arc<Rule>>,
     pub certificate: Certificate,
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
@@ -134,6 +136,7 @@ impl App {
                 observing,
             }),
             screen: Arc::new(Screen { policy: settings.mirror.policy.clone(), observing }),
+            rules: Arc::new(ApplyRules::new(Rules::new(settings.rules.clone()), registry)),
             limit: Arc::new(Limit { clients: parts.clients.clone(), connections }),
             router: Arc::new(Router {
                 authorizer: authorizer.clone(),

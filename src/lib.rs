@@ -16,6 +16,7 @@ mod http;
 mod limit;
 mod mirror;
 mod reads;
+mod rules;
 mod server;
 #[cfg(test)]
 mod testing;

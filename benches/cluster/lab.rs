@@ -111,11 +111,19 @@ impl Targets {
             }
         };
         let row = format!(
-            "{what}\t{}\t{}\t{}\n",
+            "{what}\t{}\tat most {}\t{}\n",
             show(measured),
             show(target),
             if measured <= target { "met" } else { "MISSED" }
         );
+        print!("{row}");
+        self.0 += &row;
+    }
+
+    /// How many times cheaper ours is. It is shown the way it is said, not as a fraction.
+    pub fn at_least(&mut self, what: &str, measured: f64, target: f64) {
+        let verdict = if measured >= target { "met" } else { "MISSED" };
+        let row = format!("{what}\t{measured:.1}\tat least {target}\t{verdict}\n");
         print!("{row}");
         self.0 += &row;
     }
@@ -131,7 +139,7 @@ impl Targets {
         match self.0.is_empty() {
             true => println!("The parts of the cluster benchmark are: {}", parts.join(", ")),
             false => {
-                println!("\n{}", report::align(&format!("TARGET\tMEASURED\tAT MOST\t\n{}", self.0)))
+                println!("\n{}", report::align(&format!("WHAT\tMEASURED\tTARGET\t\n{}", self.0)))
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The size of the cluster in projectcalico/calico#5664.
-const AFFINITIES: usize = 2133;
+pub const AFFINITIES: usize = 2133;
 
 /// Calico's IPAM: consistent, paged lists on new connections, of a quiet resource in a busy cluster.
 pub async fn ipam(targets: &mut Targets) {

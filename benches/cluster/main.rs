@@ -10,6 +10,7 @@
 mod harness;
 
 mod baseline;
+mod consistent;
 mod demo;
 mod footprint;
 mod forwarding;
@@ -52,6 +53,10 @@ async fn main() {
         "offload" => watches::offload,
         "fan-out" => watches::fan_out,
         "scale" => watches::scale,
+        "paced" => consistent::paced,
+        "pod-starts" => consistent::pod_starts,
+        "selective" => consistent::selective,
+        "old-apiserver" => consistent::old_apiserver,
         "ipam" => lists::ipam,
         "lists" => lists::storms,
         "forwarding" => forwarding::against_nginx,

@@ -36,7 +36,7 @@ pub enum Bypass {
     Stale,
     /// The revision is outside the mirror's history.
     Revision,
-    /// A cheap consistent list with no others to share a proof with.
+    /// A consistent list that is cheaper or quicker to forward than to prove fresh.
     Lone,
     NoProof,
     Observe,
@@ -113,6 +113,12 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
         _ => Err(Bypass::Verb),
     };
     Classified { class, for_object, read }
+}
+
+/// The group and the plural that a path names, as the apiserver reads it.
+pub fn group_resource(uri: &Uri) -> Option<(String, String)> {
+    let decoded = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
+    ResourcePath::parse(&decoded).map(|path| (path.group.into(), path.plural.into()))
 }
 
 fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query: &str) -> Class {

@@ -4,7 +4,7 @@
 //! crate waits for half a window, which would flatter whatever is measured. This client also has
 //! no task of its own, so that thousands leave the machine to the servers.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -17,7 +17,7 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 
 use super::Side;
-use crate::upstream::ConnectionKind;
+use crate::upstream::{ConnectionKind, Credentials, Target};
 
 // Frame types and flags, from RFC 9113.
 const DATA: u8 = 0;
@@ -29,6 +29,7 @@ const WINDOW_UPDATE: u8 = 8;
 const END_STREAM: u8 = 1;
 const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
+const CANCEL: u32 = 8;
 const FRAME_HEADER: usize = 9;
 
 // Go's transport.
@@ -98,14 +99,20 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub async fn connect(side: &Side, token: &Arc<str>) -> Result<Self> {
-        let url = &side.target.url;
+    pub async fn connect(side: &Side, token: &str) -> Result<Self> {
+        let target = fastrand::choice(&side.targets).context("no server")?;
+        Self::connect_to(target, &side.credentials, token).await
+    }
+
+    pub async fn connect_to(
+        target: &Target,
+        credentials: &Credentials,
+        token: &str,
+    ) -> Result<Self> {
+        let url = &target.url;
+        let io = target.dial(credentials, ConnectionKind::NoCertificate, &["h2"]).await;
         let mut agent = Self {
-            io: side
-                .target
-                .dial(&side.credentials, ConnectionKind::NoCertificate, &["h2"])
-                .await
-                .map_err(|error| anyhow!("{url}: {error}"))?,
+            io: io.map_err(|error| anyhow!("{url}: {error}"))?,
             authority: url.authority().map(ToString::to_string).unwrap_or_default(),
             prefix: url.path().trim_end_matches('/').into(),
             authorization: format!("Bearer {token}"),
@@ -173,10 +180,7 @@ impl Agent {
                 return Ok((stream, Part::End));
             }
             let Some((kind, flags, stream, payload)) = self.take_frame() else {
-                if !self.output.is_empty() {
-                    self.io.write_all(&std::mem::take(&mut self.output)).await?;
-                    self.io.flush().await?;
-                }
+                self.flush().await?;
                 self.input.reserve(8 << 10);
                 if self.io.read_buf(&mut self.input).await? == 0 {
                     bail!("the server closed the connection");
@@ -224,6 +228,28 @@ impl Agent {
         bail!("{} was refused {MAX_RETRIES} times", request.path)
     }
 
+    /// Opens a watch, and cancels it once its body holds `marker`. Returns its head and that body.
+    pub async fn watch_until(
+        &mut self,
+        request: &Request,
+        marker: &str,
+    ) -> Result<(Head, Vec<u8>)> {
+        let (ours, mut head, mut body) = (self.start(request), Head::default(), Vec::new());
+        while memchr::memmem::rfind(&body, marker.as_bytes()).is_none() {
+            match timeout(SILENCE, self.next()).await?? {
+                (stream, _) if stream != ours => {}
+                (_, Part::Head(received)) => head = received,
+                (_, Part::Data(data)) => body.extend_from_slice(&data),
+                (_, Part::End | Part::Reset) => {
+                    bail!("{} ended with {}", request.path, head.status)
+                }
+            }
+        }
+        self.frame(RST_STREAM, 0, ours, &CANCEL.to_be_bytes());
+        self.unacknowledged.remove(&ours);
+        self.flush().await.map(|()| (head, body))
+    }
+
     /// The body of a successful answer.
     pub async fn fetch(&mut self, request: &Request) -> Result<Vec<u8>> {
         let mut body = Vec::new();
@@ -235,6 +261,14 @@ impl Agent {
                 String::from_utf8_lossy(&body).escape_debug()
             ),
         }
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        if !self.output.is_empty() {
+            self.io.write_all(&std::mem::take(&mut self.output)).await?;
+            self.io.flush().await?;
+        }
+        Ok(())
     }
 
     fn take_frame(&mut self) -> Option<(u8, u8, u32, Bytes)> {
@@ -252,7 +286,7 @@ impl Agent {
             let value = String::from_utf8_lossy(&value);
             match &name[..] {
                 b":status" => head.status = value.parse()?,
-                b"cache-status" => head.hit = value.ends_with("hit"),
+                b"cache-status" => head.hit = value.starts_with("kube-levee; hit"),
                 b"content-encoding" => head.gzip = value == "gzip",
                 b"retry-after" => head.retry_after = value.parse().ok(),
                 _ => {}

@@ -103,6 +103,10 @@ impl Fixture {
         Resource::new(&self.group, "v1", plural).path(Some(&self.namespace))
     }
 
+    pub(super) fn config_maps(&self) -> String {
+        format!("/api/v1/namespaces/{}/configmaps", self.namespace)
+    }
+
     /// The user that agents run as.
     pub fn user(&self) -> String {
         format!("system:serviceaccount:{}:agent", self.namespace)

@@ -21,6 +21,8 @@ pub enum Meter {
     Apiserver(Arc<Cluster>),
     /// The `/metrics` of a proxy's admin port.
     Proxy(Uri),
+    /// Several processes, counted as one.
+    Sum(Vec<Meter>),
 }
 
 impl Meter {
@@ -36,9 +38,22 @@ impl Meter {
             .unwrap_or(Self::None)
     }
 
+    pub fn and(self, other: Self) -> Self {
+        Self::Sum(vec![self, other])
+    }
+
     async fn read(&self) -> Option<Usage> {
         let (text, prefix) = match self {
             Self::None => return None,
+            Self::Sum(meters) => {
+                let mut sum = Usage { cpu: Duration::ZERO, resident_bytes: 0 };
+                for meter in meters {
+                    let Usage { cpu, resident_bytes } = Box::pin(meter.read()).await?;
+                    (sum.cpu, sum.resident_bytes) =
+                        (sum.cpu + cpu, sum.resident_bytes + resident_bytes);
+                }
+                return Some(sum);
+            }
             Self::Process(id) => {
                 return Usage::of(id)
                     .map(|usage| Usage { cpu: run_time(*id).unwrap_or(usage.cpu), ..usage });
@@ -55,10 +70,10 @@ impl Meter {
 
     /// Reading `/proc` is cheap enough to repeat during a run. A scrape is not.
     fn resident_now(&self) -> u64 {
-        if let Self::Process(id) = self {
-            Usage::of(id).map_or(0, |usage| usage.resident_bytes)
-        } else {
-            0
+        match self {
+            Self::Process(id) => Usage::of(id).map_or(0, |usage| usage.resident_bytes),
+            Self::Sum(meters) => meters.iter().map(Self::resident_now).sum(),
+            _ => 0,
         }
     }
 }

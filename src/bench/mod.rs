@@ -6,6 +6,8 @@ pub mod fan_out;
 mod fixture;
 pub mod list_storm;
 mod meter;
+mod operations;
+pub mod other_writes;
 pub mod report;
 pub mod requests;
 
@@ -36,7 +38,8 @@ pub type Arena = Fixture;
 #[derive(Clone)]
 pub struct Side {
     pub name: String,
-    target: Target,
+    /// Each connection goes to one of them at random, as through a balancer.
+    targets: Vec<Target>,
     credentials: Arc<Credentials>,
     apiserver: Meter,
     proxy: Meter,
@@ -47,7 +50,7 @@ impl Side {
         let credentials = fixture.admin.credentials.clone();
         Self {
             name: "direct".into(),
-            target: Target::new(credentials.server.clone()),
+            targets: vec![Target::new(credentials.server.clone())],
             credentials,
             apiserver,
             proxy: Meter::None,
@@ -62,15 +65,33 @@ impl Side {
         let credentials = Arc::new(Credentials::new(config, files::FileDigests::default())?);
         Ok(Self {
             name: name.into(),
-            target: Target::new(url),
+            targets: vec![Target::new(url)],
             credentials,
             apiserver: self.apiserver.clone(),
             proxy,
         })
     }
 
+    /// The same side with one more replica, whose certificate has the same authorities.
+    pub fn and(mut self, url: Uri, proxy: Meter) -> Self {
+        self.targets.push(Target::new(url));
+        Self { proxy: self.proxy.and(proxy), ..self }
+    }
+
     pub async fn reach(&self) -> Result<()> {
-        Agent::connect(self, &"".into()).await.map(drop)
+        for target in &self.targets {
+            Agent::connect_to(target, &self.credentials, "").await?;
+        }
+        Ok(())
+    }
+
+    /// Has every replica review the first `agents` tokens.
+    pub async fn present_tokens(&self, fixture: &Fixture, agents: usize) -> Result<()> {
+        for target in &self.targets {
+            let replica = Self { targets: vec![target.clone()], ..self.clone() };
+            replica.connect(fixture.tokens(agents)?, "/version").await?;
+        }
+        Ok(())
     }
 
     /// Agents that have each made one request, so that no handshake or review is left to measure.

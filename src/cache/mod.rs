@@ -1,5 +1,6 @@
 //! The state of one mirror, with no I/O and no clock.
 
+mod extent;
 mod feeds;
 mod gap;
 mod gzip;
@@ -15,16 +16,17 @@ use std::{sync::Arc, task::Waker, time::Instant};
 
 use bytes::Bytes;
 
-use self::{
-    feeds::Feeds,
-    log::{Change, Log},
-    retained::Retained,
-};
 pub use self::{
+    extent::Extent,
     feeds::WatcherId,
     listing::{Listing, Paging},
     segments::Segments,
     store::{Rebuild, Store},
+};
+use self::{
+    feeds::Feeds,
+    log::{Change, Log},
+    retained::Retained,
 };
 use crate::api::{
     Revision, accept::Projection, event::EventType, object::Object, schema::Schema,

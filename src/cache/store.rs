@@ -71,6 +71,10 @@ impl Store {
         self.objects_weight + entries * INDEX_ENTRY_BYTES
     }
 
+    pub fn objects_weight(&self) -> usize {
+        self.objects_weight
+    }
+
     pub fn get(&self, key: &str) -> Option<&Arc<Object>> {
         self.objects.get(key)
     }
@@ -211,6 +215,11 @@ impl View {
     /// The objects after `key` within the view's keys, whether they match or not.
     pub fn following(&self, key: &Key) -> impl Iterator<Item = &Arc<Object>> {
         self.range(Bound::Excluded(key.clone()))
+    }
+
+    /// Every object within the view's keys, unless those are all the keys.
+    pub fn narrow_range(&self) -> Option<impl Iterator<Item = &Arc<Object>>> {
+        self.end.is_some().then(|| self.range(Bound::Included(self.first.clone())))
     }
 
     fn range(&self, from: Bound<Key>) -> impl Iterator<Item = &Arc<Object>> {

@@ -11,12 +11,17 @@ use clap::value_parser;
 use http::Uri;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{flags::parse_period, kubeconfig::ProxyAddress, serve::raise_open_file_limit};
+use super::{
+    flags::{parse_period, parse_server},
+    kubeconfig::ProxyTrust,
+    serve::raise_open_file_limit,
+};
 use crate::{
     bench::{
         Fixture, Kind, Meter, Sample, Side,
         fan_out::FanOut,
         list_storm::ListStorm,
+        other_writes::OtherWrites,
         report,
         requests::{Operation, Paced},
     },
@@ -34,16 +39,25 @@ pub struct Args {
     #[command(flatten)]
     cluster: Choice,
 
-    #[command(flatten)]
-    proxy: ProxyAddress,
+    /// The proxy's address; with several, each connection goes to one at random
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = parse_server)]
+    #[arg(default_value = "https://127.0.0.1:7443")]
+    server: Vec<Uri>,
 
-    /// The proxy's admin port, for its CPU and memory if it runs on another machine
-    #[arg(long, value_name = "URL")]
-    admin: Option<Uri>,
+    #[command(flatten)]
+    trust: ProxyTrust,
+
+    /// The admin port of each --server, for its CPU and memory if it runs on another machine
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    admin: Vec<Uri>,
 
     /// What agents do
     #[arg(long, value_delimiter = ',', default_value = "fan-out")]
     workload: Vec<Workload>,
+
+    /// Whose requests `pod-starts` makes; several versions are run in turn
+    #[arg(long, value_name = "VERSION", value_delimiter = ',', default_value = "3.22")]
+    calico: Vec<Calico>,
 
     /// How many agents; several numbers make a curve
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "50,200")]
@@ -99,14 +113,33 @@ enum Workload {
     Forwarded,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Calico {
+    /// Lists every block affinity, as all versions before 3.31 do
+    #[value(name = "3.22", alias = "v3.22")]
+    V3_22,
+    /// Lists its own node's, by a label selector
+    #[value(name = "3.31", alias = "v3.31")]
+    V3_31,
+}
+
 pub async fn run(args: Args) -> Result<()> {
     raise_open_file_limit();
     let mut fixture =
         Fixture::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
     let direct = Side::direct(&fixture, Meter::of_apiserver(&fixture));
-    let authorities = args.proxy.authorities(Some(&args.cluster.load()?.config))?;
-    let meter = Meter::of_proxy(&args.proxy.server, args.admin.clone());
-    let proxied = direct.through("kube-levee", args.proxy.server.clone(), &authorities, meter)?;
+    let authorities = args.trust.authorities(Some(&args.cluster.load()?.config))?;
+    ensure!(
+        args.admin.is_empty() || args.admin.len() == args.server.len(),
+        "give one --admin for each --server, in the same order, or none"
+    );
+    let mut replicas =
+        args.server.iter().enumerate().map(|(at, server)| {
+            (server.clone(), Meter::of_proxy(server, args.admin.get(at).cloned()))
+        });
+    let (first, meter) = replicas.next().context("give a --server")?;
+    let proxied = direct.through("kube-levee", first, &authorities, meter)?;
+    let proxied = replicas.fold(proxied, |side, (server, meter)| side.and(server, meter));
     proxied
         .reach()
         .await
@@ -165,14 +198,18 @@ impl Args {
         samples: &mut Vec<Sample>,
     ) -> Result<()> {
         fixture.create().await?;
-        for workload in &self.workload {
+        let cases = self.workload.iter().flat_map(|workload| {
+            let count = if matches!(workload, Workload::PodStarts) { usize::MAX } else { 1 };
+            self.calico.iter().take(count).map(|calico| (*workload, *calico))
+        });
+        for case in cases {
             for agents in self.agents.iter().map(|agents| *agents as usize) {
                 fixture.issue_tokens(agents).await?;
                 for side in &sides {
                     let mut runs = Vec::new();
                     for _ in 0..self.runs {
                         runs.push(
-                            self.run_once(*workload, agents, fixture, side)
+                            self.run_once(case, agents, fixture, side)
                                 .await
                                 .context(side.name.clone())?,
                         );
@@ -186,7 +223,7 @@ impl Args {
 
     async fn run_once(
         &self,
-        workload: Workload,
+        (workload, calico): (Workload, Calico),
         agents: usize,
         fixture: &mut Fixture,
         side: &Side,
@@ -213,9 +250,14 @@ impl Args {
             }
             Workload::PodStarts => {
                 let objects = fixture.populate(Kind::Custom, objects).await?;
-                Paced { agents, rate: rate(2), duration }
-                    .run(fixture, side, Operation::PodStart(objects))
-                    .await
+                let operation = match calico {
+                    Calico::V3_22 => Operation::PodStart(objects),
+                    Calico::V3_31 => Operation::SelectivePodStart(objects),
+                };
+                let writes = OtherWrites::start(fixture, side, duration / 2).await?;
+                let load = Paced { agents, rate: rate(2), duration };
+                Ok(writes
+                    .subtract_from(load.run_after(duration / 2, fixture, side, operation).await?))
             }
             Workload::Forwarded => {
                 Paced { agents, rate: rate(200), duration }

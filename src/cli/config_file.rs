@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -10,9 +11,15 @@ use clap::{Arg, ArgAction, Args, Command};
 use serde_json::{Map, Value};
 
 use super::flags::Flags;
-use crate::{limit::Quota, tls::files};
+use crate::{
+    limit::Quota,
+    rules::{self, Rule},
+    tls::files,
+};
 
+/// The keys that are not flags.
 const USER_LIMITS: &str = "user-limits";
+const RULES: &str = "rules";
 
 pub fn with_variables(serve: Command) -> Command {
     serve.mut_args(|arg| match arg.get_long().map(|name| name.to_uppercase().replace('-', "_")) {
@@ -26,6 +33,7 @@ pub struct ConfigFile {
     /// By flag, as they would be typed.
     values: HashMap<String, Vec<String>>,
     pub user_limits: HashMap<String, Quota>,
+    pub rules: Vec<Arc<Rule>>,
 }
 
 impl ConfigFile {
@@ -55,6 +63,10 @@ impl ConfigFile {
         {
             if key == USER_LIMITS {
                 file.user_limits = parse_user_limits(value).context("`user-limits`")?;
+                continue;
+            }
+            if key == RULES {
+                file.rules = rules::parse(&value).context("`rules`")?;
                 continue;
             }
             let flag =
@@ -109,7 +121,7 @@ fn unknown_key(key: &str, serve: &Command) -> anyhow::Error {
         .get_arguments()
         .filter_map(Arg::get_long)
         .filter(|name| *name != "config")
-        .chain([USER_LIMITS]);
+        .chain([USER_LIMITS, RULES]);
     let likeness = names.map(|name| (strsim::jaro(&letters(name), &letters(key)), name));
     match likeness.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((0.8.., name)) => anyhow!("unknown key {key:?}; did you mean `{name}`?"),

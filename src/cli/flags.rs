@@ -1,6 +1,6 @@
 //! The settings of `serve`.
 
-use std::{collections::HashMap, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::HashMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use clap::{ArgAction, ValueEnum, value_parser};
 use http::Uri;
@@ -13,6 +13,7 @@ use crate::{
     },
     limit::Quota,
     mirror::Warm,
+    rules::Rule,
     tls::pki,
     upstream::{credentials::check_server, kubeconfig::Choice},
 };
@@ -61,6 +62,8 @@ pub struct Flags {
     /// Only the file can give these.
     #[arg(skip)]
     pub user_limits: HashMap<String, Quota>,
+    #[arg(skip)]
+    pub rules: Vec<Arc<Rule>>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -196,13 +199,13 @@ pub struct CacheFlags {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub bookmark_interval: Duration,
 
-    /// Lone consistent lists forwarded per second and resource, rather than proven; 0 is none
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    pub lone_list_qps: u32,
+    /// Forward at most this many consistent lists a second for each mirror; 0 is none [default: by cost]
+    #[arg(long, value_name = "N")]
+    pub lone_list_qps: Option<u32>,
 
-    /// A quiet collection that takes longer to read is proven fresh by a bookmark instead
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
-    pub max_reread_time: Duration,
+    /// Where a witness works, never re-read a collection that takes longer than this [default: by cost]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub max_reread_time: Option<Duration>,
 
     /// Watches per resource that are forwarded for starting before our history; the rest get 410
     #[arg(long, value_name = "N", default_value_t = 16)]

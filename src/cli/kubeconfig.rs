@@ -22,8 +22,12 @@ use crate::{
     after_help = "Without --service-account or --token-file, it holds your kubeconfig's current user."
 )]
 pub struct Args {
+    /// The proxy's address, as agents reach it
+    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
+    server: Uri,
+
     #[command(flatten)]
-    proxy: ProxyAddress,
+    trust: ProxyTrust,
 
     /// Hold a new token of this service account
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_namespaced)]
@@ -45,13 +49,9 @@ pub struct Args {
     source: Choice,
 }
 
-/// Where the proxy is, and how to know it.
+/// How to verify the proxy's certificate.
 #[derive(Debug, clap::Args)]
-pub struct ProxyAddress {
-    /// The proxy's address, as agents reach it
-    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
-    pub server: Uri,
-
+pub struct ProxyTrust {
     /// The CA of the proxy's certificate [default: the private CA in --state-dir, and the cluster's]
     #[arg(long, value_name = "FILE")]
     certificate_authority: Option<PathBuf>,
@@ -66,7 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
         ensure!(!path.exists(), "{} exists; remove it, or choose another --output", path.display());
     }
     let source = args.source.load().map(|loaded| loaded.config);
-    let authorities = args.proxy.authorities(source.as_ref().ok())?;
+    let authorities = args.trust.authorities(source.as_ref().ok())?;
     let namespace =
         source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
     let (user, namespace) = match (&args.service_account, &args.token_file) {
@@ -79,7 +79,7 @@ pub async fn run(args: Args) -> Result<()> {
         (None, Some(path)) => (json!({ "tokenFile": std::path::absolute(path)? }), namespace),
         (None, None) => (serde_json::to_value(source?.auth_info)?, namespace),
     };
-    let server = args.proxy.server.to_string();
+    let server = args.server.to_string();
     let cluster = json!({
         "server": server.trim_end_matches('/'),
         "certificate-authority-data": BASE64_STANDARD.encode(authorities),
@@ -99,7 +99,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-impl ProxyAddress {
+impl ProxyTrust {
     /// The CAs to trust, in PEM. By default it works whichever of the two signed the certificate.
     pub fn authorities(&self, source: Option<&kube::Config>) -> Result<String> {
         let certificates = match &self.certificate_authority {

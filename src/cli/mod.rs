@@ -101,7 +101,7 @@ fn parse() -> Result<Cli> {
         &with_settings(command, &|serve| file.as_defaults_of(serve)).get_matches(),
     )?;
     if let Some(flags) = cli.flags() {
-        flags.user_limits = file.user_limits;
+        (flags.user_limits, flags.rules) = (file.user_limits, file.rules);
     }
     Ok(cli)
 }

@@ -46,6 +46,7 @@ impl Flags {
             auth: self.auth_settings(),
             mirror: self.mirror_settings(),
             clients: self.limit_settings(),
+            rules: self.rules.clone(),
             certificate: self.certificate()?,
             listen: self.serving.listen,
             admin_listen: self.serving.admin_listen,

@@ -20,17 +20,26 @@ use tokio_rustls::server::TlsStream;
 /// Clones share the stream.
 #[derive(Clone)]
 pub struct BatchedTls {
-    tls: Arc<Mutex<TlsStream<TcpStream>>>,
+    shared: Arc<Mutex<Shared>>,
+}
+
+struct Shared {
+    tls: TlsStream<TcpStream>,
+    bytes_read: usize,
 }
 
 impl BatchedTls {
     pub fn new(io: TlsStream<TcpStream>) -> Self {
-        Self { tls: Arc::new(Mutex::new(io)) }
+        Self { shared: Arc::new(Mutex::new(Shared { tls: io, bytes_read: 0 })) }
+    }
+
+    pub fn bytes_read(&self) -> usize {
+        self.shared.lock().bytes_read
     }
 
     pub fn poll_write_batch(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut tls = self.tls.lock();
-        let (tcp, session) = tls.get_mut();
+        let mut shared = self.shared.lock();
+        let (tcp, session) = shared.tls.get_mut();
         while session.wants_write() {
             match session.write_tls(&mut Records(tcp)) {
                 Ok(0) => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -71,7 +80,10 @@ impl AsyncRead for BatchedTls {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.tls.lock()).poll_read(cx, buffer)
+        let (mut shared, before) = (self.shared.lock(), buffer.filled().len());
+        let read = Pin::new(&mut shared.tls).poll_read(cx, buffer);
+        shared.bytes_read = shared.bytes_read.saturating_add(buffer.filled().len() - before);
+        read
     }
 }
 
@@ -89,7 +101,7 @@ impl AsyncWrite for BatchedTls {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let encrypt = || self.tls.lock().get_mut().1.writer().write_vectored(slices);
+        let encrypt = || self.shared.lock().tls.get_mut().1.writer().write_vectored(slices);
         match encrypt()? {
             0 => ready!(self.poll_write_batch(cx))?,
             taken => return Poll::Ready(Ok(taken)),
@@ -107,6 +119,6 @@ impl AsyncWrite for BatchedTls {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.tls.lock()).poll_shutdown(cx)
+        Pin::new(&mut self.shared.lock().tls).poll_shutdown(cx)
     }
 }

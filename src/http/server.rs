@@ -19,6 +19,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::{ConnectionTasks, batched_tls::BatchedTls, connection_tasks::Executor, stall::Tracked};
 
+const HTTP2_PREFACE_BYTES: usize = 24;
 const MAX_STREAMS: u32 = 250;
 
 /// Per stream. The kernel's buffer is what keeps a fast reader fed.
@@ -71,6 +72,11 @@ impl<S: Handler> ServerConnection<S> {
             .max_send_buf_size(SEND_BUFFER)
             .serve_connection(TokioIo::new(io.clone()), handler);
         Self::Http2 { connection: Box::pin(connection), io, tasks }
+    }
+
+    /// Whether an HTTP/2 client has yet to send its preface, for which hyper would wait for ever.
+    pub fn awaits_preface(&self) -> bool {
+        matches!(self, Self::Http2 { io, .. } if io.bytes_read() < HTTP2_PREFACE_BYTES)
     }
 
     /// Takes no new requests. The connection ends with its last response.

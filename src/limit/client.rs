@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Rate, Shed, Slot, Slots};
+use super::{Rate, Shed, Slot, Slots, Waits};
 use crate::api::{identity::UserInfo, request::Class};
 
 /// Room for several agents on each of 50,000 nodes.
@@ -184,6 +184,7 @@ impl Clients {
 
 pub struct Client {
     pub key: Arc<ClientKey>,
+    pub witness_waits: Waits,
     bucket: Option<Rate>,
     /// For Leases and health checks, which must get through while the client is busy with others.
     urgent_bucket: Option<Rate>,
@@ -213,6 +214,7 @@ impl Client {
         };
         Self {
             key,
+            witness_waits: Waits::default(),
             bucket: bucket(),
             urgent_bucket: bucket(),
             waiting: Slots::new(MAX_WAITING),

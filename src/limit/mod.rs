@@ -2,17 +2,21 @@
 
 mod adaptive;
 mod client;
+mod decaying;
 mod fair_queue;
 mod rate;
 mod slots;
 mod upstream;
+mod waits;
 
 pub use self::{
     adaptive::Signal,
     client::{Client, ClientKey, Clients, Cost, Limits, Quota, Settings},
+    decaying::DecayingSum,
     rate::Rate,
     slots::{Slot, Slots},
     upstream::UpstreamLimiter,
+    waits::Waits,
 };
 
 /// Why a request got 429.

@@ -153,12 +153,13 @@ impl Follower<'_> {
                 .await
                 .map(|(store, watch)| (store, Some(watch)))?
         } else {
-            (source.list(&schema, None, rebuild(), &mut charge).await?, None)
+            (source.list(&schema, rebuild(), &mut charge).await?, None)
         };
         drop(charge);
         self.charge.set(store.weight())?;
         info!(objects = store.len(), revision = store.revision, took = ?asked_at.elapsed(), "filled");
 
+        let bytes = store.objects_weight();
         let (live, result) = match earlier.filter(|live| self.bridge(live, &store)) {
             Some(live) => (live, "bridged"),
             None => {
@@ -176,7 +177,8 @@ impl Follower<'_> {
             }
         };
         live.note_alive(Instant::now());
-        live.proofs.note_read_time(asked_at.elapsed());
+        live.proofs.note_proven(asked_at);
+        live.proofs.costs().note_read(bytes, asked_at.elapsed(), Instant::now());
         self.mirrors.metrics.fills.get_or_create(&[("result", result)]).inc();
         (self.must_fill, self.failed_fills) = (false, 0);
         Ok((live, watch))
@@ -260,7 +262,9 @@ async fn follow(
         while let Some(event) = watch.next_buffered()? {
             events.push(event);
         }
-        mirrors.metrics.events.inc_by(events.iter().filter(|event| matches!(event, Event::Change(..))).count() as u64);
+        let changes = events.iter().filter(|event| matches!(event, Event::Change(..))).count();
+        mirrors.metrics.events.inc_by(changes as u64);
+        live.proofs.costs().note_events(changes, Instant::now());
         let weight = live.update(|cache| {
             for event in events.drain(..) {
                 match event {

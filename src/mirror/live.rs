@@ -9,7 +9,7 @@ use super::{Settings, freshness::Proofs};
 use crate::{
     api::{Revision, accept::Projection, schema::Schema, selector::Selector},
     cache::{Cache, Ending, Next, Store, Unresumable, WatcherId},
-    limit::{Rate, Slots},
+    limit::Slots,
 };
 
 /// One unbroken history of a resource. A refill that cannot be bridged makes a new one, so a reader
@@ -20,12 +20,9 @@ pub struct Live {
     pub forwarded_watches: Slots,
     cache: Mutex<Cache>,
     pub(super) proofs: Proofs,
-    /// When the first fill was asked for. It includes every write from before then.
-    pub(super) filled_at: Instant,
     progress: watch::Sender<Revision>,
     alive_at: Mutex<Instant>,
     max_staleness: Duration,
-    lone_lists: Option<Rate>,
 }
 
 impl Live {
@@ -38,12 +35,10 @@ impl Live {
     ) -> Self {
         Self {
             forwarded_watches: Slots::new(settings.max_forwarded_resumes),
-            proofs: Proofs::default(),
-            filled_at,
+            proofs: Proofs::new(&schema, filled_at, settings),
             progress: watch::Sender::new(store.revision),
             alive_at: Mutex::new(Instant::now()),
             max_staleness: settings.max_staleness,
-            lone_lists: Rate::new(settings.lone_list_qps.into(), settings.lone_list_qps),
             cache: Mutex::new(Cache::new(schema.clone(), store, history_limit)),
             schema,
         }
@@ -64,11 +59,6 @@ impl Live {
 
     pub fn is_stale(&self) -> bool {
         self.staleness() > self.max_staleness
-    }
-
-    /// Whether a consistent list has no others to share a proof with, and is within their rate.
-    pub fn admits_lone_list(&self) -> bool {
-        self.proofs.is_idle() && self.lone_lists.as_ref().is_some_and(|rate| rate.take(1).is_ok())
     }
 
     pub fn subscribe(
@@ -92,7 +82,7 @@ impl Live {
         result
     }
 
-    pub(super) async fn reached(&self, revision: Revision) {
+    pub async fn reached(&self, revision: Revision) {
         drop(self.progress.subscribe().wait_for(|reached| *reached >= revision).await);
     }
 

@@ -35,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::budget::Budget;
 pub use self::{
+    freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
     live::{Live, Subscription},
     policy::Policy,
     warm::Warm,
@@ -53,6 +54,9 @@ const MAX_CONCURRENT_FILLS: usize = 4;
 /// Half of the minute that the apiserver allows a request. After it, callers are told to come back.
 const MAX_FILL_WAIT: Duration = Duration::from_secs(30);
 
+/// Two slow re-reads: the one under way, and the caller's own.
+const MAX_PROOF_WAIT: Duration = Duration::from_secs(15);
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub policy: Policy,
@@ -63,9 +67,9 @@ pub struct Settings {
     pub max_cache_bytes: usize,
     pub max_history_bytes: usize,
     pub bridge_gaps: bool,
-    /// A collection that takes longer to read is proven fresh by a bookmark instead.
-    pub max_reread_time: Duration,
-    pub lone_list_qps: u32,
+    /// Caps on two of the ways to answer a consistent read. Without them, cost alone decides.
+    pub max_reread_time: Option<Duration>,
+    pub lone_list_qps: Option<u32>,
     pub max_forwarded_resumes: usize,
 }
 
@@ -143,7 +147,7 @@ impl Mirrors {
             "Complete reads of a resource, by what came of them",
             metrics.fills.clone(),
         );
-        registry.register("proofs", "Rounds of freshness proof, by method", metrics.proofs.clone());
+        registry.register("proofs", "Proofs of freshness, by method", metrics.proofs.clone());
         registry.register(
             "mirror_events",
             "Changes received from the apiserver",
@@ -175,6 +179,16 @@ impl Mirrors {
             live = mirror.filled() => Ok(live),
             () = self.upstream.endpoints.until(Health::Down) => Err(Shed::Unreachable),
             () = sleep(MAX_FILL_WAIT) => Err(Shed::NotReady),
+        }
+    }
+
+    /// [`Live::prove`], for as long as that is worth waiting for.
+    pub async fn prove(&self, live: &Live, read: ConsistentRead<'_>) -> Result<Proof, Shed> {
+        tokio::select! {
+            biased;
+            proof = live.prove(read) => Ok(proof),
+            () = self.upstream.endpoints.until(Health::Down) => Err(Shed::Unreachable),
+            () = sleep(MAX_PROOF_WAIT) => Ok(Proof::Failed),
         }
     }
 
@@ -210,6 +224,10 @@ impl Mirrors {
         let mut mirrors = self.all();
         mirrors.sort_by(|a, b| a.key.cmp(&b.key));
         mirrors.iter().map(|mirror| mirror.report()).collect()
+    }
+
+    fn count_proof(&self, method: &'static str) {
+        self.metrics.proofs.get_or_create(&[("method", method)]).inc();
     }
 
     fn all(&self) -> Vec<Arc<Mirror>> {

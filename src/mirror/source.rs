@@ -131,18 +131,21 @@ impl<'a> Source<'a> {
         Ok(Probe { revision: Page::parse(self.form.encoding, &body)?.revision, body, warnings })
     }
 
-    /// Reads the whole collection in pages, at `not_before` or later, or else at the latest revision.
+    /// How far the apiserver's own cache of this resource has got.
+    pub async fn watch_cache_revision(&self) -> Result<Revision, Failure> {
+        let path = self.probe_path("&resourceVersion=0");
+        let body = read(get(self.link, &path, &self.form.accept(false)).await?).await?;
+        Ok(Page::parse(self.form.encoding, &body)?.revision)
+    }
+
+    /// Reads the whole collection in pages, at the latest revision.
     pub async fn list(
         &self,
         schema: &Schema,
-        not_before: Option<Revision>,
         mut rebuild: Rebuild,
         charge: &mut Charge,
     ) -> Result<Store, Failure> {
-        let first = not_before.map(|revision| {
-            format!("&resourceVersion={revision}&resourceVersionMatch=NotOlderThan")
-        });
-        let (mut position, mut revision) = (first.unwrap_or_default(), None);
+        let (mut position, mut revision) = (String::new(), None);
         loop {
             let path = format!("{}?limit={PAGE_SIZE}{position}", self.resource.path(None));
             let body = read(get(self.link, &path, &self.form.accept(false)).await?).await?;

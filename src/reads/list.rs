@@ -17,18 +17,13 @@ use crate::{
         fields,
         options::{Freshness, ListOptions},
         request::Bypass,
-        selector::Attribute,
     },
     cache::{Listing, Paging, Segments},
     http::Body,
-    limit::Shed,
 };
 
-/// A collection up to this size is cheap for the apiserver to list once.
-const CHEAP_LIST_BYTES: usize = 8 << 20;
-
 impl Reading<'_> {
-    pub(super) async fn list(self, options: &ListOptions) -> Result<Response<Body>, Miss> {
+    pub(super) async fn list(&mut self, options: &ListOptions) -> Result<Response<Body>, Miss> {
         let read = self.read;
         if self.live.is_stale() {
             return Err(Bypass::Stale.into());
@@ -36,15 +31,10 @@ impl Reading<'_> {
         if self.has_odd_pages(options) {
             return Err(Bypass::Selector.into());
         }
-        let needs_proof =
-            options.freshness == Freshness::MostRecent && !self.live.was_filled_since(self.arrived);
-        if needs_proof && self.is_cheap() && self.live.admits_lone_list() {
-            return Err(Bypass::Lone.into());
+        if options.start.is_some() {
+            self.live.note_later_page();
         }
-        let store = match self.state(options.freshness).await {
-            Err(Miss::Shed(Shed::NoProof)) => Err(Bypass::NoProof.into()),
-            state => state,
-        }?;
+        let store = self.state(options.freshness).await?;
         let paging = Paging {
             namespace: read.namespace.as_deref(),
             start: options.start.as_deref(),
@@ -54,7 +44,7 @@ impl Reading<'_> {
         let schema = &self.live.schema;
         let listing = Listing::list(
             store,
-            self.selector,
+            std::mem::take(&mut self.selector),
             schema.clone(),
             read.form.projection,
             paging,
@@ -88,11 +78,6 @@ impl Reading<'_> {
         paged
             && ((self.read.namespace.is_none() && required("metadata.namespace"))
                 || (exact && required("metadata.name")))
-    }
-
-    fn is_cheap(&self) -> bool {
-        let single = self.selector.required(&Attribute::Name).is_some();
-        single || self.live.cache().store().weight() <= CHEAP_LIST_BYTES
     }
 }
 

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Response, header};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 pub use self::watch::MIN_WATCH_TIME;
 use crate::{
@@ -19,12 +19,27 @@ use crate::{
     },
     cache::Store,
     http::Body,
-    limit::{Shed, Slot},
-    mirror::{Live, MirrorKey, Mirrors},
+    limit::{Shed, Slot, Waits},
+    mirror::{ConsistentList, ConsistentRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
 };
 
 /// An unfinished listing pins its snapshot, so a reader that only trickles is cut off in the end.
 const MAX_LIST_TIME: Duration = Duration::from_secs(300);
+
+/// A caller who names a revision has often just written it, and its event is on its way.
+const REVISION_WAIT: Duration = Duration::from_millis(100);
+
+/// In a response's extensions: it is older than a consistent read without `max-age` could be.
+#[derive(Clone, Copy, Debug)]
+pub struct WithinMaxAge;
+
+/// What decides how fresh an answer must be, besides the request itself.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub arrived: Instant,
+    pub max_age: Option<MaxAge>,
+    pub witness_waits: &'a Waits,
+}
 
 /// Why a mirror did not answer.
 #[derive(Debug)]
@@ -57,7 +72,8 @@ struct Reading<'a> {
     read: &'a Read,
     live: Arc<Live>,
     selector: Selector,
-    arrived: Instant,
+    terms: Terms<'a>,
+    used_max_age: bool,
 }
 
 impl Reads {
@@ -65,7 +81,7 @@ impl Reads {
     pub async fn serve(
         &self,
         read: &Read,
-        arrived: Instant,
+        terms: Terms<'_>,
         end_requested: impl FnOnce() -> BoxFuture<'static, ()>,
     ) -> Result<Response<Body>, Miss> {
         let key = MirrorKey { resource: read.resource.clone(), encoding: read.form.encoding };
@@ -77,39 +93,64 @@ impl Reads {
             &options.labels,
             &options.fields,
         );
-        let reading = Reading {
+        let mut reading = Reading {
             reads: self,
             read,
             selector: selector.ok_or(Bypass::Selector)?,
             live,
-            arrived,
+            terms,
+            used_max_age: false,
         };
-        match &options.verb {
-            Verb::List(options) => reading.list(options).await,
-            Verb::Watch(options) => reading.watch(*options, end_requested()).await,
+        let mut response = match &options.verb {
+            Verb::List(options) => reading.list(options).await?,
+            Verb::Watch(options) => reading.watch(*options, end_requested()).await?,
+        };
+        if reading.used_max_age {
+            response.extensions_mut().insert(WithinMaxAge);
         }
+        Ok(response)
     }
 }
 
 impl Reading<'_> {
     /// A state of the mirror that is as fresh as asked.
-    async fn state(&self, freshness: Freshness) -> Result<Store, Miss> {
-        let at_least = match freshness {
+    async fn state(&mut self, freshness: Freshness) -> Result<Store, Miss> {
+        let live = &self.live;
+        match freshness {
+            Freshness::Any => Ok(live.cache().snapshot(&self.selector)),
+            Freshness::MostRecent => self.proven_state(self.terms.max_age).await,
             Freshness::Exact(revision) => {
-                let rewind = self.live.cache().snapshot_at(revision);
-                return Ok(rewind.ok_or(Bypass::Revision)?.finish());
+                let rewind = live.cache().snapshot_at(revision);
+                Ok(rewind.ok_or(Bypass::Revision)?.finish())
             }
-            Freshness::NotOlderThan(revision) if revision > self.live.revision() => revision,
-            Freshness::Any | Freshness::NotOlderThan(_) => {
-                return Ok(self.live.cache().snapshot(&self.selector));
+            Freshness::NotOlderThan(revision) => {
+                if timeout(REVISION_WAIT, live.reached(revision)).await.is_ok() {
+                    return Ok(live.cache().snapshot(&self.selector));
+                }
+                // A revision that not even etcd has reached gets the apiserver's own refusal.
+                let store = Some(self.proven_state(None).await?);
+                Ok(store.filter(|store| store.revision >= revision).ok_or(Bypass::Revision)?)
             }
-            Freshness::MostRecent => 0,
+        }
+    }
+
+    async fn proven_state(&mut self, max_age: Option<MaxAge>) -> Result<Store, Miss> {
+        let Terms { arrived, witness_waits: waits, .. } = self.terms;
+        let list = match &self.read.options.verb {
+            Verb::List(options) => Some(ConsistentList { limit: options.limit, waits }),
+            Verb::Watch(_) => None,
         };
-        let proven = self.reads.mirrors.prove(&self.live, &self.selector, self.arrived).await?;
-        // A revision that not even etcd has reached gets the apiserver's own refusal.
-        Ok(Some(proven.ok_or(Shed::NoProof)?)
-            .filter(|store| store.revision >= at_least)
-            .ok_or(Bypass::Revision)?)
+        let read = ConsistentRead { selector: &self.selector, arrived, list, max_age };
+        match self.reads.mirrors.prove(&self.live, read).await? {
+            Proof::Strict(store) => Ok(store),
+            Proof::WithinMaxAge(store) => {
+                self.used_max_age = true;
+                Ok(store)
+            }
+            Proof::Forward => Err(Bypass::Lone.into()),
+            Proof::Failed if list.is_some() => Err(Bypass::NoProof.into()),
+            Proof::Failed => Err(Shed::NoProof.into()),
+        }
     }
 }
 

@@ -39,11 +39,11 @@ const LAST_CHUNKS: u32 = 16;
 
 impl Reading<'_> {
     pub(super) async fn watch(
-        self,
+        &mut self,
         options: WatchOptions,
         end_requested: BoxFuture<'static, ()>,
     ) -> Result<Response<Body>, Miss> {
-        let (live, projection) = (&self.live, self.read.form.projection);
+        let (live, projection) = (self.live.clone(), self.read.form.projection);
         let streams = live.schema.watch_list != WatchList::Refused;
         if options.needs_watch_list && !streams {
             return Err(Bypass::Parameter.into());

@@ -12,6 +12,8 @@ use crate::{
     auth::{Caller, Identity},
     http::Body,
     limit::{Client, Cost, Shed},
+    mirror::MaxAge,
+    rules::Rule,
 };
 
 /// A request, and what its method, target and headers say about it.
@@ -48,6 +50,8 @@ pub struct Screened {
 pub struct Cacheable {
     pub read: Arc<Read>,
     pub identity: Arc<Identity>,
+    /// If a rule allows an older answer.
+    pub max_age: Option<MaxAge>,
 }
 
 /// A request that is within its client's limits.
@@ -70,6 +74,10 @@ pub enum Outcome {
     Shed(Shed),
     Refused(&'static str),
 }
+
+/// In a response's extensions: this rule changed the answer.
+#[derive(Clone)]
+pub struct RuleUsed(pub Arc<Rule>);
 
 /// The rest of the stack, as a step sees it.
 pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}

@@ -6,8 +6,10 @@ use futures_util::{FutureExt, StreamExt, TryFutureExt, stream::FuturesUnordered}
 use http::Request;
 use hyper::{body::Incoming, service::service_fn};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
-use tokio_rustls::server::TlsStream;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep_until, timeout_at},
+};
 use tower::ServiceExt;
 use tracing::debug;
 
@@ -23,8 +25,10 @@ const MAX_BUFFERED_HEAD: usize = 4 * MAX_HEAD_BYTES;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
-enum Close {
-    Gracefully,
+/// What can happen to a connection besides its requests.
+enum Alarm {
+    HandshakeDeadline,
+    DueToClose,
     Stalled,
 }
 
@@ -40,12 +44,16 @@ pub struct ConnectionServer {
 impl ConnectionServer {
     pub(super) async fn serve(self: Arc<Self>, tcp: TcpStream, address: SocketAddr, id: u64) {
         drop(self.configure(&tcp));
+        let deadline = Instant::now() + self.handshake_timeout;
         // Boxed, because this future's size is memory per agent.
-        let tls = match Box::pin(timeout(self.handshake_timeout, self.handshake(tcp))).await {
-            Ok(Ok(tls)) => tls,
-            Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
-            Err(_) => return self.connections.note_cut("handshake"),
-        };
+        let tls =
+            match Box::pin(timeout_at(deadline, self.tls.acceptor.accept(tcp).map_ok(Box::new)))
+                .await
+            {
+                Ok(Ok(tls)) => tls,
+                Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
+                Err(_) => return self.connections.note_cut("handshake"),
+            };
         let chain = tls.get_ref().1.peer_certificates();
         let certificate = chain.map(|chain| PeerCertificate::new(chain.to_vec()));
         let peer = Arc::new(Peer::new(id, address, certificate));
@@ -59,25 +67,34 @@ impl ConnectionServer {
 
         let due_to_close = async {
             tokio::select! {
-                () = self.lifecycle.until_due_to_close() => Close::Gracefully,
-                () = peer.close_requested.notified() => Close::Gracefully,
+                () = self.lifecycle.until_due_to_close() => Alarm::DueToClose,
+                () = peer.close_requested.notified() => Alarm::DueToClose,
             }
         };
-        let stalled = stalls.until_stalled(self.stall_timeout).map(|()| Close::Stalled);
         // In this set they are polled only when they are woken, not for every event.
-        let mut closes = FuturesUnordered::from_iter([due_to_close.boxed(), stalled.boxed()]);
+        let mut alarms = FuturesUnordered::from_iter([
+            sleep_until(deadline).map(|()| Alarm::HandshakeDeadline).boxed(),
+            due_to_close.boxed(),
+            stalls.until_stalled(self.stall_timeout).map(|()| Alarm::Stalled).boxed(),
+        ]);
         loop {
-            let close = tokio::select! {
+            let alarm = tokio::select! {
                 biased;
                 () = &mut connection => return,
-                close = closes.next() => close,
+                Some(alarm) = alarms.next() => alarm,
             };
-            let Some(Close::Gracefully) = close else {
-                return self.connections.note_cut("stalled");
-            };
-            connection.graceful_shutdown();
-            // After GOAWAY, so that agents resume their watches on a new connection.
-            peer.closing.cancel();
+            match alarm {
+                Alarm::HandshakeDeadline if connection.awaits_preface() => {
+                    return self.connections.note_cut("handshake");
+                }
+                Alarm::HandshakeDeadline => {}
+                Alarm::DueToClose => {
+                    connection.graceful_shutdown();
+                    // After GOAWAY, so that agents resume their watches on a new connection.
+                    peer.closing.cancel();
+                }
+                Alarm::Stalled => return self.connections.note_cut("stalled"),
+            }
         }
     }
 
@@ -90,14 +107,5 @@ impl ConnectionServer {
         socket.set_tcp_keepalive(
             &TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE / 4),
         )
-    }
-
-    async fn handshake(&self, tcp: TcpStream) -> std::io::Result<Box<TlsStream<TcpStream>>> {
-        let mut tls = Box::new(self.tls.acceptor.accept(tcp).await?);
-        // hyper would wait for an HTTP/2 client's preface for ever.
-        if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
-            tls.fill_buf().await?;
-        }
-        Ok(tls)
     }
 }

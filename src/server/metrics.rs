@@ -19,7 +19,7 @@ use tracing::{Level, debug, enabled};
 
 use super::{
     audit::{AUDIT_ID, audit_id},
-    call::{Call, Next, Outcome, Served},
+    call::{Call, Next, Outcome, RuleUsed, Served},
 };
 use crate::{api::request::Class, http::Body};
 
@@ -147,6 +147,15 @@ impl RequestMetrics {
             "request"
         );
 
+        let cache_status = match (cache_status, response.extensions_mut().remove()) {
+            (Some(status), Some(RuleUsed(rule))) => {
+                [status.as_bytes(), b"; rule=\"", rule.name.as_bytes(), b"\""]
+                    .concat()
+                    .try_into()
+                    .ok()
+            }
+            (status, _) => status,
+        };
         if let Some(cache_status) = cache_status {
             response.headers_mut().append(CACHE_STATUS, cache_status);
         }

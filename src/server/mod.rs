@@ -1,5 +1,6 @@
 //! The side that agents talk to: their connections, and the stack that answers their requests.
 
+mod apply_rules;
 mod audit;
 mod authenticate;
 mod call;
@@ -10,6 +11,7 @@ mod lifecycle;
 mod limit;
 mod listener;
 mod metrics;
+mod own_writes;
 mod peer;
 mod read_stats;
 mod refusal;
@@ -22,6 +24,7 @@ mod step;
 #[cfg(test)]
 pub use self::peer::Peer;
 pub use self::{
+    apply_rules::ApplyRules,
     audit::AuditLog,
     authenticate::Authenticate,
     connection::ConnectionServer,

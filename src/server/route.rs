@@ -18,7 +18,7 @@ use crate::{
     auth::{Access, Authorizer, Caller},
     http::Body,
     limit::Client,
-    reads::{Miss, Reads},
+    reads::{Miss, Reads, Terms},
     upstream::{Endpoints, Health},
 };
 
@@ -63,7 +63,7 @@ impl Router {
         &self,
         // Exclusive only because a request's body cannot be shared between threads.
         call: &mut Call,
-        Cacheable { read, identity }: &Cacheable,
+        Cacheable { read, identity, max_age }: &Cacheable,
         caller: &Caller,
         client: &Client,
     ) -> Result<Response<Body>, Miss> {
@@ -73,8 +73,12 @@ impl Router {
             Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),
         };
         let peer = &call.peer;
-        let mut response =
-            self.reads.serve(read, call.arrived, || self.watch_end(peer, on_grace)).await?;
+        let terms = Terms {
+            arrived: call.arrived,
+            max_age: *max_age,
+            witness_waits: &client.witness_waits,
+        };
+        let mut response = self.reads.serve(read, terms, || self.watch_end(peer, on_grace)).await?;
         if let Some(audit) = &self.audit {
             audit.record(call, &mut response, read, &identity.user);
         }

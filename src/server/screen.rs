@@ -26,6 +26,6 @@ impl Screen {
         if self.observing {
             return Err(Bypass::Observe);
         }
-        Ok(Cacheable { read, identity })
+        Ok(Cacheable { read, identity, max_age: None })
     }
 }

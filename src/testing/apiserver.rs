@@ -94,6 +94,10 @@ impl Apiserver {
         self.state.lock().received.iter().filter(|received| **received == asked).count()
     }
 
+    pub fn counts<const N: usize>(&self, asked: [Asked; N]) -> [usize; N] {
+        asked.map(|asked| self.count(asked))
+    }
+
     pub fn forget_requests(&self) {
         self.state.lock().received.clear();
     }

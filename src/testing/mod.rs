@@ -19,8 +19,9 @@ use tokio::time::{Instant, sleep};
 pub use self::{
     apiserver::{Apiserver, Asked, Fault},
     etcd::Etcd,
-    proxy::Proxy,
+    proxy::{Proxy, Reply},
     wakes::Wakes,
+    wire::BIG,
 };
 use crate::upstream::{Network, Route, SendError, Transport};
 
@@ -50,13 +51,22 @@ impl Cluster {
 
     /// One apiserver, one widget `a`, and a proxy whose mirror of the widgets is filled.
     pub async fn with_mirror(flags: &str) -> (Arc<Etcd>, Arc<Apiserver>, Proxy) {
-        let cluster = Self::with_apiservers(1);
-        cluster.etcd.put("widgets", "a");
-        let proxy = cluster.proxy(flags).await;
-        assert_eq!(proxy.get(&format!("{WIDGETS}?resourceVersion=0")).await.hit(), ["a"]);
+        Self::with_apiservers(1).into_mirrored(flags, "[]").await
+    }
+
+    /// The same for this cluster, with these rules in YAML.
+    pub async fn into_mirrored(
+        self,
+        flags: &str,
+        rules: &str,
+    ) -> (Arc<Etcd>, Arc<Apiserver>, Proxy) {
+        self.etcd.put("widgets", "a");
+        let proxy = self.proxy_with_rules(flags, rules).await;
+        let path = format!("{WIDGETS}?resourceVersion=0&labelSelector=host=a");
+        assert_eq!(proxy.get(&path).await.hit(), ["a"]);
         sleep(seconds(1)).await;
-        cluster.apiservers[0].forget_requests();
-        (cluster.etcd, cluster.apiservers[0].clone(), proxy)
+        self.apiservers[0].forget_requests();
+        (self.etcd, self.apiservers[0].clone(), proxy)
     }
 }
 

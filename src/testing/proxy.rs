@@ -15,6 +15,7 @@ use crate::{
     cli::serve_settings,
     http::Body,
     mirror::Report,
+    rules,
     server::Peer,
     tls::files::{FileDigests, install_provider},
     upstream::{Credentials, Upstream},
@@ -37,11 +38,16 @@ pub struct Proxy {
 impl Cluster {
     /// A proxy in front of every apiserver, with the settings that `serve` makes of `flags`.
     pub async fn proxy(&self, flags: &str) -> Proxy {
+        self.proxy_with_rules(flags, "[]").await
+    }
+
+    pub async fn proxy_with_rules(&self, flags: &str, yaml: &str) -> Proxy {
         install_provider();
         let mut settings = serve_settings(&format!("--state-dir /nonexistent {flags}")).unwrap();
         let urls =
             self.apiservers.iter().map(|a| format!("https://{}", a.address).parse().unwrap());
         settings.upstream.urls = urls.collect();
+        settings.rules = rules::parse(&serde_saphyr::from_str(yaml).unwrap()).unwrap();
         let mut config = kube::Config::new(settings.upstream.urls[0].clone());
         config.root_cert = Some(Vec::new());
         let credentials = Credentials::new(config, FileDigests::default()).unwrap();

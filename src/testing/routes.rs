@@ -63,7 +63,7 @@ impl Call {
             "readyz" => Asked::Readyz,
             "tokenreviews" => Asked::TokenReview,
             "subjectaccessreviews" => Asked::AccessReview,
-            _ if query.contains("kube-levee-probe") && query.contains("watch") => Asked::Discovery,
+            _ if query.contains("kube-levee-probe") && query.contains('&') => Asked::Discovery,
             _ if query.contains("kube-levee-probe") => Asked::Probe,
             _ if query.contains("watch") && accept.contains("Metadata") => Asked::Witness,
             _ if query.contains("watch") => Asked::Watch,
@@ -133,13 +133,15 @@ impl Apiserver {
             return respond(422, "sendInitialEvents is forbidden");
         }
         let watching = call.query.contains_key("watch");
-        if !old && (streaming || !watching) {
+        let cached = call.number("resourceVersion") == Some(0);
+        if !old && !cached && (streaming || !watching) {
             self.state.lock().progress.insert(plural.into(), self.etcd.revision());
         }
         let mut objects = self.etcd.objects(plural);
         objects.retain(|object| call.selects(object));
         if !watching {
-            return respond(200, shape.list(&objects, self.etcd.revision()));
+            let revision = if cached { self.cache_revision(plural) } else { self.etcd.revision() };
+            return respond(200, shape.list(&objects, revision));
         }
         let shape = if call.asked == Asked::Witness { Shape::ProtobufMetadata } else { shape };
         let (frames, mut queued) = mpsc::unbounded_channel();
@@ -182,7 +184,7 @@ impl Apiserver {
                     drop(frames.send(shape.event(write.event_type.name(), &write)));
                 }
             }
-            let reached = self.state.lock().progress.get(&plural).map_or(sent, |at| sent.max(*at));
+            let reached = self.cache_revision(&plural);
             if std::mem::take(&mut bookmark_due) && reached > from {
                 drop(frames.send(shape.bookmark(reached, false)));
             }
@@ -195,6 +197,13 @@ impl Apiserver {
                 () = frames.closed() => return,
             }
         }
+    }
+
+    /// How far the watch cache of a resource has got, by changes or by probes.
+    fn cache_revision(&self, plural: &str) -> Revision {
+        let changed = self.etcd.writes_after(plural, 0).last().map(|write| write.revision);
+        let state = self.state.lock();
+        changed.max(state.progress.get(plural).copied()).unwrap_or(1).max(state.history_from)
     }
 
     /// After a minute, or 2 s before the deadline if that is sooner; rounded to a tick.

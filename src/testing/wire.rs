@@ -11,6 +11,9 @@ use crate::api::{
     status::Status,
 };
 
+/// An object of this name has 600 KB, which makes its collection dear to read.
+pub const BIG: &str = "big";
+
 /// Nodes are built in. Every other resource is a custom one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
@@ -22,10 +25,11 @@ pub enum Shape {
 
 /// Each object has its own name as its label `host`.
 fn metadata(write: &Write) -> String {
-    let (uid, revision) = (write.uid.to_string(), write.revision.to_string());
-    let labels = json!({ "host": write.name });
-    json!({ "name": write.name, "uid": uid, "resourceVersion": revision, "labels": labels })
-        .to_string()
+    let Write { name, uid, revision, .. } = write;
+    let padding = "x".repeat(if name == BIG { 600_000 } else { 0 });
+    format!(
+        r#"{{"name":"{name}","uid":"{uid}","resourceVersion":"{revision}","labels":{{"host":"{name}"}},"annotations":{{"padding":"{padding}"}}}}"#
+    )
 }
 
 impl Shape {

@@ -20,6 +20,7 @@ use crate::harness::{
 async fn bench_asks_first_checks_its_answers_and_cleans_up() {
     let plane = ControlPlane::start(Options::default()).await;
     let (proxy, home, admin) = (plane.proxy("").await, Scratch::new(), plane.admin());
+    let second = plane.proxy("").await;
     let bench = |flags: &str| {
         let mut bench = command(&home);
         bench
@@ -29,6 +30,8 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
                 &admin.kubeconfig(&home, "admin"),
                 "--server",
                 &proxy.anonymous().url(),
+                "--server",
+                &second.anonymous().url(),
             ])
             .args(flags.split_whitespace());
         bench
@@ -37,9 +40,9 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
     let (ran, output) = run(bench("")).await;
     assert!(!ran && output.contains("--yes") && crds().await == 0, "{output}");
 
-    let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded";
+    let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded --calico 3.22,3.31";
     let samples: Vec<Value> = serde_json::from_str(&output_of(bench(flags)).await).unwrap();
-    assert_eq!(samples.len(), 4 * 2 * 2);
+    assert_eq!(samples.len(), 5 * 2 * 2);
     for sample in &samples {
         assert!(
             sample["operations"].as_u64() > Some(0)
@@ -54,7 +57,10 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
         );
     }
     assert!(samples[2]["apiserverWatches"].as_u64() >= Some(4) && samples[3]["hits"] == 4);
-    assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 4);
+    assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 5);
+    for replica in [&proxy, &second] {
+        assert!(replica.metric("levee_requests_total", &[]).await > 0.0);
+    }
     until("its CRDs are gone", async || crds().await == 0).await;
 
     let mut interrupted =

@@ -229,7 +229,9 @@ async fn malformed_and_oversized_requests_disturb_nobody() {
     let mut silent = tokio::net::TcpStream::connect(proxy.address).await.unwrap();
     assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
     let _without_preface = client.tls("h2").await.unwrap();
-    proxy.until_metric("levee_connections_cut_total", &["handshake"], 2.0).await;
+    let mut half_a_preface = client.tls("h2").await.unwrap();
+    half_a_preface.write_all(b"PRI * HTTP/2.0").await.unwrap();
+    proxy.until_metric("levee_connections_cut_total", &["handshake"], 3.0).await;
 
     plane.admin().create(&crd.path(), crd.plain("still")).await;
     assert_eq!(bystander.change().await.summary(), "ADDED still");

@@ -18,6 +18,9 @@ use crate::harness::{
 pub const STREAMING: &str =
     "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 
+/// These tests' collections are so small that a re-read would otherwise be the cheapest way.
+const NO_REREADS: &str = "--max-reread-time 0";
+
 /// Returns the methods by which the proxies proved their answers.
 async fn no_read_misses_a_write(
     replicas: usize,
@@ -126,7 +129,7 @@ async fn no_read_misses_a_write(
 #[tokio::test]
 async fn on_a_busy_resource() {
     for replicas in [1, 2] {
-        assert!(no_read_misses_a_write(replicas, true, "", 12).await[0] > 0.0);
+        assert!(no_read_misses_a_write(replicas, true, NO_REREADS, 12).await[0] > 0.0);
     }
 }
 
@@ -140,7 +143,7 @@ async fn on_a_quiet_resource() {
 #[tokio::test]
 async fn on_a_quiet_resource_that_is_slow_to_read() {
     if ControlPlane::shared().await.streams_lists("the bookmark witness") {
-        assert!(no_read_misses_a_write(1, false, "--max-reread-time 0", 4).await[2] > 0.0);
+        assert!(no_read_misses_a_write(1, false, NO_REREADS, 4).await[2] > 0.0);
     }
 }
 
@@ -183,7 +186,18 @@ async fn a_lone_consistent_list_is_forwarded() {
     // The fill that the first caller causes is its proof.
     client.get(&crd.path()).await.hit();
     assert_eq!(client.get(&crd.path()).await.served(), "lone");
-    until("their rate is used up", async || client.get(&crd.path()).await.served() == "hit").await;
+    // A forwarded list cannot miss a write either.
+    plane.admin().create(&crd.path(), crd.plain("new")).await;
+    let forwarded = client.get(&crd.path()).await;
+    assert_eq!((forwarded.served(), forwarded.list().names()), ("lone", vec!["new"]));
+    until("a herd is served from the cache", async || {
+        let path = crd.path();
+        join_all((0..100).map(|_| client.get(&path)))
+            .await
+            .iter()
+            .any(|reply| reply.served() == "hit")
+    })
+    .await;
 }
 
 #[tokio::test]

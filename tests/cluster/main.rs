@@ -24,6 +24,7 @@ mod real_clients;
 mod released;
 mod replays;
 mod replicas;
+mod rules;
 mod shedding;
 mod startup;
 mod visibility;

@@ -101,8 +101,10 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         return skip("the metrics", "promtool is not installed");
     };
     let plane = ControlPlane::shared().await;
-    let proxy =
-        plane.proxy("--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s").await;
+    let rules = "rules: [{name: unused, match: {users: nobody}, max-age: 1s}]";
+    let config = plane.folder.write("with-a-rule.yaml", rules);
+    let flags = "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s";
+    let proxy = plane.proxy(&format!("{flags} --config {config}")).await;
     let (client, _silent) = (
         proxy.client(&plane.account(&[everything()]).await),
         std::net::TcpStream::connect(proxy.address),

@@ -176,6 +176,10 @@ impl ControlPlane {
         self.apiservers.lock().unwrap()[0].1.id()
     }
 
+    pub fn etcd_id(&self) -> u32 {
+        self.etcd.lock().unwrap().as_ref().unwrap().id()
+    }
+
     /// What the apiserver has received so far, but for its own requests and the admin's.
     pub fn audit(&self, needle: &str) -> Vec<Value> {
         let log = fs::read_to_string(self.folder.path("audit.log")).unwrap();

@@ -18,6 +18,12 @@ extraResources: []
 # runs in a different namespace from the one that its preset expects.
 extraSharedIdentities: []
 
+# Add the rules of each chosen preset. Recommended. Calico's rule lets its IPAM get a list of block
+# affinities that is up to 3 s old; the other presets have no rules. See docs/rules.md.
+presetRules: false
+# Your own rules, as in the config file. They come before the presets' rules, and so win over them.
+rules: []
+
 # Forward every request, and report which reads the cache would have answered.
 observe: false
 

@@ -16,6 +16,13 @@ calico:
     - kube-system:calico-cni-plugin
     - calico-system:calico-node
     - calico-system:calico-cni-plugin
+  # With `presetRules`. Each rule's `users` are the accounts above.
+  rules:
+    # IPAM checks each affinity again with a GET before it uses it, so an old list does no harm.
+    - name: calico-affinities
+      match:
+        resources: [blockaffinities.crd.projectcalico.org]
+      max-age: 3s
 cilium:
   resources:
     - pods

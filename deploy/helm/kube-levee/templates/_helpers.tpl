@@ -24,15 +24,24 @@ namespace: {{ .Release.Namespace }}
 {{- define "kube-levee.wanted" -}}
 {{- $resources := .Values.extraResources }}
 {{- $users := .Values.extraSharedIdentities }}
+{{- $rules := .Values.rules | default list }}
 {{- range $name, $preset := .Files.Get "files/presets.yaml" | fromYaml }}
 {{- if get $.Values.presets $name }}
 {{- $resources = concat $resources $preset.resources }}
+{{- $accounts := list }}
 {{- range $preset.accounts }}
-{{- $users = append $users (printf "system:serviceaccount:%s" .) }}
+{{- $accounts = append $accounts (printf "system:serviceaccount:%s" .) }}
+{{- end }}
+{{- $users = concat $users $accounts }}
+{{- if $.Values.presetRules }}
+{{- range $preset.rules }}
+{{- $_ := set .match "users" $accounts }}
+{{- $rules = append $rules . }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- dict "resources" (uniq $resources | sortAlpha) "users" (uniq $users | sortAlpha) | toYaml }}
+{{- end }}
+{{- dict "resources" (uniq $resources | sortAlpha) "users" (uniq $users | sortAlpha) "rules" $rules | toYaml }}
 {{- end }}
 
 {{- define "kube-levee.config" -}}
@@ -49,6 +58,9 @@ namespace: {{ .Release.Namespace }}
   "drain-timeout" (printf "%ds" (int .Values.drainSeconds))
   "log-format" "json"
 }}
+{{- if $wanted.rules }}
+{{- $_ := set $config "rules" $wanted.rules }}
+{{- end }}
 {{- if .Values.frontProxySecretName }}
 {{- $_ := set $config "proxy-client-cert-file" "/var/run/kube-levee/front-proxy/tls.crt" }}
 {{- $_ := set $config "proxy-client-key-file" "/var/run/kube-levee/front-proxy/tls.key" }}

@@ -1,0 +1,133 @@
+//! Which way consistent reads take as the load changes, with no flag to force one.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use http::Method;
+use tokio::time::sleep;
+
+use crate::{
+    http::Body,
+    testing::{
+        Apiserver, Asked, BIG, Cluster, Etcd, Proxy, Reply, WIDGETS, millis, seconds, timed,
+    },
+};
+
+const ONE_NODE: &str = "/apis/a.test/v1/widgets?labelSelector=host=a";
+
+/// A collection that is dear to read, of which one node's share is cheap.
+async fn large(old: bool) -> (Arc<Etcd>, Arc<Apiserver>, Proxy) {
+    let cluster = Cluster::with_apiservers(1);
+    if old {
+        cluster.apiservers[0].behave_as_1_30();
+    }
+    cluster.etcd.put("widgets", BIG);
+    cluster.into_mirrored("", "[]").await
+}
+
+/// Lists one node's share many times at once. Returns how many were forwarded.
+async fn herd(etcd: &Etcd, proxy: &Proxy, count: usize) -> usize {
+    let revision = etcd.unrelated_write();
+    let replies = join_all((0..count).map(|_| proxy.get(ONE_NODE))).await;
+    assert!(replies.iter().all(|reply| reply.names() == ["a"] && reply.revision() >= revision));
+    let served = |how: &str| replies.iter().filter(|reply: &&Reply| reply.served == how).count();
+    assert_eq!(served("hit") + served("lone"), count);
+    served("lone")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trickle_is_forwarded_a_herd_shares_a_witness_and_the_choice_does_not_stick() {
+    let (etcd, apiserver, proxy) = large(false).await;
+    for round in 0..2 {
+        for _ in 0..20 {
+            assert_eq!(herd(&etcd, &proxy, 1).await, 1);
+            sleep(millis(100)).await;
+        }
+        assert_eq!(proxy.counter("proofs", ""), round);
+        assert!(herd(&etcd, &proxy, 100).await <= 20);
+        assert_eq!(
+            (proxy.counter("proofs", "witness"), apiserver.count(Asked::List)),
+            (round + 1, 0)
+        );
+        sleep(seconds(3)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streaming_list_is_neither_forwarded_nor_reread() {
+    let (etcd, apiserver, proxy) = large(false).await;
+    etcd.unrelated_write();
+    let path =
+        format!("{ONE_NODE}&watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan");
+    assert_eq!(proxy.start(Method::GET, &path, Body::empty()).await.status(), 200);
+    let asked = [Asked::Probe, Asked::Witness, Asked::List, Asked::Forwarded];
+    assert_eq!(apiserver.counts(asked), [1, 1, 0, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_resource_needs_no_witness_until_it_falls_quiet() {
+    let (etcd, apiserver, proxy) = large(false).await;
+    let writes = async {
+        for _ in 0..100 {
+            sleep(millis(20)).await;
+            etcd.put("widgets", "busy");
+        }
+    };
+    let lists = async {
+        sleep(seconds(1)).await;
+        timed(herd(&etcd, &proxy, 50)).await
+    };
+    let ((), (forwarded, took)) = tokio::join!(writes, lists);
+    assert!(forwarded < 50 && took <= millis(25) && apiserver.count(Asked::Witness) == 0);
+    assert!(herd(&etcd, &proxy, 50).await < 50);
+    assert_eq!((proxy.counter("proofs", "witness"), apiserver.count(Asked::List)), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_lists_in_series_stops_waiting_for_witnesses_and_others_do_not() {
+    let (etcd, _, proxy) = large(false).await;
+    let (node, mut waits) = (proxy.as_user("node"), Vec::new());
+    for number in 0..20 {
+        // These others use up the forwarding budget each time.
+        let others = proxy.as_user(&format!("other-{number}"));
+        let late = async {
+            sleep(millis(5)).await;
+            timed(node.get(ONE_NODE)).await.1
+        };
+        let (forwarded, waited) = tokio::join!(herd(&etcd, &others, 30), late);
+        assert!(forwarded < 30);
+        waits.push(waited);
+    }
+    let waited = waits.iter().filter(|wait| !wait.is_zero()).count();
+    assert!(!waits[9].is_zero() && waited <= 13, "{waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_1_30_nobody_waits_for_a_witness_and_only_a_batch_is_reread() {
+    let (etcd, apiserver, proxy) = large(true).await;
+    for _ in 0..12 {
+        assert_eq!(timed(herd(&etcd, &proxy, 1)).await, (1, seconds(0)));
+        sleep(seconds(1)).await;
+    }
+    assert_eq!(apiserver.counts([Asked::Witness, Asked::List]), [0, 0]);
+
+    // By now it knows that each of these makes the apiserver read everything.
+    let (forwarded, took) = timed(herd(&etcd, &proxy, 40)).await;
+    assert!(forwarded <= 12 && took < seconds(1), "{forwarded} in {took:?}");
+    assert_eq!(apiserver.count(Asked::List), 1);
+    // Demand is still high, but this one is alone in its batch.
+    assert_eq!(herd(&etcd, &proxy, 1).await, 1);
+
+    sleep(seconds(10)).await;
+    let by_name = format!("{WIDGETS}?fieldSelector=metadata.name=a");
+    let replies = join_all((0..20).map(|_| proxy.get(&by_name))).await;
+    assert!(
+        replies.iter().all(|reply| reply.served == "lone") && apiserver.count(Asked::List) == 1
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn lone_list_qps_caps_what_is_forwarded() {
+    let (etcd, _, proxy) = Cluster::with_mirror("--lone-list-qps 2").await;
+    assert_eq!(herd(&etcd, &proxy, 10).await, 2);
+}

@@ -1,0 +1,110 @@
+//! Rules, from their YAML to their effect.
+
+use std::time::Duration;
+
+use super::{Attributes, Rules, matcher::Glob, parse};
+
+fn rules(yaml: &str) -> anyhow::Result<Rules> {
+    parse(&serde_saphyr::from_str(yaml).unwrap()).map(Rules::new)
+}
+
+const LIST: Attributes<'static> = Attributes {
+    user: "system:serviceaccount:kube-system:calico",
+    groups: &[],
+    user_agent: b"calico/v3.22 (linux)",
+    verb: "list",
+    api_group: "a.io",
+    resource: "blocks",
+    subresource: None,
+    namespace: "",
+};
+
+#[test]
+fn globs() {
+    for (glob, matching, others) in [
+        ("ab", &["ab"][..], &["", "a", "abc", "cab"][..]),
+        ("*", &["", "a"], &[]),
+        ("a*", &["a", "ab"], &["ba"]),
+        ("a*a", &["aa", "aba"], &["a", "aab"]),
+        ("*a*ab*", &["aab", "xaxabx"], &["ab"]),
+        ("a.?", &["a.?"], &["ab?", "a.b"]),
+    ] {
+        assert!(matching.iter().all(|text| Glob(glob.into()).matches(text)), "{glob}");
+        assert!(!others.iter().any(|text| Glob(glob.into()).matches(text)), "{glob}");
+    }
+}
+
+#[test]
+fn every_key_must_hold_by_any_of_its_values() {
+    let groups = ["x".to_owned(), "system:nodes".to_owned()];
+    let status = Attributes { subresource: Some("status"), ..LIST };
+    for (conditions, request, expected) in [
+        ("users: [other, 'system:serviceaccount:*:calico']", LIST, true),
+        ("users: ['system:serviceaccount:*:calico-node']", LIST, false),
+        ("users: '*', verbs: watch", LIST, false),
+        ("user-agents: 'calico/v3.2*', verbs: [list]", LIST, true),
+        ("groups: ['system:*']", Attributes { groups: &groups, ..LIST }, true),
+        ("groups: ['system:*']", LIST, false),
+        ("namespaces: [2024]", Attributes { namespace: "2024", ..LIST }, true),
+        ("namespaces: [batch-*]", LIST, false),
+        ("resources: [blocks.a.io]", LIST, true),
+        ("resources: [blocks]", LIST, false),
+        ("resources: ['*.a.io']", LIST, true),
+        ("resources: ['*.b.io']", LIST, false),
+        ("resources: ['*']", status, true),
+        ("resources: [blocks.a.io]", status, false),
+        ("resources: [blocks.a.io/status]", status, true),
+        ("resources: ['blocks.a.io/*']", LIST, false),
+    ] {
+        let rules = rules(&format!("- {{name: r, max-age: 1s, match: {{{conditions}}}}}")).unwrap();
+        for _then_remembered in 0..2 {
+            assert_eq!(rules.effects_on(&request).max_age.is_some(), expected, "{conditions}");
+        }
+    }
+}
+
+#[test]
+fn the_first_matching_rule_decides_for_each_request() {
+    let rules = rules(
+        "- {name: strict, match: {verbs: watch}, max-age: 0}\n\
+         - {name: loose, match: {users: '*'}, max-age: 3s}",
+    )
+    .unwrap();
+    let decide = |verb| {
+        let (rule, age) = rules.effects_on(&Attributes { verb, ..LIST }).max_age.unwrap();
+        (rule.name.clone(), age)
+    };
+    assert_eq!(decide("list"), ("loose".into(), Duration::from_secs(3)));
+    assert_eq!(decide("watch"), ("strict".into(), Duration::ZERO));
+}
+
+#[test]
+fn a_mistake_names_its_rule_and_its_cause() {
+    let good = "{name: good, match: {users: a}, max-age: 1s}";
+    for (rule, complaint) in [
+        ("{name: r, match: {users: a}, maxAge: 1s}", r#"rule "r": unknown key "maxAge""#),
+        ("{name: r, match: {user: a}, max-age: 1s}", r#"rule "r": `match`: unknown key "user""#),
+        ("{name: r, match: {}, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
+        ("{name: r, match: null, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
+        ("{name: r, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
+        (
+            "{name: r, match: {users: []}, max-age: 1s}",
+            r#"rule "r": `match`: `users`: it is empty"#,
+        ),
+        ("{name: r, match: {users: null}, max-age: 1s}", "`users`: it is empty"),
+        ("{name: r, match: {users: [{a: b}]}, max-age: 1s}", "`users`: write a list of plain"),
+        ("{name: r, match: {verbs: [LIST]}, max-age: 1s}", r#"`verbs`: "LIST" is not one of"#),
+        ("{name: r, match: {verbs: [get]}, max-age: 1s}", "affects only lists and watches"),
+        ("{name: r, match: {resources: [Pods]}, max-age: 1s}", r#"`resources`: "Pods": write"#),
+        ("{name: r, match: {users: a}, max-age: 3}", r#"rule "r": `max-age`: write a duration"#),
+        ("{name: r, match: {users: a}}", r#"rule "r": it has no effect"#),
+        ("{match: {users: a}, max-age: 1s}", "rule 2: `name`"),
+        (r#"{name: "a\"b", match: {users: a}, max-age: 1s}"#, r#"rule "a\"b": `name`"#),
+        ("just-a-word", "rule 2: write a map"),
+        (good, r#"two rules are named "good""#),
+    ] {
+        let error = format!("{:#}", rules(&format!("[{good}, {rule}]")).unwrap_err());
+        assert!(error.contains(complaint), "{rule}: {error}");
+    }
+    assert!(rules(good).unwrap_err().to_string().contains("write a list"));
+}

@@ -1,0 +1,115 @@
+//! `max-age`, from the chart's preset to the answers of a real cluster.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::{
+    deploy::helm,
+    harness::{
+        ControlPlane, Scratch,
+        fixtures::{PROXIES, everything},
+        process::{output_of, run},
+        proxy::command,
+        relay::Relay,
+        until,
+    },
+};
+
+#[tokio::test]
+async fn max_age_bounds_what_is_missed_and_spares_own_writes_and_other_callers() {
+    const MAX_AGE: Duration = Duration::from_secs(5);
+    let plane = ControlPlane::shared().await;
+    if !plane.streams_lists("max-age") {
+        return;
+    }
+    let (crd, admin) = (plane.crd(false).await, plane.admin());
+    let (named, other) =
+        (plane.account(&[everything()]).await, plane.account(&[everything()]).await);
+    // Over a slow link a mirror is always behind, so an answer without proof would be caught.
+    let relay = Relay::start(&[plane.address], Duration::from_millis(25)).await;
+    let setup = plane.setup(plane.account_in(PROXIES).await);
+    let conditions = json!({ "users": [named.user()], "resources": [crd.name()] });
+    let config = json!({ "rules": [{ "name": "aged", "match": conditions, "max-age": "5s" }] });
+    let config = setup.folder.write("config.json", config.to_string());
+    let flags = format!("--config {config} --upstream https://{} --lone-list-qps 0", relay.address);
+    let proxy = setup.start(&flags).await.ready().await;
+    let (named, other, path) = (proxy.client(&named), proxy.client(&other), crd.path());
+    let by_rule = r#"hit; rule="aged""#;
+    let until_by_rule =
+        || until("the rule is used", async || named.get(&path).await.served() == by_rule);
+
+    for round in 0..3 {
+        until_by_rule().await;
+        let (own, theirs) = (format!("own-{round}"), format!("theirs-{round}"));
+        admin.create(&path, crd.plain(&theirs)).await;
+        assert!(other.get(&path).await.hit().names().contains(&&*theirs));
+        named.create(&path, crd.plain(&own)).await;
+        assert!(named.get(&path).await.list().names().contains(&&*own));
+    }
+    assert!(proxy.metric("levee_rule_requests_total", &["aged", "max-age"]).await >= 3.0);
+
+    until_by_rule().await;
+    relay.swallow_open_connections();
+    admin.create(&path, crd.plain("unseen")).await;
+    let written = Instant::now();
+    until("the write shows", async || {
+        let age = written.elapsed();
+        let reply = timeout(Duration::from_secs(1), named.get(&path)).await;
+        let Some(reply) = reply.ok().filter(|reply| reply.status == 200) else { return false };
+        let shows = reply.list().names().contains(&"unseen");
+        assert!(shows || (age <= MAX_AGE && reply.served() == by_rule), "missing after {age:?}");
+        shows
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn only_preset_rules_gives_calico_a_rule_and_only_for_its_affinities() {
+    let rules = async |values: &str| {
+        let rendered =
+            output_of(helm("kube-levee", &format!("upstreams={{https://a}},{values}"))).await;
+        let documents: Vec<Value> = serde_saphyr::from_multiple(&rendered).unwrap();
+        let config = documents.iter().find(|document| document["kind"] == "ConfigMap").unwrap();
+        let config = config["data"]["config.yaml"].as_str().unwrap();
+
+        // The program reads its settings before it looks for a cluster.
+        let home = Scratch::new();
+        let mut serve = command(&home);
+        serve.args(["serve", "--config", &home.write("config.yaml", config)]);
+        assert!(run(serve).await.1.contains("found no kubeconfig"));
+        serde_saphyr::from_str::<Value>(config).unwrap()["rules"].take()
+    };
+    let others = "presets.cilium=true,presets.flannel=true,presets.kube-proxy=true";
+    assert_eq!(rules("presets.calico=true").await, Value::Null);
+    assert_eq!(rules(&format!("presetRules=true,{others}")).await, Value::Null);
+
+    let own = "rules[0].name=own,rules[0].match.users={me},rules[0].max-age=1s";
+    let users = ["kube-system", "calico-system"].map(|namespace| {
+        ["calico-node", "calico-cni-plugin"]
+            .map(|name| format!("system:serviceaccount:{namespace}:{name}"))
+    });
+    let calico =
+        json!({ "users": users.concat(), "resources": ["blockaffinities.crd.projectcalico.org"] });
+    assert_eq!(
+        rules(&format!("presetRules=true,presets.calico=true,{others},{own}")).await,
+        json!([
+            { "name": "own", "match": { "users": ["me"] }, "max-age": "1s" },
+            { "name": "calico-affinities", "match": calico, "max-age": "3s" },
+        ])
+    );
+}
+
+#[tokio::test]
+async fn a_bad_rule_stops_start_up_and_is_named() {
+    let home = Scratch::new();
+    let config = home.write("config.yaml", "rules:\n- name: everyone\n  match:\n  max-age: 3s\n");
+    let mut serve = command(&home);
+    serve.args(["serve", "--config", &config]);
+    let (started, output) = run(serve).await;
+    assert!(
+        !started && output.contains(r#"config.yaml: `rules`: rule "everyone": `match`"#),
+        "{output}"
+    );
+}
