@@ -11,7 +11,7 @@ use kube_levee::bench::{
 use serde_json::json;
 
 use crate::{
-    harness::{Options, Proxy},
+    harness::{Options, Proxy, sum_metric},
     lab::{Lab, Targets, apiserver_cpu, show},
     lists::AFFINITIES,
 };
@@ -70,11 +70,28 @@ impl Setup {
     }
 
     async fn other_writes(&self) -> OtherWrites {
+        self.other_writes_every(OtherWrites::USUAL_INTERVAL).await
+    }
+
+    async fn other_writes_every(&self, interval: Duration) -> OtherWrites {
         self.collect_garbage().await;
-        let writes =
-            OtherWrites::start(&self.lab.fixture, &self.direct, seconds(10)).await.unwrap();
+        let writes = OtherWrites::start(&self.lab.fixture, &self.direct, interval, seconds(10))
+            .await
+            .unwrap();
         println!("Without agents: {:.1}% of a core", 100.0 * writes.baseline_cores());
         writes
+    }
+
+    /// How many requests the apiserver has answered about what agents read, and about agents.
+    async fn requests(&self) -> f64 {
+        let (metrics, [affinities, _]) =
+            (self.lab.plane.admin().get("/metrics").await.text(), self.lab.fixture.crd_names());
+        let plurals =
+            [affinities.split('.').next().unwrap(), "pods", "tokenreviews", "subjectaccessreviews"];
+        let count = |plural| {
+            sum_metric(&metrics, "apiserver_request_total", &[&format!("resource=\"{plural}\"")])
+        };
+        plurals.map(count).iter().sum()
     }
 
     async fn run(
@@ -94,6 +111,7 @@ impl Setup {
 fn gain(direct: &Sample, ours: &Sample) -> f64 {
     show(&[direct.clone(), ours.clone()]);
     let each = |sample: &Sample| apiserver_cpu(sample) / sample.operations as f64;
+    assert!(each(direct) > 0.0, "the direct run was lost in the noise");
     each(direct) / each(ours)
 }
 
@@ -168,23 +186,34 @@ pub async fn pod_starts(targets: &mut Targets) {
     }
 }
 
-/// Reads of one node's share, by agents that keep their connections.
+/// Reads of one node's share, by agents that keep their connections and whose tokens are known.
+///
+/// These are so cheap that the other writes are made rarer, or their noise would drown the result.
+/// One list a second is still less than the noise of an idle apiserver, so there requests are counted.
 pub async fn selective(targets: &mut Targets) {
     let mut setup = Setup::start(None, HERD).await;
     let pods = setup.lab.fixture.populate(Kind::NodePods, PODS).await.unwrap();
     let (_proxies, side) = setup.replicas(false).await;
-    let writes = setup.other_writes().await;
+    let writes = setup.other_writes_every(seconds(1)).await;
     for (what, read) in [
         ("affinities by label", Operation::SelectiveConsistentList(setup.affinities.clone())),
         ("pods by node", Operation::SelectiveConsistentList(pods.clone())),
         ("streaming pods by node", Operation::StreamingList(pods)),
     ] {
-        for (rate, load, target) in [
-            ("1/s", steady(50, 1.0, 2, 15), 0.5),
-            ("20/s", steady(100, 20.0, 1, 6), 0.5),
+        let mut rates = vec![
+            ("1/s", steady(20, 1.0, 0, 15), 0.5),
+            ("20/s", steady(100, 20.0, 1, 10), 0.5),
             ("200/s", steady(500, 200.0, 1, 4), 0.5),
             ("a herd", at_once(HERD, HERD), 5.0),
-        ] {
+        ];
+        side.present_tokens(&setup.lab.fixture, 100).await.unwrap();
+        if !matches!(read, Operation::StreamingList(_)) {
+            let (load, before) = (rates.remove(0).1, setup.requests().await);
+            let reads = setup.run(&side, load, &read, &writes).await.operations as f64;
+            let each = (setup.requests().await - before) / reads;
+            targets.at_most(&format!("{what}, 1/s: requests to the apiserver for each"), each, 2.0);
+        }
+        for (rate, load, target) in rates {
             let direct = setup.run(&setup.direct, load, &read, &writes).await;
             let ours = setup.run(&side, load, &read, &writes).await;
             targets.at_least(

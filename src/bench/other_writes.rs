@@ -4,14 +4,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use http::Method;
 use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Cost, Fixture, Sample, Side};
-
-const EVERY: Duration = Duration::from_millis(200);
 
 /// They go on until this is dropped.
 pub struct OtherWrites {
@@ -21,12 +20,19 @@ pub struct OtherWrites {
 }
 
 impl OtherWrites {
+    pub const USUAL_INTERVAL: Duration = Duration::from_millis(200);
+
     /// Starts them, and measures for a while what they cost.
-    pub async fn start(fixture: &Fixture, side: &Side, measure_for: Duration) -> Result<Self> {
+    pub async fn start(
+        fixture: &Fixture,
+        side: &Side,
+        every: Duration,
+        measure_for: Duration,
+    ) -> Result<Self> {
         let (admin, path) = (fixture.admin.clone(), fixture.config_maps());
         admin.send(Method::POST, &path, Some(&json!({ "metadata": { "name": "other" } }))).await?;
         let task = tokio::spawn(async move {
-            let (mut ticks, path) = (interval(EVERY), format!("{path}/other"));
+            let (mut ticks, path) = (interval(every), format!("{path}/other"));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             loop {
                 ticks.tick().await;
@@ -38,7 +44,7 @@ impl OtherWrites {
         // The median of ten parts, so that one garbage collection does not raise it.
         let mut cores = Vec::new();
         for _ in 0..10 {
-            let ((), part) = side.measure(async { Ok(sleep(measure_for / 10).await) }).await?;
+            let ((), part) = side.measure(sleep(measure_for / 10).map(Ok)).await?;
             cores.push(part.apiserver.map_or(0.0, |cost| cost.cpu_seconds / part.seconds));
         }
         cores.sort_by(f64::total_cmp);

@@ -254,7 +254,9 @@ impl Args {
                     Calico::V3_22 => Operation::PodStart(objects),
                     Calico::V3_31 => Operation::SelectivePodStart(objects),
                 };
-                let writes = OtherWrites::start(fixture, side, duration / 2).await?;
+                let writes =
+                    OtherWrites::start(fixture, side, OtherWrites::USUAL_INTERVAL, duration / 2)
+                        .await?;
                 let load = Paced { agents, rate: rate(2), duration };
                 Ok(writes
                     .subtract_from(load.run_after(duration / 2, fixture, side, operation).await?))
