@@ -87,8 +87,7 @@ fn serving(criterion: &mut Criterion) {
     criterion.bench_function("list 5,000 pods from compressed segments", |b| {
         b.iter(|| {
             let mut listing = Listing::list(
-                cache.store().clone(),
-                Selector::default(),
+                cache::View::new(cache.snapshot(), Selector::default(), schema.namespaced),
                 schema.clone(),
                 Projection::Full,
                 Paging::default(),

@@ -13,9 +13,9 @@ use tracing::info;
 use crate::{
     admin::{Admin, Parts},
     auth::{self, Authenticator, Authorizer},
-    limit::{self, Clients, Slots, UpstreamLimiter},
+    limit::{self, Buffers, Clients, Slots, UpstreamLimiter},
     mirror::{self, Mirrors},
-    reads::Reads,
+    reads::{Reads, Scans},
     rules::{Rule, Rules},
     server::{
         self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding,
@@ -80,6 +80,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         lifecycle: lifecycle.clone(),
         handshake_timeout: settings.handshake_timeout,
         stall_timeout: settings.stall_timeout,
+        close_timeout: 2 * settings.stall_timeout,
     };
     tokio::select! {
         () = server::accept(listener, Arc::new(server)) => {}
@@ -117,6 +118,7 @@ impl App {
                 forwarder,
                 limiter: UpstreamLimiter::new(settings.max_upstream_requests),
                 streams: Slots::new(settings.max_upstream_watches),
+                anonymous_buffers: Buffers::default(),
                 anonymous_priority_slots: Slots::new(Forwarding::ANONYMOUS_PRIORITY_SLOTS),
                 authenticator: authenticator.clone(),
                 connections: connections.clone(),
@@ -143,6 +145,7 @@ impl App {
                 reads: Reads {
                     mirrors: parts.mirrors.clone(),
                     bookmark_interval: settings.bookmark_interval,
+                    scans: Scans::default(),
                 },
                 forwarding: parts.forwarding.clone(),
                 endpoints,

@@ -14,6 +14,7 @@ mod consistent;
 mod demo;
 mod footprint;
 mod forwarding;
+mod isolation;
 mod lab;
 mod lists;
 mod nginx;
@@ -35,6 +36,9 @@ async fn main() {
     }
     if given("baseline") {
         return baseline::run().await;
+    }
+    if given("faults") {
+        return soak::faults_and_neighbours().await;
     }
     if given("soak") {
         return soak::run().await;
@@ -61,6 +65,9 @@ async fn main() {
         "lists" => lists::storms,
         "forwarding" => forwarding::against_nginx,
         "fairness" => forwarding::beside_a_flood,
+        "scans" => isolation::beside_long_scans,
+        "large-pages" => isolation::large_pages,
+        "unread" => isolation::unread_lists,
         "profile" => watches::profile,
         "reviews" => footprint::reviews,
         "mirrors" => footprint::many_mirrors,

@@ -8,15 +8,31 @@ use tokio::{net::TcpStream, time::sleep};
 
 use crate::harness::{
     ControlPlane, Options,
+    faults::Fault,
     fixtures::{create_all, everything},
     informer::{Informers, amid_churn},
+    neighbours::Neighbour,
     relay::Relay,
+    trial::Trial,
     until,
 };
 
 const LENGTH: Duration = Duration::from_secs(600);
 
+/// Every fault on a cluster of its own, beside every neighbour.
+pub async fn faults_and_neighbours() {
+    for fault in Fault::ALL {
+        let mut trial = Trial::prepare(&[fault]).await;
+        fault.start(&mut trial).await;
+        for neighbour in Neighbour::ALL {
+            trial.compare(fault, neighbour, fastrand::u64(..1 << 32)).await;
+            println!("{fault:?} beside {neighbour:?}: no worse than direct");
+        }
+    }
+}
+
 pub async fn run() {
+    faults_and_neighbours().await;
     let plane = ControlPlane::start(Options::default()).await;
     let (crd, heavy, servers) = (
         plane.crd(false).await,

@@ -80,6 +80,11 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.holds_for(object.value(&requirement.attribute)))
     }
 
+    /// Whether it selects all of one namespace, or everything.
+    pub fn is_only_a_namespace(&self) -> bool {
+        self.0.len() == usize::from(self.required(&Attribute::Namespace).is_some())
+    }
+
     /// The terms of the form `attribute = value`, which an index can answer.
     pub fn equalities(&self) -> impl Iterator<Item = (&Attribute, &str)> {
         self.0.iter().filter_map(|requirement| match &requirement.operator {

@@ -2,17 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Identity, Settings,
-    review::{Kind, Known, ReviewCache, ReviewError, Reviewer},
+    Identity, MAX_READ_WAIT, Settings,
+    review::{Kind, ReviewError, Reviewer},
+    review_cache::{Known, ReviewCache},
     sha256,
 };
-use crate::{
-    api::request::Read,
-    limit::{Client, Shed},
-};
+use crate::{api::request::Read, limit::Client};
 
 /// As in the kubelet.
 const DENIAL_TTL: Duration = Duration::from_secs(30);
@@ -44,53 +44,51 @@ impl Authorizer {
         self.verdicts.sweep();
     }
 
-    pub async fn authorize(
-        &self,
-        identity: &Identity,
-        client: &Client,
-        read: &Read,
-    ) -> Result<Access, Shed> {
+    pub async fn authorize(&self, identity: &Identity, client: &Client, read: &Read) -> Access {
         // Who may read all of a resource may read any part, so one verdict covers every selector.
         let broad = Question { identity, read, exact: false };
-        let access = self.decide(broad, client).await;
         let options = &read.options;
         let narrows = read.namespace.is_some()
             || !options.label_selector.is_empty()
             || !options.field_selector.is_empty();
-        match access {
-            Ok(Access::Denied) | Err(Shed::Unreachable) if narrows || identity.shared => {
-                self.decide(Question { exact: true, ..broad }, client).await
+        let deadline = Instant::now() + MAX_READ_WAIT;
+        match self.decide(broad, client, deadline).await {
+            Access::Denied if narrows || identity.shared => {
+                self.decide(Question { exact: true, ..broad }, client, deadline).await
             }
             access => access,
         }
     }
 
-    async fn decide(&self, question: Question<'_>, client: &Client) -> Result<Access, Shed> {
+    async fn decide(&self, question: Question<'_>, client: &Client, deadline: Instant) -> Access {
         let key = question.key();
-        let outcome = match self.verdicts.get(&key) {
-            Known::Fresh(outcome) => Ok(outcome),
-            _ => {
-                let permit = client.review_permit().await;
-                let (reviewer, spec) = (self.reviewer.clone(), question.spec());
-                let review = Box::pin(async move {
-                    let _permit = permit;
-                    Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
-                });
-                self.verdicts.review(key, review).await
-            }
+        let review = |permit| {
+            let (reviewer, spec) = (self.reviewer.clone(), question.spec());
+            self.verdicts.review(key, async move {
+                let _permit = permit;
+                Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
+            })
         };
-        match outcome {
-            Ok(Some(())) => Ok(Access::Allowed),
-            Ok(None) | Err(ReviewError::Failed) => Ok(Access::Denied),
-            Err(ReviewError::Busy) => Err(Shed::Reviews),
-            Err(ReviewError::Unreachable) => match self.verdicts.get(&key) {
-                Known::Lapsed(())
-                    if question.identity.has_grace(self.reviewer.upstream_health()) =>
-                {
-                    Ok(Access::AllowedOnGrace)
+        let within_grace = match self.verdicts.get(&key) {
+            Known::Granted { due_for_renewal, .. } => {
+                if due_for_renewal && let Some(permit) = client.review_permit().now_or_never() {
+                    drop(review(permit));
                 }
-                _ => Err(Shed::Unreachable),
-            },
+                return Access::Allowed;
+            }
+            Known::Refused => return Access::Denied,
+            Known::Lapsed { within_grace, .. } => within_grace,
+            Known::Nothing => false,
+        };
+        let outcome = timeout_at(deadline, async { review(client.review_permit().await).await });
+        match outcome.await.unwrap_or(Err(ReviewError::Busy)) {
+            Ok(Some(())) => Access::Allowed,
+            Err(_)
+                if within_grace && question.identity.has_grace(self.reviewer.upstream_health()) =>
+            {
+                Access::AllowedOnGrace
+            }
+            Ok(None) | Err(_) => Access::Denied,
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
@@ -50,6 +53,7 @@ pub struct ClientCa {
     upstream: OwnClient,
     /// The same ConfigMap names the front-proxy headers, which this needs.
     asserter: Arc<Asserter>,
+    has_read: AtomicBool,
     state: watch::Sender<State>,
 }
 
@@ -60,6 +64,7 @@ impl ClientCa {
             reload_interval: settings.reload_interval,
             upstream,
             asserter,
+            has_read: AtomicBool::new(false),
             state: watch::Sender::new(State::Unknown),
         };
         if let Some(path) = &client_ca.file {
@@ -95,8 +100,8 @@ impl ClientCa {
     pub async fn follow(&self) {
         let interval = self.reload_interval;
         loop {
-            if let Some(path) = &self.file {
-                match files::read_certificates(path) {
+            if let Some(path) = self.file.clone() {
+                match files::off_thread(move || files::read_certificates(&path)).await {
                     Ok(roots) => self.install(roots),
                     Err(error) => warn!("keeping the old client CA: {error:#}"),
                 }
@@ -116,6 +121,12 @@ impl ClientCa {
         if !matches!(answer.status, StatusCode::OK | StatusCode::FORBIDDEN) {
             return false;
         }
+        // Losing the right to read it says nothing about the CA.
+        if answer.status == StatusCode::FORBIDDEN && self.has_read.load(Relaxed) {
+            warn!("keeping the old client CA: we may no longer read {CONFIG_MAP}");
+            return true;
+        }
+        self.has_read.store(answer.status == StatusCode::OK, Relaxed);
         self.asserter.set_front_proxy_headers(front_proxy_headers(data).unwrap_or_default());
         if self.file.is_none() {
             let pem = data["client-ca-file"].as_str().unwrap_or_default();

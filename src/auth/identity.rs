@@ -71,7 +71,10 @@ pub enum Caller {
         on_grace: bool,
     },
     Certificate(Arc<Identity>),
-    /// Anonymous, or with a credential that we could not have reviewed. Only forwarded.
+    /// A token on which we have no verdict now, and who it was if we had one before. It is only
+    /// forwarded, so the apiserver decides. That earlier identity sets its limits, and nothing else.
+    Unreviewed(Option<Arc<Identity>>),
+    /// Anonymous, or with a credential that we cannot read. Only forwarded.
     Unproven,
 }
 
@@ -79,13 +82,21 @@ impl Caller {
     pub fn identity(&self) -> Option<&Arc<Identity>> {
         match self {
             Self::Token { identity, .. } | Self::Certificate(identity) => Some(identity),
-            Self::Unproven => None,
+            Self::Unreviewed(_) | Self::Unproven => None,
         }
+    }
+
+    /// Whose limits apply, unless they are those of its connection.
+    pub fn client(&self) -> Option<&Arc<ClientKey>> {
+        let known =
+            if let Self::Unreviewed(known) = self { known.as_ref() } else { self.identity() };
+        known.map(|identity| &identity.client)
     }
 
     pub fn sender(&self) -> Sender<'_> {
         match self {
-            Self::Token { .. } => Sender::Token,
+            Self::Token { .. } | Self::Unreviewed(Some(_)) => Sender::Token,
+            Self::Unreviewed(None) => Sender::UnreviewedToken,
             Self::Certificate(identity) => Sender::Certificate(&identity.user),
             Self::Unproven => Sender::Unproven,
         }

@@ -5,6 +5,7 @@ mod certificate;
 mod client_ca;
 mod identity;
 mod review;
+mod review_cache;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -30,6 +31,10 @@ use crate::{
     limit::Shed,
     upstream::{Asserter, OwnClient},
 };
+
+/// After this, a read is forwarded. Until then waiting is better: a herd of new agents has a queue
+/// of reviews, and forwarding their reads is the load that we exist to prevent.
+const MAX_READ_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -81,12 +86,14 @@ impl Authenticator {
         self.client_ca.follow().await;
     }
 
-    /// Tries what the apiserver tries, in its order: the certificate, then the token.
+    /// Tries what the apiserver tries, in its order: the certificate, then the token. Only a
+    /// request that `is_read`, and so might come from a mirror, is worth a long wait for a review.
     pub async fn authenticate(
         &self,
         certificate: Option<&PeerCertificate>,
         headers: &HeaderMap,
         allowance: &ReviewAllowance,
+        is_read: bool,
     ) -> Result<Caller, AuthError> {
         let token = headers.get(header::AUTHORIZATION).and_then(token::bearer);
         if let Some(certificate) = certificate {
@@ -99,14 +106,14 @@ impl Authenticator {
             }
         }
         match token {
-            Some(token) => self.tokens.authenticate(token, allowance).await,
+            Some(token) => self.tokens.authenticate(token, allowance, is_read).await,
             None => Ok(Caller::Unproven),
         }
     }
 
     /// Upstream answered 401 to this caller, so its review is out of date.
     pub fn forget(&self, caller: &Caller) {
-        if let Caller::Token { identity, .. } = caller {
+        if let Caller::Token { identity, .. } | Caller::Unreviewed(Some(identity)) = caller {
             self.tokens.forget(identity);
         }
     }

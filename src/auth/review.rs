@@ -1,13 +1,8 @@
-//! Asking the apiserver for reviews, and remembering its answers.
+//! Asking the apiserver for reviews.
 
-use std::{collections::HashMap, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
 use http::{Method, StatusCode};
-use lru::LruCache;
 use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
@@ -20,15 +15,10 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::Digest;
 use crate::{
     limit::Slots,
     upstream::{Health, OwnClient},
 };
-
-const MAX_GRANTS: NonZeroUsize = NonZeroUsize::new(500_000).unwrap();
-/// Refusals have a table of their own, so that junk cannot push out what is good.
-const MAX_REFUSALS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 /// For the queue of each kind.
 const MAX_IN_FLIGHT: usize = 32;
@@ -49,107 +39,6 @@ pub enum ReviewError {
 
 /// `Some` is a grant, and `None` a refusal.
 pub type Outcome<V> = Result<Option<V>, ReviewError>;
-
-pub enum Known<V> {
-    Fresh(Option<V>),
-    /// A grant that has expired, but recently enough to stand in during an outage.
-    Lapsed(V),
-    Nothing,
-}
-
-pub struct ReviewCache<V> {
-    tables: Mutex<Tables<V>>,
-    grant_ttl: Duration,
-    refusal_ttl: Duration,
-    grace: Duration,
-}
-
-struct Tables<V> {
-    /// Times are when the review was asked for, which is the earliest that it can describe.
-    grants: LruCache<Digest, (V, Instant)>,
-    refusals: LruCache<Digest, Instant>,
-    in_flight: HashMap<Digest, Shared<BoxFuture<'static, Outcome<V>>>>,
-}
-
-impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
-    pub fn new(grant_ttl: Duration, refusal_ttl: Duration, grace: Duration) -> Arc<Self> {
-        let (grants, refusals) = (LruCache::sparse(MAX_GRANTS), LruCache::sparse(MAX_REFUSALS));
-        let tables = Mutex::new(Tables { grants, refusals, in_flight: HashMap::new() });
-        Arc::new(Self { tables, grant_ttl, refusal_ttl: refusal_ttl.min(grant_ttl), grace })
-    }
-
-    pub fn get(&self, key: &Digest) -> Known<V> {
-        self.look_up(&mut self.tables.lock(), key)
-    }
-
-    /// Runs `review`, unless the same one is in flight. It finishes even if every waiter hangs up.
-    pub async fn review(
-        self: &Arc<Self>,
-        key: Digest,
-        review: impl Future<Output = Outcome<V>> + Send + 'static,
-    ) -> Outcome<V> {
-        let shared = {
-            let mut tables = self.tables.lock();
-            if let Known::Fresh(outcome) = self.look_up(&mut tables, &key) {
-                return Ok(outcome);
-            }
-            let start = || {
-                let task = tokio::spawn(self.clone().record(key, review));
-                task.map(|joined| joined.unwrap_or(Err(ReviewError::Failed))).boxed().shared()
-            };
-            tables.in_flight.entry(key).or_insert_with(start).clone()
-        };
-        shared.await
-    }
-
-    pub fn is_in_flight(&self, key: &Digest) -> bool {
-        self.tables.lock().in_flight.contains_key(key)
-    }
-
-    pub fn forget(&self, key: &Digest) {
-        self.tables.lock().grants.pop(key);
-    }
-
-    pub fn sweep(&self) {
-        let mut tables = self.tables.lock();
-        tables.grants.retain(|_, (_, at)| at.elapsed() < self.grant_ttl + self.grace);
-        tables.refusals.retain(|_, at| at.elapsed() < self.refusal_ttl);
-    }
-
-    fn look_up(&self, tables: &mut Tables<V>, key: &Digest) -> Known<V> {
-        match tables.grants.get(key).map(|(value, at)| (value, at.elapsed())) {
-            Some((value, age)) if age < self.grant_ttl => Known::Fresh(Some(value.clone())),
-            Some((value, age)) if age < self.grant_ttl + self.grace => Known::Lapsed(value.clone()),
-            _ if tables.refusals.get(key).is_some_and(|at| at.elapsed() < self.refusal_ttl) => {
-                Known::Fresh(None)
-            }
-            _ => Known::Nothing,
-        }
-    }
-
-    async fn record(
-        self: Arc<Self>,
-        key: Digest,
-        review: impl Future<Output = Outcome<V>>,
-    ) -> Outcome<V> {
-        let asked_at = Instant::now();
-        let outcome = review.await;
-        let mut tables = self.tables.lock();
-        tables.in_flight.remove(&key);
-        match &outcome {
-            Ok(Some(value)) => {
-                tables.refusals.pop(&key);
-                tables.grants.put(key, (value.clone(), asked_at));
-            }
-            Ok(None) => {
-                tables.grants.pop(&key);
-                tables.refusals.put(key, asked_at);
-            }
-            Err(_) => {}
-        }
-        outcome
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

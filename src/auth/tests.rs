@@ -70,6 +70,43 @@ async fn a_review_that_fails_gives_no_cached_byte() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn known_agents_keep_writing_over_the_pool_however_reviews_fail() {
+    for fault in [Fault::Status(429), Fault::Status(500), Fault::Slow(seconds(20)), Fault::Silent] {
+        let (_, apiserver, proxy) = Cluster::with_mirror("--authn-cache-ttl 10s").await;
+        let agents = Vec::from_iter((0..100).map(|node| proxy.as_user(&format!("n{node}"))));
+        let renew =
+            || {
+                join_all(agents.iter().map(|agent| {
+                    agent.create("/apis/coordination.k8s.io/v1/namespaces/n/leases", "l")
+                }))
+            };
+        renew().await;
+        apiserver.fail(Asked::TokenReview, fault);
+        let connections = apiserver.connections_ever();
+        for _ in 0..6 {
+            sleep(seconds(11)).await;
+            let (replies, took) = timed(renew()).await;
+            assert!(replies.iter().all(|reply| reply.status == 200) && took.is_zero(), "{fault:?}");
+        }
+        assert!(apiserver.connections_ever() <= connections + 6, "{fault:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grant_that_is_in_use_is_renewed_before_anybody_waits_for_it() {
+    let (_, apiserver, proxy) =
+        Cluster::with_mirror("--authn-cache-ttl 20s --authz-cache-ttl 20s").await;
+    apiserver.fail(Asked::TokenReview, Fault::Slow(seconds(2)));
+    apiserver.fail(Asked::AccessReview, Fault::Slow(seconds(2)));
+    for _ in 0..60 {
+        let (reply, took) = timed(proxy.get(ANY)).await;
+        assert!(reply.hit() == ["a"] && took.is_zero());
+        sleep(seconds(1)).await;
+    }
+    assert_eq!(apiserver.counts([Asked::TokenReview, Asked::AccessReview]), [3, 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_expired_review_stands_in_only_during_an_outage_and_for_a_token_with_a_known_end() {
     let flags = "--authn-cache-ttl 10s --authz-cache-ttl 10s --max-staleness 60s";
     let (_, apiserver, proxy) = Cluster::with_mirror(flags).await;
@@ -85,7 +122,7 @@ async fn an_expired_review_stands_in_only_during_an_outage_and_for_a_token_with_
     for caller in [endless, proxy.as_user("stranger")] {
         assert_eq!(caller.get(ANY).await.outcome(), (429, "unreachable"));
     }
-    sleep(seconds(40)).await;
+    sleep(seconds(50)).await;
     assert_eq!((proxy.mirror_state(), proxy.get(ANY).await.status), ("live", 429));
 }
 

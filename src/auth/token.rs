@@ -7,21 +7,28 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use futures_util::future::BoxFuture;
 use http::HeaderValue;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{
-    AuthError, Caller, Identity, Settings,
-    review::{Kind, Known, ReviewCache, ReviewError, Reviewer},
+    AuthError, Caller, Digest, Identity, MAX_READ_WAIT, Settings,
+    review::{Kind, Outcome, ReviewError, Reviewer},
+    review_cache::{Known, ReviewCache},
     sha256,
 };
 use crate::{
     api::identity::UserInfo,
     limit::{Rate, Shed},
+    upstream::Health,
 };
 
 /// Short, because a new token can reach an apiserver before its account does.
 const REJECTION_TTL: Duration = Duration::from_secs(1);
+
+/// For a request that is forwarded anyway, a review only says whose limits apply.
+const MAX_OTHER_WAIT: Duration = Duration::from_secs(2);
 
 /// How fast one connection may present tokens that we have never accepted. It is per connection
 /// because, behind a balancer that translates addresses, every agent has the same one.
@@ -68,41 +75,68 @@ impl Tokens {
         &self,
         token: &str,
         allowance: &ReviewAllowance,
+        is_read: bool,
     ) -> Result<Caller, AuthError> {
         let key = sha256(token.as_bytes());
-        let lapsed = match self.reviews.get(&key) {
-            Known::Fresh(None) => return Err(AuthError::Unauthorized),
-            Known::Fresh(Some(identity)) if identity.has_expired() => return Ok(Caller::Unproven),
-            Known::Fresh(Some(identity)) => return Ok(Caller::Token { identity, on_grace: false }),
-            Known::Lapsed(identity) => Some(identity),
+        let (known, within_grace) = match self.reviews.get(&key) {
+            Known::Refused => return Err(AuthError::Unauthorized),
+            Known::Granted { value, .. } if value.has_expired() => {
+                return Ok(Caller::Unreviewed(None));
+            }
+            Known::Granted { value: identity, due_for_renewal } => {
+                if due_for_renewal {
+                    drop(self.review(key, token, Kind::KnownToken));
+                }
+                return Ok(Caller::Token { identity, on_grace: false });
+            }
+            Known::Lapsed { value, within_grace } => {
+                (Some(value).filter(|known| !known.has_expired()), within_grace)
+            }
             Known::Nothing if !self.reviews.is_in_flight(&key) && !allowance.take() => {
                 return Err(Shed::Reviews.into());
             }
-            Known::Nothing => None,
+            Known::Nothing => (None, false),
         };
-        let kind = if lapsed.is_some() { Kind::KnownToken } else { Kind::NewToken };
+        let review = self.review(
+            key,
+            token,
+            if known.is_some() { Kind::KnownToken } else { Kind::NewToken },
+        );
+        let wait = match (is_read, &known) {
+            (true, _) => MAX_READ_WAIT,
+            (false, None) => MAX_OTHER_WAIT,
+            (false, Some(_)) => return Ok(Caller::Unreviewed(known)),
+        };
+        let outcome = timeout(wait, review).await;
+        let health = self.reviewer.upstream_health();
+        match (outcome, known) {
+            (Ok(Ok(Some(identity))), _) => Ok(Caller::Token { identity, on_grace: false }),
+            (Ok(Ok(None)), _) => Err(AuthError::Unauthorized),
+            (_, Some(identity)) if within_grace && identity.has_grace(health) => {
+                Ok(Caller::Token { identity, on_grace: true })
+            }
+            _ if health == Health::Down => Err(Shed::Unreachable.into()),
+            // A review that failed is no verdict.
+            (_, known) => Ok(Caller::Unreviewed(known)),
+        }
+    }
+
+    fn review(
+        &self,
+        key: Digest,
+        token: &str,
+        kind: Kind,
+    ) -> BoxFuture<'static, Outcome<Arc<Identity>>> {
         // No audiences: naming any would accept tokens that were meant for someone else.
         let (spec, expires) = (json!({ "token": token }), expiry(token));
         let (reviewer, shared_identities) = (self.reviewer.clone(), self.shared_identities.clone());
-        let review = Box::pin(async move {
+        self.reviews.review(key, async move {
             let Some(mut status) = reviewer.ask(kind, spec).await? else { return Ok(None) };
             let user = serde_json::from_value::<UserInfo>(status["user"].take()).ok();
             let user = user.filter(|user| !user.username.is_empty()).ok_or(ReviewError::Failed)?;
             let shared = shared_identities.contains(&user.username);
             Ok(Some(Arc::new(Identity::new(user, key, expires, shared))))
-        });
-        match self.reviews.review(key, review).await {
-            Ok(Some(identity)) => Ok(Caller::Token { identity, on_grace: false }),
-            Ok(None) => Err(AuthError::Unauthorized),
-            Err(ReviewError::Failed) => Ok(Caller::Unproven),
-            Err(ReviewError::Busy) => Err(Shed::Reviews.into()),
-            Err(ReviewError::Unreachable) => match self.reviews.get(&key) {
-                Known::Lapsed(identity) if identity.has_grace(self.reviewer.upstream_health()) => {
-                    Ok(Caller::Token { identity, on_grace: true })
-                }
-                _ => Err(Shed::Unreachable.into()),
-            },
-        }
+        })
     }
 
     pub fn forget(&self, identity: &Identity) {

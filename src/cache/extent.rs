@@ -1,6 +1,9 @@
 //! How much of a collection one list touches.
 
-use super::{Store, store::View};
+use super::{
+    Store,
+    view::{LONG_SCAN, View},
+};
 use crate::api::selector::{Attribute, Selector};
 
 /// Bytes are the objects' weights, which are a little more than their sizes on the wire.
@@ -23,10 +26,16 @@ impl Extent {
             return Self { page_bytes: all, page_is_full: false, range_bytes: all, scanned: 0 };
         }
         let view = View::new(store.clone(), selector.clone(), namespaced);
-        let page = view.scan(&"".into()).take(limit.unwrap_or(usize::MAX));
-        let (count, page_bytes) =
+        // A long scan is judged by its start.
+        let mut candidates = view.candidates(&"".into());
+        let matches = candidates.by_ref().take(LONG_SCAN).filter(|object| view.matches(object));
+        let page = matches.take(limit.unwrap_or(usize::MAX));
+        let (count, mut page_bytes) =
             page.fold((0, 0), |(count, bytes), object| (count + 1, bytes + object.weight()));
         let page_is_full = Some(count) == limit;
+        if !page_is_full {
+            page_bytes += page_bytes * candidates.count() / LONG_SCAN;
+        }
         let (range_len, range_bytes) = match view.narrow_range().filter(|_| !page_is_full) {
             Some(range) => range.fold((0, 0), |(len, bytes), o| (len + 1, bytes + o.weight())),
             None => (store.len(), all),

@@ -7,10 +7,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    Segments, Store,
+    Segments, Store, View,
     gzip::{self, Checksum},
     segments::{Layout, Segment, SegmentKey},
-    store::View,
 };
 use crate::api::{
     accept::{Encoding, Projection},
@@ -18,7 +17,6 @@ use crate::api::{
     object::{Key, Object},
     render::{ListMeta, Renderer},
     schema::Schema,
-    selector::Selector,
     token::ContinueToken,
 };
 
@@ -53,6 +51,9 @@ pub struct Listing {
     left: usize,
     /// The encoded size of all its items.
     items_len: usize,
+    largest_item: usize,
+    /// How many objects a long scan tested.
+    tested: usize,
     head: Vec<u8>,
     tail: Vec<u8>,
     gzip: Option<gzip::Stream>,
@@ -61,14 +62,13 @@ pub struct Listing {
 
 impl Listing {
     pub fn list(
-        store: Store,
-        selector: Selector,
+        view: View,
         schema: Arc<Schema>,
         projection: Projection,
         paging: Paging<'_>,
         may_gzip: bool,
     ) -> Self {
-        let mut listing = Self::new(store, selector, schema, projection, Layout::FirstItems);
+        let mut listing = Self::new(view, schema, projection, Layout::FirstItems);
         let prefix = paging.namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
         listing.from = format!("{prefix}{}", paging.start.unwrap_or_default()).into();
         let (items_len, last) = listing.measure(paging.limit);
@@ -94,19 +94,29 @@ impl Listing {
 
     /// An ADDED event for each match, then `tail`.
     pub fn initial_events(
-        store: Store,
-        selector: Selector,
+        view: View,
         schema: Arc<Schema>,
         projection: Projection,
         tail: Vec<u8>,
     ) -> Self {
-        let mut listing = Self::new(store, selector, schema, projection, Layout::AddedEvents);
+        let mut listing = Self::new(view, schema, projection, Layout::AddedEvents);
         listing.measure(None);
         Self { tail, ..listing }
     }
 
     pub fn store(&self) -> &Store {
         self.view.store()
+    }
+
+    /// How many objects it had to test, if those were many, and how many bytes it has to send.
+    pub fn work(&self) -> (usize, usize) {
+        (self.tested, self.items_len)
+    }
+
+    /// The most that a reader who stops can leave us holding: two chunks, and the matches found.
+    pub fn max_held_bytes(&self) -> usize {
+        let chunk = MIN_CHUNK_BYTES + 4 * SEGMENT_BYTES + self.largest_item;
+        self.items_len.min(2 * chunk) + self.left.min(self.tested) * size_of::<usize>()
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -137,21 +147,17 @@ impl Listing {
         (!chunk.is_empty()).then(|| chunk.into())
     }
 
-    fn new(
-        store: Store,
-        selector: Selector,
-        schema: Arc<Schema>,
-        projection: Projection,
-        layout: Layout,
-    ) -> Self {
+    fn new(view: View, schema: Arc<Schema>, projection: Projection, layout: Layout) -> Self {
         Self {
-            view: View::new(store, selector, schema.namespaced),
+            view,
             schema,
             projection,
             layout,
             from: "".into(),
             left: 0,
             items_len: 0,
+            largest_item: 0,
+            tested: 0,
             head: Vec::new(),
             tail: Vec::new(),
             gzip: None,
@@ -165,12 +171,18 @@ impl Listing {
 
     /// Counts the matches to send. Returns their encoded size and the last one's key.
     fn measure(&mut self, limit: Option<usize>) -> (usize, Option<Key>) {
-        let (mut count, mut len, mut last) = (0_usize, 0, None);
-        for object in self.view.scan(&self.from).take(limit.unwrap_or(usize::MAX)) {
-            (count, len, last) = (count + 1, len + self.renderer().item_len(object), Some(object));
+        let limit = limit.unwrap_or(usize::MAX);
+        if self.view.is_long_scan() {
+            self.tested = self.view.find_matches(&self.from, limit);
+        }
+        let (mut count, mut len, mut largest, mut last) = (0_usize, 0, 0, None);
+        for object in self.view.scan(&self.from).take(limit) {
+            let item_len = self.renderer().item_len(object);
+            (count, len, largest, last) =
+                (count + 1, len + item_len, largest.max(item_len), Some(object));
         }
         let last = last.map(|object| object.key.clone());
-        (self.left, self.items_len) = (count, len);
+        (self.left, self.items_len, self.largest_item) = (count, len, largest);
         let commas =
             if self.schema.encoding == Encoding::Json { count.saturating_sub(1) } else { 0 };
         (len + commas, last)

@@ -4,6 +4,7 @@ mod extent;
 mod feeds;
 mod gap;
 mod gzip;
+mod index;
 mod listing;
 mod log;
 mod retained;
@@ -11,6 +12,7 @@ mod segments;
 mod store;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::{sync::Arc, task::Waker, time::Instant};
 
@@ -19,9 +21,11 @@ use bytes::Bytes;
 pub use self::{
     extent::Extent,
     feeds::WatcherId,
+    index::{BuiltIndex, MissingIndex},
     listing::{Listing, Paging},
     segments::Segments,
     store::{Rebuild, Store},
+    view::View,
 };
 use self::{
     feeds::Feeds,
@@ -175,10 +179,22 @@ impl Cache {
         self.feeds.next_wake()
     }
 
-    /// The current state, with indexes for `selector`. It costs the same for any number of objects.
-    pub fn snapshot(&mut self, selector: &Selector) -> Store {
-        self.store.index_for(selector);
+    /// The current state. It costs the same for any number of objects.
+    pub fn snapshot(&self) -> Store {
         self.store.clone()
+    }
+
+    /// Notes that `selector` is in use, and returns an index that would speed it up.
+    pub fn missing_index(&mut self, selector: &Selector) -> Option<MissingIndex> {
+        self.store.missing_index(selector)
+    }
+
+    pub fn add_index(&mut self, built: BuiltIndex) {
+        self.store.add_index(built);
+    }
+
+    pub fn drop_indexes(&mut self) {
+        self.store.indexes.clear();
     }
 
     /// The state at exactly `revision`, if it was retained or the log can be undone that far.

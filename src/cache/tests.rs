@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use fastrand::Rng;
 
-use super::{Cache, Listing, Paging, Rebuild, Segments, Store};
+use super::{Cache, Listing, Paging, Rebuild, Segments, Store, View};
 use crate::api::{
     Revision,
     accept::{Encoding, Projection},
@@ -185,8 +185,13 @@ impl Etcd {
         segments: &Segments,
     ) -> Vec<u8> {
         let selector = selection.resolve(&self.schema);
-        let mut listing =
-            Listing::list(store, selector, self.schema.clone(), Projection::Full, paging, gzip);
+        let mut listing = Listing::list(
+            View::new(store, selector, true),
+            self.schema.clone(),
+            Projection::Full,
+            paging,
+            gzip,
+        );
         let compressed = listing.is_compressed();
         let body = Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments))).concat();
         assert!(listing.is_finished());
@@ -210,5 +215,11 @@ impl Write {
             }
             [None, None] => None,
         }
+    }
+}
+
+fn index_for(cache: &mut Cache, selector: &Selector) {
+    if let Some(missing) = cache.missing_index(selector) {
+        cache.add_index(missing.build());
     }
 }

@@ -128,7 +128,7 @@ pub struct ServingFlags {
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
     pub handshake_timeout: Duration,
 
-    /// A connection is cut once a response has gone unread for one to two times this
+    /// A response is cut once it has gone unread for one to two times this
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub stall_timeout: Duration,
 }

@@ -7,32 +7,56 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http_body::{Frame, SizeHint};
-use http_body_util::{
-    BodyExt, BodyStream, Empty, Full, Limited, StreamBody, combinators::UnsyncBoxBody,
-};
+use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
 use tower::BoxError;
 
 /// A body that can keep guards alive. A watch is nearly all body, so a permit or a gauge that was
 /// released with the headers would count nothing.
 pub struct Body {
     inner: UnsyncBoxBody<Bytes, BoxError>,
-    guards: Vec<Box<dyn Send>>,
+    /// All of it, if that is in hand and none has been read.
+    whole: Option<Bytes>,
+    guards: Guards,
 }
+
+pub(super) type Guards = Vec<Box<dyn Send>>;
 
 impl Body {
     pub fn new(
         body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ) -> Self {
-        Self { inner: body.map_err(Into::into).boxed_unsync(), guards: Vec::new() }
+        Self { inner: body.map_err(Into::into).boxed_unsync(), whole: None, guards: Vec::new() }
     }
 
     pub fn full(bytes: impl Into<Bytes>) -> Self {
-        Self::new(Full::new(bytes.into()))
+        let bytes = bytes.into();
+        Self { whole: Some(bytes.clone()), ..Self::new(Full::new(bytes)) }
     }
 
     pub fn empty() -> Self {
-        Self::new(Empty::new())
+        Self::full(Bytes::new())
+    }
+
+    /// Like [`Self::full`], but of no stated length, so that HTTP/1.1 sends it chunked.
+    pub fn streamed(bytes: impl Into<Bytes>) -> Self {
+        Self::empty().preceded_by(bytes.into())
+    }
+
+    /// A second body with the same bytes, if they are all in hand.
+    pub fn copy(&self) -> Option<Self> {
+        let whole = self.whole.clone().or_else(|| self.inner.is_end_stream().then(Bytes::new));
+        whole.map(Self::full)
+    }
+
+    /// Puts back what was read from its start.
+    pub fn preceded_by(self, start: Bytes) -> Self {
+        let all = stream::iter([Ok(Frame::data(start))]).chain(BodyStream::new(self.inner));
+        Self { inner: StreamBody::new(all).boxed_unsync(), whole: None, guards: self.guards }
+    }
+
+    pub(super) fn take_guards(&mut self) -> Guards {
+        std::mem::take(&mut self.guards)
     }
 
     /// Drops `guard` when the body is dropped.
@@ -66,9 +90,7 @@ impl Body {
         }
         let start = Bytes::from(pieces.concat());
         if len > limit {
-            let rest = BodyStream::new(std::mem::take(&mut self.inner));
-            let all = stream::iter([Ok(Frame::data(start))]).chain(rest);
-            self.inner = StreamBody::new(all).boxed_unsync();
+            *self = std::mem::replace(self, Self::empty()).preceded_by(start);
         } else if len > 0 {
             self.inner = Self::full(start).inner;
         }
@@ -88,6 +110,7 @@ impl http_body::Body for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        self.whole = None;
         Pin::new(&mut self.inner).poll_frame(cx).map_err(BodyError)
     }
 

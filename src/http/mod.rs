@@ -10,5 +10,5 @@ pub use self::{
     body::{Body, BodyError},
     connection_tasks::ConnectionTasks,
     server::ServerConnection,
-    stall::StallDetector,
+    stall::{Stall, StallDetector},
 };

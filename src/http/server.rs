@@ -17,10 +17,21 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use super::{ConnectionTasks, batched_tls::BatchedTls, connection_tasks::Executor, stall::Tracked};
+use super::{
+    ConnectionTasks,
+    batched_tls::BatchedTls,
+    stall::{StreamExecutor, Tracked},
+};
+
+type Http1Io = TokioIo<Box<TlsStream<TcpStream>>>;
 
 const HTTP2_PREFACE_BYTES: usize = 24;
 const MAX_STREAMS: u32 = 250;
+
+/// How much of their uploads a connection and each of its streams can make us buffer. A stream gets
+/// only a part, so that a few whose uploads wait do not stop the others.
+const CONNECTION_WINDOW: u32 = 1 << 20;
+const STREAM_WINDOW: u32 = 64 << 10;
 
 /// Per stream. The kernel's buffer is what keeps a fast reader fed.
 const SEND_BUFFER: usize = 64 << 10;
@@ -47,11 +58,11 @@ impl<S> Handler for S where
 /// A future that ends with the connection.
 pub enum ServerConnection<S: Handler> {
     Http2 {
-        connection: Pin<Box<http2::Connection<TokioIo<BatchedTls>, S, Executor>>>,
+        connection: Pin<Box<http2::Connection<TokioIo<BatchedTls>, S, StreamExecutor>>>,
         io: BatchedTls,
         tasks: ConnectionTasks,
     },
-    Http1(Pin<Box<http1::UpgradeableConnection<TokioIo<Box<TlsStream<TcpStream>>>, S>>>),
+    Http1(Pin<Box<http1::UpgradeableConnection<Http1Io, S>>>),
 }
 
 impl<S: Handler> ServerConnection<S> {
@@ -66,10 +77,12 @@ impl<S: Handler> ServerConnection<S> {
             return Self::Http1(Box::pin(connection.with_upgrades()));
         }
         let (io, tasks) = (BatchedTls::new(*tls), ConnectionTasks::default());
-        let connection = http2::Builder::new(tasks.executor())
+        let connection = http2::Builder::new(StreamExecutor(tasks.executor()))
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(max_head as u32)
             .max_send_buf_size(SEND_BUFFER)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
             .serve_connection(TokioIo::new(io.clone()), handler);
         Self::Http2 { connection: Box::pin(connection), io, tasks }
     }

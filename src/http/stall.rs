@@ -6,48 +6,106 @@
 use std::{
     pin::Pin,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll},
-    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
+use futures_util::{
+    FutureExt,
+    future::{AbortHandle, abortable},
+};
+use http::Response;
 use http_body::{Frame, SizeHint};
-use tokio::time::sleep;
+use hyper::rt::Executor;
+use parking_lot::Mutex;
 
-use super::{Body, BodyError};
+use super::{Body, BodyError, body::Guards, connection_tasks};
 
+tokio::task_local! {
+    /// Resets the HTTP/2 stream whose future is being polled.
+    static STREAM: AbortHandle;
+}
+
+/// Spawns hyper's streams so that each can be reset. hyper itself has no way to do that.
+#[derive(Clone)]
+pub struct StreamExecutor(pub(super) connection_tasks::Executor);
+
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for StreamExecutor {
+    fn execute(&self, stream: F) {
+        let (stream, reset) = abortable(stream);
+        self.0.execute(STREAM.scope(reset, stream.map(drop)));
+    }
+}
+
+/// The requests of one connection.
 #[derive(Default)]
-pub struct StallDetector {
+pub struct StallDetector(Mutex<Vec<Weak<Progress>>>);
+
+/// Of one request. It lasts until the body has ended and its last chunk is written.
+#[derive(Default)]
+struct Progress {
     /// Chunks that are not yet written, by the parity of the period in which they were handed over.
     waiting: [AtomicUsize; 2],
     period: AtomicUsize,
+    reset: Option<AbortHandle>,
+    guards: Mutex<Guards>,
 }
 
 impl StallDetector {
-    pub fn track(self: Arc<Self>, body: Body) -> Tracked {
-        Tracked { body, detector: self }
+    /// Follows a request from now until its response is written. Await it in the future that hyper polls.
+    pub async fn track(&self, response: impl Future<Output = Response<Body>>) -> Response<Tracked> {
+        let reset = STREAM.try_with(AbortHandle::clone).ok();
+        let progress = Arc::new(Progress { reset, ..Progress::default() });
+        self.add(&progress);
+        response.await.map(|mut body| {
+            *progress.guards.lock() = body.take_guards();
+            Tracked { body, progress }
+        })
     }
 
-    /// Done when a chunk has waited for a whole `period`.
-    pub async fn until_stalled(&self, period: Duration) {
-        loop {
-            sleep(period).await;
-            let next = self.period.load(Relaxed) + 1;
-            if self.waiting[next % 2].load(Relaxed) > 0 {
-                return;
+    /// Starts a new period, and resets each stream that has had a chunk waiting for all of the last.
+    pub fn end_period(&self) -> Option<Stall> {
+        let open = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
+        let (mut stalled, mut outlasted_reset) = (0, false);
+        for request in &open {
+            let next = request.period.load(Relaxed) + 1;
+            if request.waiting[next % 2].load(Relaxed) > 0 {
+                outlasted_reset |= request.reset.as_ref().is_some_and(AbortHandle::is_aborted);
+                request.reset.iter().for_each(AbortHandle::abort);
+                stalled += 1;
+            } else {
+                request.period.store(next, Relaxed);
             }
-            self.period.store(next, Relaxed);
         }
+        let is_total = stalled > 0 && stalled == open.len();
+        is_total.then_some(Stall::Total).or(outlasted_reset.then_some(Stall::Lasting))
+    }
+
+    fn add(&self, progress: &Arc<Progress>) {
+        let mut requests = self.0.lock();
+        if requests.len() == requests.capacity() {
+            requests.retain(|request| request.strong_count() > 0);
+        }
+        requests.push(Arc::downgrade(progress));
     }
 }
 
-/// A response body whose chunks tell their connection that they are waiting for its reader.
+/// A stall that resetting its stream does not end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    /// hyper is done with the stream, whose last chunk still waits. Only closing frees that.
+    Lasting,
+    /// No request on the connection is getting anywhere.
+    Total,
+}
+
+/// A response body whose chunks record that they are waiting for its reader.
 pub struct Tracked {
     body: Body,
-    detector: Arc<StallDetector>,
+    progress: Arc<Progress>,
 }
 
 impl http_body::Body for Tracked {
@@ -59,7 +117,7 @@ impl http_body::Body for Tracked {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        frame.map_ok(|frame| frame.map_data(|bytes| Chunk::new(bytes, &self.detector)))
+        frame.map_ok(|frame| frame.map_data(|bytes| Chunk::new(bytes, &self.progress)))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -74,14 +132,14 @@ impl http_body::Body for Tracked {
 /// It is dropped once it is written, which may be long after its body has ended.
 pub struct Chunk {
     bytes: Bytes,
-    waiting_in: (Arc<StallDetector>, usize),
+    waiting_in: (Arc<Progress>, usize),
 }
 
 impl Chunk {
-    fn new(bytes: Bytes, detector: &Arc<StallDetector>) -> Self {
-        let parity = detector.period.load(Relaxed) % 2;
-        detector.waiting[parity].fetch_add(1, Relaxed);
-        Self { bytes, waiting_in: (detector.clone(), parity) }
+    fn new(bytes: Bytes, progress: &Arc<Progress>) -> Self {
+        let parity = progress.period.load(Relaxed) % 2;
+        progress.waiting[parity].fetch_add(1, Relaxed);
+        Self { bytes, waiting_in: (progress.clone(), parity) }
     }
 }
 
@@ -101,7 +159,7 @@ impl Buf for Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        let (detector, parity) = &self.waiting_in;
-        detector.waiting[*parity].fetch_sub(1, Relaxed);
+        let (progress, parity) = &self.waiting_in;
+        progress.waiting[*parity].fetch_sub(1, Relaxed);
     }
 }

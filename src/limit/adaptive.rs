@@ -19,8 +19,10 @@ const RAMP_START: f64 = 8.0;
 /// What an answer says about the apiserver's load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
-    /// It answered 429 for overload.
+    /// It answered 429 because it is overloaded as a whole.
     Rejected,
+    /// Its Priority and Fairness answered 429, which is about the caller's flow and no other.
+    FlowRejected,
     /// It answered a request that should be quick.
     Timed,
     /// It answered a request whose time says nothing, such as a list.
@@ -34,11 +36,19 @@ pub struct AdaptiveLimit {
     /// Requests sent before this ran under a limit that has been cut already.
     cut_at: Option<Instant>,
     recovered_at: Option<Instant>,
+    /// When the last request that was answered quickly was sent.
+    quick_at: Option<Instant>,
 }
 
 impl AdaptiveLimit {
     pub fn new(max: usize) -> Self {
-        Self { limit: max as f64, max: max as f64, cut_at: None, recovered_at: None }
+        Self {
+            limit: max as f64,
+            max: max as f64,
+            cut_at: None,
+            recovered_at: None,
+            quick_at: None,
+        }
     }
 
     pub fn get(&self, now: Instant) -> usize {
@@ -47,10 +57,20 @@ impl AdaptiveLimit {
         self.limit.min(RAMP_START + opened * self.max) as usize
     }
 
+    /// For a flow that has just been rejected while it had `in_flight` requests upstream.
+    pub fn starting_at(in_flight: usize, max: usize) -> Self {
+        Self { limit: in_flight.min(max) as f64, ..Self::new(max) }
+    }
+
+    pub fn is_at_its_maximum(&self) -> bool {
+        self.limit >= self.max
+    }
+
     pub fn handle_recovery(&mut self, at: Instant) {
         self.recovered_at = Some(at);
     }
 
+    /// `in_flight` leaves out the requests of this answer's own client.
     pub fn handle_answer(
         &mut self,
         signal: Signal,
@@ -58,11 +78,17 @@ impl AdaptiveLimit {
         now: Instant,
         in_flight: usize,
     ) {
-        // Slowness under light load is not ours to cure.
-        let loaded = in_flight * 2 >= self.get(now);
+        // Slowness is not ours to cure under light load, or if a later request was quick: then it is
+        // one resource, one webhook or one flow that is slow.
+        let is_slow = now.duration_since(sent_at) > SLOW;
+        let is_shared = in_flight * 2 >= self.get(now) && self.quick_at <= Some(sent_at);
+        if !is_slow && !matches!(signal, Signal::Rejected | Signal::FlowRejected) {
+            self.quick_at = self.quick_at.max(Some(sent_at));
+        }
         let factor = match signal {
             Signal::Rejected => 0.7,
-            Signal::Timed if loaded && now.duration_since(sent_at) > SLOW => 0.9,
+            Signal::FlowRejected => return,
+            Signal::Timed if is_slow && is_shared => 0.9,
             _ => {
                 let calm = self.cut_at.is_none_or(|at| now.duration_since(at) > CALM);
                 return self.limit =
@@ -101,6 +127,14 @@ mod tests {
         assert_eq!(limit.get(start), 100);
         limit.handle_answer(Signal::Timed, start, start + 2 * SLOW, 100);
         assert_eq!(limit.get(start), 90);
+    }
+
+    #[test]
+    fn slowness_does_not_count_while_other_requests_are_quick() {
+        let (mut limit, start) = (AdaptiveLimit::new(100), Instant::now());
+        limit.handle_answer(Signal::Untimed, start + TICK, start + 2 * TICK, 100);
+        limit.handle_answer(Signal::Timed, start, start + 2 * SLOW, 100);
+        assert_eq!(limit.get(start), 100);
     }
 
     #[test]

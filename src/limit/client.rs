@@ -4,36 +4,32 @@
 //! Here each node is a client of its own, so one agent in a crash loop starves nobody.
 
 use std::{
-    collections::HashMap,
     fmt,
-    num::NonZeroUsize,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use lru::LruCache;
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{self, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep},
 };
 
-use super::{Rate, Shed, Slot, Slots, Waits};
+use super::{Buffers, Rate, Reservation, Shed, Slot, Slots, Waits};
 use crate::api::{identity::UserInfo, request::Class};
-
-/// Room for several agents on each of 50,000 nodes.
-const MAX_CLIENTS: NonZeroUsize = NonZeroUsize::new(250_000).unwrap();
-/// Anyone can make these, so they have a table of their own.
-const MAX_UNPROVEN_CLIENTS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 /// A client slightly over its rate waits this long, which is less than the shortest `Retry-After`.
 const MAX_WAIT: Duration = Duration::from_millis(250);
 const MAX_WAITING: usize = 8;
 const MAX_REVIEWS: usize = 4;
+
+/// A cached list costs one more plain request for each so many objects that it scans, and for each
+/// so many bytes that it sends. Either takes about as much CPU as forwarding a request does.
+const OBJECTS_PER_REQUEST: usize = 2000;
+const BYTES_PER_REQUEST: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ClientKey {
@@ -78,8 +74,7 @@ pub enum Cost {
     Read,
     /// The rest, for such a read that turns out to be forwarded.
     Surcharge,
-    /// Both at once, for a request that no mirror can answer. Were it paid in parts, a client
-    /// far over its rate would spend all on first parts, and get nothing.
+    /// Both at once.
     Forwarded,
 }
 
@@ -108,83 +103,15 @@ pub struct Limits {
     pub connections: usize,
 }
 
-/// One user's exceptions to the default [`Limits`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Quota {
-    pub qps: Option<f64>,
-    pub burst: Option<u32>,
-    pub watches: Option<usize>,
-    pub connections: Option<usize>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub defaults: Limits,
-    pub users: HashMap<String, Quota>,
-}
-
-impl Settings {
-    fn limits(&self, user: &str) -> Limits {
-        let quota = self.users.get(user).copied().unwrap_or_default();
-        Limits {
-            qps: quota.qps.unwrap_or(self.defaults.qps),
-            burst: quota.burst.unwrap_or(self.defaults.burst),
-            watches: quota.watches.unwrap_or(self.defaults.watches),
-            connections: quota.connections.unwrap_or(self.defaults.connections),
-        }
-    }
-}
-
-pub struct Clients {
-    settings: Settings,
-    proven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
-    unproven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
-}
-
-impl Clients {
-    pub fn new(settings: Settings) -> Self {
-        let table = |size| Mutex::new(LruCache::sparse(size));
-        Self { settings, proven: table(MAX_CLIENTS), unproven: table(MAX_UNPROVEN_CLIENTS) }
-    }
-
-    pub fn get(&self, key: &Arc<ClientKey>) -> Arc<Client> {
-        let table =
-            if matches!(key.scope, Scope::Connection(_)) { &self.unproven } else { &self.proven };
-        let new = || Arc::new(Client::new(key.clone(), self.settings.limits(&key.user)));
-        table.lock().get_or_insert(key.clone(), new).clone()
-    }
-
-    /// The clients that have cost the most lately.
-    pub fn heaviest(&self, count: usize) -> Vec<Report> {
-        let mut clients = Vec::new();
-        for table in [&self.proven, &self.unproven] {
-            clients.extend(
-                table
-                    .lock()
-                    .iter()
-                    .map(|(_, client)| (client.recent_cost.load(Relaxed), client.clone())),
-            );
-        }
-        clients.sort_unstable_by_key(|(cost, _)| std::cmp::Reverse(*cost));
-        clients.iter().take(count).map(|(_, client)| client.report()).collect()
-    }
-
-    /// Halves each client's recent cost, and forgets those with none left and nothing open.
-    pub fn sweep(&self) {
-        for table in [&self.proven, &self.unproven] {
-            table.lock().retain(|_, client| {
-                let cost = client.recent_cost.load(Relaxed);
-                client.recent_cost.fetch_sub(cost.div_ceil(2), Relaxed);
-                cost > 0 || client.watches.taken() + client.connections.taken() > 0
-            });
-        }
-    }
-}
-
 pub struct Client {
     pub key: Arc<ClientKey>,
     pub witness_waits: Waits,
+    pub buffers: Buffers,
+    /// For work that could be counted only once it was done. The next request pays it.
+    debt: AtomicU32,
+    /// Its reads have been turning out to be forwarded, and it could not pay for that.
+    prepays: AtomicBool,
+    scanning: Arc<sync::Mutex<()>>,
     bucket: Option<Rate>,
     /// For Leases and health checks, which must get through while the client is busy with others.
     urgent_bucket: Option<Rate>,
@@ -208,13 +135,17 @@ pub struct Report {
 }
 
 impl Client {
-    fn new(key: Arc<ClientKey>, limits: Limits) -> Self {
+    pub(super) fn new(key: Arc<ClientKey>, limits: Limits) -> Self {
         let bucket = || {
             Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
         };
         Self {
             key,
             witness_waits: Waits::default(),
+            buffers: Buffers::default(),
+            debt: AtomicU32::new(0),
+            prepays: AtomicBool::new(false),
+            scanning: Arc::default(),
             bucket: bucket(),
             urgent_bucket: bucket(),
             waiting: Slots::new(MAX_WAITING),
@@ -228,20 +159,68 @@ impl Client {
         }
     }
 
-    pub async fn charge(&self, class: Class, cost: Cost) -> Result<(), Shed> {
-        self.requests.fetch_add((cost != Cost::Surcharge).into(), Relaxed);
-        let (forwards, cost) = (cost != Cost::Read, cost.amount(class));
-        self.recent_cost.fetch_add(cost.into(), Relaxed);
-        self.pay(class, cost).await?;
-        self.forwarded.fetch_add(forwards.into(), Relaxed);
-        Ok(())
+    /// What a read that a mirror may answer pays on arrival. If it paid in parts while far over its
+    /// rate, a client would spend everything on first parts, and get nothing.
+    pub fn cost_of_a_read(&self) -> Cost {
+        if self.prepays.load(Relaxed) { Cost::Forwarded } else { Cost::Read }
     }
 
-    async fn pay(&self, class: Class, cost: u32) -> Result<(), Shed> {
-        let urgent = matches!(class, Class::Lease | Class::Health);
-        let Some(bucket) = (if urgent { &self.urgent_bucket } else { &self.bucket }) else {
-            return Ok(());
+    pub async fn charge(&self, class: Class, cost: Cost) -> Result<(), Shed> {
+        self.requests.fetch_add((cost != Cost::Surcharge).into(), Relaxed);
+        self.recent_cost.fetch_add(cost.amount(class).into(), Relaxed);
+        let paid = match class {
+            Class::Lease | Class::Health => self.pay(&self.urgent_bucket, cost.amount(class)).await,
+            _ => self.pay_with_debt(cost.amount(class)).await,
         };
+        if paid.is_err() && cost == Cost::Surcharge {
+            self.prepays.store(true, Relaxed);
+        }
+        paid
+    }
+
+    pub fn note_hit(&self) {
+        self.prepays.store(false, Relaxed);
+    }
+
+    pub fn note_forwarded(&self) {
+        self.forwarded.fetch_add(1, Relaxed);
+    }
+
+    /// Charges for a list from a mirror by what it took.
+    pub fn note_work(&self, scanned: usize, bytes: usize) {
+        let unit = Cost::UNIT as usize;
+        let cost = scanned / (OBJECTS_PER_REQUEST / unit) + bytes / (BYTES_PER_REQUEST / unit);
+        let cost = u32::try_from(cost).unwrap_or(u32::MAX);
+        self.recent_cost.fetch_add(cost.into(), Relaxed);
+        self.add_debt(cost);
+    }
+
+    /// A client makes one long scan at a time, and only once it has paid for the last.
+    pub async fn scan_permit(&self) -> Result<OwnedMutexGuard<()>, Shed> {
+        let permit = self.scanning.clone().lock_owned().await;
+        if self.debt.load(Relaxed) > 0 {
+            self.pay_with_debt(0).await?;
+        }
+        Ok(permit)
+    }
+
+    pub async fn reserve_response(&self, bytes: usize) -> Result<Reservation, Shed> {
+        self.buffers.for_response(bytes).await.ok_or_else(|| self.refuse(Shed::ClientResponses))
+    }
+
+    fn add_debt(&self, cost: u32) {
+        let _ = self.debt.fetch_update(Relaxed, Relaxed, |debt| Some(debt.saturating_add(cost)));
+    }
+
+    async fn pay_with_debt(&self, cost: u32) -> Result<(), Shed> {
+        let debt = self.debt.swap(0, Relaxed);
+        // Restored unless it is paid, also if the caller hangs up while it waits.
+        let mut owed = Owed { client: self, debt };
+        self.pay(&self.bucket, cost.saturating_add(debt)).await.map(|()| owed.debt = 0)
+    }
+
+    async fn pay(&self, bucket: &Option<Rate>, cost: u32) -> Result<(), Shed> {
+        let Some(bucket) = bucket else { return Ok(()) };
         let Err(mut wait) = bucket.take(cost) else { return Ok(()) };
         let deadline = Instant::now() + MAX_WAIT;
         if let Some(_waiting) = self.waiting.take() {
@@ -272,7 +251,18 @@ impl Client {
         why
     }
 
-    fn report(&self) -> Report {
+    pub(super) fn recent_cost(&self) -> u64 {
+        self.recent_cost.load(Relaxed)
+    }
+
+    /// Halves its recent cost. Returns whether it is still worth remembering.
+    pub(super) fn age(&self) -> bool {
+        let cost = self.recent_cost();
+        self.recent_cost.fetch_sub(cost.div_ceil(2), Relaxed);
+        cost > 0 || self.watches.taken() + self.connections.taken() > 0
+    }
+
+    pub(super) fn report(&self) -> Report {
         Report {
             name: self.key.to_string(),
             requests: self.requests.load(Relaxed),
@@ -280,6 +270,17 @@ impl Client {
             shed: self.shed.load(Relaxed),
             watches: self.watches.taken(),
         }
+    }
+}
+
+struct Owed<'a> {
+    client: &'a Client,
+    debt: u32,
+}
+
+impl Drop for Owed<'_> {
+    fn drop(&mut self) {
+        self.client.add_debt(self.debt);
     }
 }
 

@@ -1,9 +1,12 @@
 //! Who may have how much: a quota for each client, and one fair limit on work sent upstream.
 
 mod adaptive;
+mod buffers;
 mod client;
+mod clients;
 mod decaying;
 mod fair_queue;
+mod load;
 mod rate;
 mod slots;
 mod upstream;
@@ -11,11 +14,13 @@ mod waits;
 
 pub use self::{
     adaptive::Signal,
-    client::{Client, ClientKey, Clients, Cost, Limits, Quota, Settings},
+    buffers::{Buffers, Reservation},
+    client::{Client, ClientKey, Cost, Limits},
+    clients::{Clients, Quota, Settings},
     decaying::DecayingSum,
     rate::Rate,
     slots::{Slot, Slots},
-    upstream::UpstreamLimiter,
+    upstream::{Permit, UpstreamLimiter},
     waits::Waits,
 };
 
@@ -31,7 +36,9 @@ pub enum Shed {
     ClientWatches,
     #[error("this client has too many connections open")]
     ClientConnections,
-    #[error("too many credentials and permissions are waiting for review")]
+    #[error("this client has too many large responses open")]
+    ClientResponses,
+    #[error("this connection has presented too many new tokens")]
     Reviews,
     #[error("too many requests are waiting for the apiserver")]
     UpstreamBusy,
@@ -39,10 +46,6 @@ pub enum Shed {
     UpstreamWatches,
     #[error("the apiserver is unreachable")]
     Unreachable,
-    #[error("the cache of this resource is not ready")]
-    NotReady,
-    #[error("the cache of this resource could not be proven fresh in time")]
-    NoProof,
 }
 
 impl Shed {

@@ -1,6 +1,6 @@
 //! The one limit that all forwarded work shares.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -9,10 +9,11 @@ use tokio::{
 };
 
 use super::{
-    Client, ClientKey, Shed,
-    adaptive::{AdaptiveLimit, Signal},
+    Client, Shed,
+    adaptive::Signal,
     client::Scope,
     fair_queue::FairQueue,
+    load::{Flow, Load},
 };
 
 const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -24,28 +25,14 @@ const MAX_QUEUED: usize = 8192;
 /// Lists yield to other requests, but get one turn in this many, so that they never starve.
 const LIST_TURN: u32 = 5;
 
-/// All unauthenticated callers are one flow: a connection is too cheap to earn a turn.
-type Flow = Option<Arc<ClientKey>>;
-
 #[derive(Clone)]
 pub struct UpstreamLimiter(Arc<Mutex<State>>);
 
 struct State {
-    limit: AdaptiveLimit,
     load: Load,
     /// Other requests, then lists.
     queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
     purged_at: Instant,
-}
-
-/// The permits that are out.
-#[derive(Default)]
-struct Load {
-    in_flight: usize,
-    lists: usize,
-    by_flow: HashMap<Flow, usize>,
-    /// How many have ever been given.
-    turn: u32,
 }
 
 /// The right to have one request upstream.
@@ -67,8 +54,7 @@ pub struct Report {
 impl UpstreamLimiter {
     pub fn new(max: usize) -> Self {
         Self(Arc::new(Mutex::new(State {
-            limit: AdaptiveLimit::new(max),
-            load: Load::default(),
+            load: Load::new(max),
             queues: Default::default(),
             purged_at: Instant::now(),
         })))
@@ -76,14 +62,15 @@ impl UpstreamLimiter {
 
     /// Upstream is back after an outage.
     pub fn note_recovery(&self) {
-        self.0.lock().limit.handle_recovery(Instant::now());
+        self.0.lock().load.limit.handle_recovery(Instant::now());
     }
 
     pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
         let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
         let mut granted = {
             let (mut state, now) = (self.0.lock(), Instant::now());
-            if state.queued() == 0 && state.load.admits(&flow, list, state.limit.get(now)) {
+            // Those who are queued are there because they may not go, so this passes nobody.
+            if state.load.admits(&flow, list, now) {
                 state.load.add(&flow, list);
                 return Ok(Permit { limiter: self.clone(), flow, list, granted_at: now });
             }
@@ -107,7 +94,7 @@ impl UpstreamLimiter {
         let mut state = self.0.lock();
         state.purge();
         Report {
-            limit: state.limit.get(Instant::now()),
+            limit: state.load.limit.get(Instant::now()),
             in_flight: state.load.in_flight,
             queued: state.queued(),
         }
@@ -154,15 +141,14 @@ impl State {
         if self.queued() == 0 {
             return None;
         }
-        let limit = self.limit.get(Instant::now());
-        let lists_first = self.load.turn % LIST_TURN == LIST_TURN - 1;
-        let mut order = [lists_first, !lists_first]
-            .into_iter()
-            .filter(|list| self.load.has_place(*list, limit));
+        let now = Instant::now();
+        let lists_first = self.load.admitted % LIST_TURN == LIST_TURN - 1;
+        let mut order =
+            [lists_first, !lists_first].into_iter().filter(|list| self.load.has_place(*list, now));
         let (flow, list, grant) = order.find_map(|list| {
             let queue = &mut self.queues[usize::from(list)];
             let mut waiting =
-                std::iter::from_fn(|| queue.pop(|flow| self.load.admits(flow, list, limit)));
+                std::iter::from_fn(|| queue.pop(|flow| self.load.admits(flow, list, now)));
             waiting.find(|(_, grant)| !grant.is_closed()).map(|(flow, grant)| (flow, list, grant))
         })?;
         self.load.add(&flow, list);
@@ -170,38 +156,10 @@ impl State {
     }
 }
 
-/// Slow readers hold their permits, so neither all lists nor one client may have them all.
-impl Load {
-    fn has_place(&self, list: bool, limit: usize) -> bool {
-        self.in_flight < limit && (!list || self.lists < (limit * 3 / 4).max(1))
-    }
-
-    fn admits(&self, flow: &Flow, list: bool, limit: usize) -> bool {
-        self.has_place(list, limit)
-            && self.by_flow.get(flow).is_none_or(|held| *held < limit.div_ceil(2))
-    }
-
-    fn add(&mut self, flow: &Flow, list: bool) {
-        self.turn = self.turn.wrapping_add(1);
-        self.in_flight += 1;
-        self.lists += usize::from(list);
-        *self.by_flow.entry(flow.clone()).or_default() += 1;
-    }
-
-    fn remove(&mut self, flow: Flow, list: bool) {
-        self.in_flight -= 1;
-        self.lists -= usize::from(list);
-        if let Some(held @ 2..) = self.by_flow.remove(&flow) {
-            self.by_flow.insert(flow, held - 1);
-        }
-    }
-}
-
 impl Permit {
     pub fn note(&self, signal: Signal) {
-        let mut state = self.limiter.0.lock();
-        let in_flight = state.load.in_flight;
-        state.limit.handle_answer(signal, self.granted_at, Instant::now(), in_flight);
+        let load = &mut self.limiter.0.lock().load;
+        load.handle_answer(&self.flow, self.list, signal, self.granted_at, Instant::now());
     }
 }
 
@@ -217,7 +175,7 @@ mod tests {
     use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
     use super::*;
-    use crate::limit::{Clients, Settings};
+    use crate::limit::{ClientKey, Clients, Settings};
 
     fn client(name: &str) -> Arc<Client> {
         let clients = Clients::new(Settings::default());

@@ -12,7 +12,9 @@ use std::sync::{
 pub struct Budget {
     eighth: usize,
     max_history_bytes: usize,
-    stores: Arc<AtomicUsize>,
+    /// Of the stores' share: what live mirrors hold, and what fills have read so far.
+    live: Arc<AtomicUsize>,
+    filling: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -24,14 +26,13 @@ pub struct OverBudget;
 /// One store's part of the budget, given back when dropped.
 #[derive(Debug)]
 pub struct Charge {
-    stores: Arc<AtomicUsize>,
-    limit: usize,
+    total: Arc<AtomicUsize>,
     bytes: usize,
 }
 
 impl Budget {
     pub fn new(total: usize, max_history_bytes: usize) -> Self {
-        Self { eighth: total / 8, max_history_bytes, stores: Arc::default() }
+        Self { eighth: total / 8, max_history_bytes, live: Arc::default(), filling: Arc::default() }
     }
 
     pub fn segment_bytes(&self) -> usize {
@@ -44,29 +45,42 @@ impl Budget {
     }
 
     pub fn for_live_store(&self) -> Charge {
-        Charge { stores: self.stores.clone(), limit: self.eighth * 5, bytes: 0 }
+        Charge { total: self.live.clone(), bytes: 0 }
     }
 
-    /// A fill hits its limit first, so that a giant resource cannot push out a working mirror.
-    pub fn for_fill(&self) -> Charge {
-        Charge { stores: self.stores.clone(), limit: self.eighth * 5 / 10 * 9, bytes: 0 }
+    /// Whether the live mirrors alone hold too much.
+    pub fn is_exceeded(&self) -> bool {
+        self.live.load(Relaxed) > self.eighth * 5
+    }
+
+    /// Whether something new may take `bytes`. It must leave a tenth of what is free, so that it
+    /// cannot push out a working mirror.
+    pub fn has_room_for(&self, bytes: usize) -> bool {
+        let used = self.live.load(Relaxed) + self.filling.load(Relaxed);
+        bytes <= (self.eighth * 5).saturating_sub(used) / 10 * 9
+    }
+
+    /// A function that a fill calls with all that it holds. That is given back when it is dropped.
+    pub fn for_fill(&self) -> impl FnMut(usize) -> Result<(), OverBudget> {
+        let mut charge = Charge { total: self.filling.clone(), bytes: 0 };
+        move |bytes| {
+            charge.set(0);
+            self.has_room_for(bytes).then(|| charge.set(bytes)).ok_or(OverBudget)
+        }
     }
 }
 
 impl Charge {
-    pub fn set(&mut self, bytes: usize) -> Result<(), OverBudget> {
+    pub fn set(&mut self, bytes: usize) {
         let old = std::mem::replace(&mut self.bytes, bytes);
-        if bytes <= old {
-            self.stores.fetch_sub(old - bytes, Relaxed);
-            return Ok(());
+        if bytes != old {
+            self.total.fetch_add(bytes.wrapping_sub(old), Relaxed);
         }
-        let total = self.stores.fetch_add(bytes - old, Relaxed) + (bytes - old);
-        if total > self.limit { Err(OverBudget) } else { Ok(()) }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.stores.fetch_sub(self.bytes, Relaxed);
+        self.set(0);
     }
 }

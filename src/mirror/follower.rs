@@ -24,7 +24,7 @@ use tracing::{Instrument, info, info_span, warn};
 
 use super::{
     Live, Mirror, Mirrors, Phase,
-    budget::Charge,
+    budget::OverBudget,
     discovery::discover,
     freshness::Prover,
     source::{Failure, Source, Watch, watch_lifetime},
@@ -46,11 +46,9 @@ const WATCH_ACCEPTED_AFTER: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(mirrors: Arc<Mirrors>, mirror: Arc<Mirror>) {
     let span = info_span!("mirror", name = %mirror.key);
-    let charge = mirrors.budget.for_live_store();
     let mut follower = Follower {
         mirrors: &mirrors,
         mirror: &mirror,
-        charge,
         must_fill: true,
         failures: 0,
         failed_fills: 0,
@@ -66,7 +64,6 @@ pub(super) async fn run(mirrors: Arc<Mirrors>, mirror: Arc<Mirror>) {
 struct Follower<'a> {
     mirrors: &'a Mirrors,
     mirror: &'a Mirror,
-    charge: Charge,
     /// The next session starts by reading the whole collection.
     must_fill: bool,
     /// Each counts a run of its kind, and sets a back-off.
@@ -84,7 +81,10 @@ impl Follower<'_> {
                 continue;
             };
             let started = Instant::now();
-            let Err(failure) = self.session(&link).await;
+            let Err(failure) = tokio::select! {
+                ended = self.session(&link) => ended,
+                () = link.until_bettered() => Err(Failure::Transient("its apiserver is not ready".into())),
+            };
             drop(link);
             if started.elapsed() > HEALTHY_SESSION && !self.must_fill {
                 (self.failures, self.drops) = (0, 0);
@@ -117,7 +117,8 @@ impl Follower<'_> {
             };
             // Proofs and probes run only beside an open watch, and are void once it fails.
             tokio::select! {
-                ended = follow(self.mirrors, &live, &mut current, &mut self.charge) => ended?,
+                ended = follow(self.mirrors, &live, &mut current) => ended?,
+                () = live.evicted.cancelled() => return Err(OverBudget.into()),
                 failure = check_liveness(self.mirrors, &live, &prover) => return Err(failure),
                 failure = prover.serve() => return Err(failure),
             }
@@ -136,7 +137,6 @@ impl Follower<'_> {
         link: &Link,
         earlier: Option<Arc<Live>>,
     ) -> Result<(Arc<Live>, Option<Watch>), Failure> {
-        let _permit = self.mirrors.fills.acquire().await;
         let schema = discover(link, &self.mirror.key).await?;
         let earlier = earlier.filter(|live| live.schema == schema);
         let rebuild = || {
@@ -144,8 +144,12 @@ impl Follower<'_> {
                 earlier.as_ref().map(|live| live.cache().store().clone()).unwrap_or_default(),
             )
         };
-        let (source, mut charge, asked_at) =
-            (Source::new(link, &schema), self.mirrors.budget.for_fill(), Instant::now());
+        let (source, asked_at) = (Source::new(link, &schema), Instant::now());
+        let (mut hold, wait) = (self.mirrors.budget.for_fill(), &self.mirror.fill_wait);
+        let mut charge = move |bytes| {
+            wait.note_progress();
+            hold(bytes)
+        };
         // Under heavy writes the apiserver can cut a stream before its end. It cannot cut a page.
         let (store, watch) = if schema.watch_list != WatchList::Refused && self.failed_fills < 2 {
             source
@@ -156,7 +160,6 @@ impl Follower<'_> {
             (source.list(&schema, rebuild(), &mut charge).await?, None)
         };
         drop(charge);
-        self.charge.set(store.weight())?;
         info!(objects = store.len(), revision = store.revision, took = ?asked_at.elapsed(), "filled");
 
         let bytes = store.objects_weight();
@@ -164,18 +167,12 @@ impl Follower<'_> {
             Some(live) => (live, "bridged"),
             None => {
                 let result = if self.mirror.live().is_some() { "replaced" } else { "new" };
-                let settings = &self.mirrors.settings;
-                let live = Arc::new(Live::new(
-                    schema,
-                    store,
-                    asked_at,
-                    self.mirrors.history_limit(),
-                    settings,
-                ));
+                let live = Arc::new(Live::new(schema, store, asked_at, self.mirrors));
                 self.mirror.enter(Phase::Live(live.clone()), Ending::Expired);
                 (live, result)
             }
         };
+        self.mirrors.make_room();
         live.note_alive(Instant::now());
         live.proofs.note_proven(asked_at);
         live.proofs.costs().note_read(bytes, asked_at.elapsed(), Instant::now());
@@ -207,7 +204,10 @@ impl Follower<'_> {
             }
             Failure::Transient(_) | Failure::Busy(_) => {}
             Failure::Gap(_) => self.must_fill = true,
-            Failure::Inconsistent(_) => self.reset(Phase::Filling, Ending::Expired),
+            Failure::Inconsistent(_) => {
+                self.mirror.fill_wait.start();
+                self.reset(Phase::Filling, Ending::Expired);
+            }
         }
         info!(%failure, "lost the upstream watch");
         if self.failures > 1 {
@@ -229,7 +229,6 @@ impl Follower<'_> {
 
     fn reset(&mut self, phase: Phase, ending: Ending) {
         self.mirror.enter(phase, ending);
-        self.charge = self.mirrors.budget.for_live_store();
         self.must_fill = true;
     }
 }
@@ -240,12 +239,7 @@ fn backoff(first: Duration, attempts: u32) -> Duration {
 }
 
 /// Applies a watch's events until it ends cleanly.
-async fn follow(
-    mirrors: &Mirrors,
-    live: &Live,
-    watch: &mut Watch,
-    charge: &mut Charge,
-) -> Result<(), Failure> {
+async fn follow(mirrors: &Mirrors, live: &Live, watch: &mut Watch) -> Result<(), Failure> {
     let mut events = Vec::new();
     loop {
         let next_wake = live.cache().next_wake();
@@ -265,7 +259,7 @@ async fn follow(
         let changes = events.iter().filter(|event| matches!(event, Event::Change(..))).count();
         mirrors.metrics.events.inc_by(changes as u64);
         live.proofs.costs().note_events(changes, Instant::now());
-        let weight = live.update(|cache| {
+        live.update(|cache| {
             for event in events.drain(..) {
                 match event {
                     Event::Change(event_type, object) => cache.apply(event_type, object)?,
@@ -275,10 +269,10 @@ async fn follow(
                     }
                 }
             }
-            Ok(cache.store().weight())
+            Ok(())
         })?;
         live.note_alive(Instant::now());
-        charge.set(weight)?;
+        mirrors.make_room();
     }
 }
 

@@ -3,9 +3,18 @@
 use std::{sync::Arc, task::Waker, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{self, watch},
+    task::spawn_blocking,
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
 
-use super::{Settings, freshness::Proofs};
+use super::{
+    Mirrors,
+    budget::{Budget, Charge},
+    freshness::Proofs,
+};
 use crate::{
     api::{Revision, accept::Projection, schema::Schema, selector::Selector},
     cache::{Cache, Ending, Next, Store, Unresumable, WatcherId},
@@ -23,6 +32,13 @@ pub struct Live {
     progress: watch::Sender<Revision>,
     alive_at: Mutex<Instant>,
     max_staleness: Duration,
+    /// Empty once it is closed.
+    charge: Mutex<Option<Charge>>,
+    weight_when_filled: usize,
+    /// Cancelled when it must make room for other mirrors.
+    pub(super) evicted: CancellationToken,
+    /// Held while an index is built.
+    indexing: Arc<sync::Mutex<()>>,
 }
 
 impl Live {
@@ -30,10 +46,16 @@ impl Live {
         schema: Arc<Schema>,
         store: Store,
         filled_at: Instant,
-        history_limit: usize,
-        settings: &Settings,
+        mirrors: &Mirrors,
     ) -> Self {
+        let (settings, history_limit) = (&mirrors.settings, mirrors.history_limit());
+        let mut charge = mirrors.budget.for_live_store();
+        charge.set(store.weight());
         Self {
+            charge: Mutex::new(Some(charge)),
+            weight_when_filled: store.objects_weight(),
+            evicted: CancellationToken::new(),
+            indexing: Arc::default(),
             forwarded_watches: Slots::new(settings.max_forwarded_resumes),
             proofs: Proofs::new(&schema, filled_at, settings),
             progress: watch::Sender::new(store.revision),
@@ -77,6 +99,7 @@ impl Live {
         let result = change(&mut cache);
         let (revision, wakers) = (cache.revision(), cache.take_wakers(Instant::now().into()));
         self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
+        self.charge.lock().iter_mut().for_each(|charge| charge.set(cache.store().weight()));
         drop(cache);
         wakers.into_iter().for_each(Waker::wake);
         result
@@ -94,6 +117,39 @@ impl Live {
     pub(super) fn close(&self, ending: Ending) {
         self.update(|cache| cache.close(ending));
         self.proofs.close();
+        self.charge.lock().take();
+    }
+
+    /// How much it has gained since it was filled. `None` once it is on its way out.
+    pub(super) fn growth(&self) -> Option<isize> {
+        let weight = self.cache().store().objects_weight();
+        (!self.evicted.is_cancelled())
+            .then(|| weight.wrapping_sub(self.weight_when_filled) as isize)
+    }
+
+    pub(super) fn evict(&self) {
+        self.evicted.cancel();
+        self.charge.lock().take();
+    }
+
+    /// Builds one index that `selector` lacks, if there is room. Only those who lack one wait.
+    pub(super) async fn index_for(self: &Arc<Self>, selector: &Selector, budget: &Budget) {
+        let missing = || {
+            let missing = self.cache().missing_index(selector);
+            missing.filter(|missing| budget.has_room_for(missing.max_weight()))
+        };
+        if missing().is_none() {
+            return;
+        }
+        let turn = self.indexing.clone().lock_owned().await;
+        let (Some(missing), live) = (missing(), self.clone()) else { return };
+        // It is added even if this caller hangs up, so that nobody can have it built over and over.
+        let build = move || {
+            let built = missing.build();
+            live.update(|cache| cache.add_index(built));
+            drop(turn);
+        };
+        drop(spawn_blocking(build).await);
     }
 }
 

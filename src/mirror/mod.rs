@@ -2,6 +2,7 @@
 
 mod budget;
 mod discovery;
+mod fill_wait;
 mod follower;
 mod freshness;
 mod live;
@@ -28,12 +29,12 @@ use prometheus_client::{
 };
 use serde::Serialize;
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::watch,
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
-use self::budget::Budget;
+use self::{budget::Budget, fill_wait::FillWait};
 pub use self::{
     freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
     live::{Live, Subscription},
@@ -41,7 +42,7 @@ pub use self::{
     warm::Warm,
 };
 use crate::{
-    api::{accept::Encoding, resource::Resource},
+    api::{accept::Encoding, resource::Resource, selector::Selector},
     cache::{Ending, Segments, Usage},
     limit::Shed,
     upstream::{Health, OwnClient},
@@ -49,10 +50,6 @@ use crate::{
 
 /// Callers choose the names, and each mirror has a task and a connection.
 const MAX_MIRRORS: usize = 2048;
-const MAX_CONCURRENT_FILLS: usize = 4;
-
-/// Half of the minute that the apiserver allows a request. After it, callers are told to come back.
-const MAX_FILL_WAIT: Duration = Duration::from_secs(30);
 
 /// Two slow re-reads: the one under way, and the caller's own.
 const MAX_PROOF_WAIT: Duration = Duration::from_secs(15);
@@ -88,6 +85,7 @@ impl fmt::Display for MirrorKey {
 struct Mirror {
     key: MirrorKey,
     phase: watch::Sender<Phase>,
+    fill_wait: FillWait,
     used_at: Mutex<Instant>,
     /// Named by `--warm`: it never expires, and refills without being asked.
     pinned: AtomicBool,
@@ -96,7 +94,7 @@ struct Mirror {
 
 #[derive(Clone)]
 enum Phase {
-    /// Callers wait.
+    /// Callers wait, for as long as [`FillWait`] says.
     Filling,
     Live(Arc<Live>),
     /// Callers are forwarded. The first one after `retry_at` starts a new fill.
@@ -112,7 +110,6 @@ pub struct Mirrors {
     upstream: OwnClient,
     table: RwLock<HashMap<MirrorKey, Arc<Mirror>>>,
     budget: Budget,
-    fills: Semaphore,
     warmed: AtomicBool,
     metrics: Metrics,
 }
@@ -160,7 +157,6 @@ impl Mirrors {
             upstream,
             table: RwLock::default(),
             budget,
-            fills: Semaphore::new(MAX_CONCURRENT_FILLS),
             warmed: AtomicBool::new(false),
             metrics,
         })
@@ -178,8 +174,13 @@ impl Mirrors {
             biased;
             live = mirror.filled() => Ok(live),
             () = self.upstream.endpoints.until(Health::Down) => Err(Shed::Unreachable),
-            () = sleep(MAX_FILL_WAIT) => Err(Shed::NotReady),
+            () = mirror.fill_wait.until_over() => Ok(None),
         }
+    }
+
+    /// Makes lists by `selector` quick, if an index can.
+    pub async fn index_for(&self, live: &Arc<Live>, selector: &Selector) {
+        live.index_for(selector, &self.budget).await;
     }
 
     /// [`Live::prove`], for as long as that is worth waiting for.
@@ -226,6 +227,21 @@ impl Mirrors {
         mirrors.iter().map(|mirror| mirror.report()).collect()
     }
 
+    /// Brings the stores back within their budget: first without their indexes, and then without the
+    /// mirror that has grown most, which need not be the one whose event was the last straw.
+    fn make_room(&self) {
+        if !self.budget.is_exceeded() {
+            return;
+        }
+        let all = Vec::from_iter(self.all().iter().filter_map(|mirror| mirror.live()));
+        all.iter().for_each(|live| live.update(|cache| cache.drop_indexes()));
+        while self.budget.is_exceeded() {
+            let grown = all.iter().filter_map(|live| Some((live.growth()?, live)));
+            let Some((_, most)) = grown.max_by_key(|(growth, _)| *growth) else { break };
+            most.evict();
+        }
+    }
+
     fn count_proof(&self, method: &'static str) {
         self.metrics.proofs.get_or_create(&[("method", method)]).inc();
     }
@@ -251,6 +267,7 @@ impl Mirrors {
             let mirror = Arc::new(Mirror {
                 key: key.clone(),
                 phase: watch::Sender::new(Phase::Filling),
+                fill_wait: FillWait::started(),
                 used_at: Mutex::new(Instant::now()),
                 pinned: AtomicBool::new(false),
                 expired: CancellationToken::new(),
@@ -277,8 +294,12 @@ impl Mirrors {
                     *mirror.used_at.lock() = Instant::now();
                 }
             }
-            let filling = matches!(*mirror.phase.borrow(), Phase::Filling)
-                && !self.upstream.endpoints.is_down();
+            let is_down = self.upstream.endpoints.is_down();
+            if is_down {
+                // A fill cannot be late before it has an apiserver to ask.
+                mirror.fill_wait.start();
+            }
+            let filling = matches!(*mirror.phase.borrow(), Phase::Filling) && !is_down;
             if mirror.pinned.load(Relaxed) {
                 mirror.refill_if_due();
             } else if !filling && mirror.used_at.lock().elapsed() > self.settings.idle_timeout {
@@ -319,6 +340,7 @@ impl Mirror {
             let due =
                 matches!(phase, Phase::Dropped { retry_at, .. } if *retry_at <= Instant::now());
             if due {
+                self.fill_wait.start_retry();
                 *phase = Phase::Filling;
             }
             due

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::budget::{Charge, OverBudget};
+use super::budget::OverBudget;
 use crate::{
     api::{
         Malformed, Revision,
@@ -23,9 +23,10 @@ use crate::{
     upstream::{Answer, Link, SendError},
 };
 
-const PAGE_SIZE: usize = 500;
-/// A full page of objects at etcd's limit is under this.
-const MAX_PAGE_BYTES: usize = 1 << 30;
+const MAX_PAGE_ITEMS: usize = 500;
+/// We ask for pages of about this size, and give up on one that turns out to be over the next.
+const PAGE_BYTES: usize = 4 << 20;
+const MAX_PAGE_BYTES: usize = 16 << 20;
 /// The apiserver gives up on a request after a minute.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 
@@ -138,17 +139,30 @@ impl<'a> Source<'a> {
         Ok(Page::parse(self.form.encoding, &body)?.revision)
     }
 
-    /// Reads the whole collection in pages, at the latest revision.
+    /// Reads the whole collection in pages, at the latest revision. `charge` is told all that it holds.
     pub async fn list(
         &self,
         schema: &Schema,
         mut rebuild: Rebuild,
-        charge: &mut Charge,
+        mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
     ) -> Result<Store, Failure> {
-        let (mut position, mut revision) = (String::new(), None);
+        let (mut position, mut revision, mut most) = (String::new(), None, MAX_PAGE_ITEMS);
         loop {
-            let path = format!("{}?limit={PAGE_SIZE}{position}", self.resource.path(None));
-            let body = read(get(self.link, &path, &self.form.accept(false)).await?).await?;
+            let limit = (PAGE_BYTES / rebuild.typical_weight().unwrap_or(1).max(1)).clamp(1, most);
+            let path = format!("{}?limit={limit}{position}", self.resource.path(None));
+            let response = get(self.link, &path, &self.form.accept(false)).await?;
+            let page =
+                read_page(response.into_body(), |bytes| charge(rebuild.new_weight() + bytes));
+            let body = match timeout(REQUEST_TIMEOUT, page).await.map_err(Failure::timed_out)? {
+                Err(Failure::OverBudget(_)) if limit > 1 => {
+                    most = limit.div_ceil(8);
+                    continue;
+                }
+                body => body?,
+            };
+            if body.len() < PAGE_BYTES / 2 {
+                most = (2 * most).min(MAX_PAGE_ITEMS);
+            }
             let page = Page::parse(self.form.encoding, &body)?;
             if *revision.get_or_insert(page.revision) != page.revision {
                 return Err(Failure::Transient("the pages of a list differ in revision".into()));
@@ -156,7 +170,7 @@ impl<'a> Source<'a> {
             for item in page.items {
                 rebuild.push(Object::parse(schema, item)?);
             }
-            charge.set(rebuild.new_weight())?;
+            charge(rebuild.new_weight())?;
             if page.continue_token.is_empty() {
                 return Ok(rebuild.finish(page.revision));
             }
@@ -172,7 +186,7 @@ impl<'a> Source<'a> {
         &self,
         schema: &Arc<Schema>,
         mut rebuild: Rebuild,
-        charge: &mut Charge,
+        mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
     ) -> Result<(Store, Watch), Failure> {
         let path = format!("{}?{INITIAL_EVENTS}", self.resource.path(None));
         let mut watch = self.open(schema, &path, watch_lifetime()).await?;
@@ -180,7 +194,7 @@ impl<'a> Source<'a> {
             match timeout(REQUEST_TIMEOUT, watch.next()).await.map_err(Failure::timed_out)?? {
                 Some(Event::Change(EventType::Added, object)) => {
                     rebuild.push(object);
-                    charge.set(rebuild.new_weight())?;
+                    charge(rebuild.new_weight())?;
                 }
                 Some(Event::Bookmark(bookmark)) if bookmark.ends_initial_events => {
                     return Ok((rebuild.finish(bookmark.revision), watch));
@@ -254,6 +268,22 @@ pub async fn get(link: &Link, path: &str, accept: &str) -> Result<Response<Body>
 pub async fn read(response: Response<Body>) -> Result<Bytes, Failure> {
     let body = timeout(REQUEST_TIMEOUT, response.into_body().read_to_end(MAX_PAGE_BYTES)).await;
     Ok(body.map_err(Failure::timed_out)?.map_err(|error| SendError::maybe_sent(&*error))?)
+}
+
+/// Stops as soon as the page is too large, on its own or for the budget.
+async fn read_page(
+    mut body: Body,
+    mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
+) -> Result<Vec<u8>, Failure> {
+    let mut page = Vec::new();
+    while let Some(chunk) = body.chunk().await.map_err(|error| SendError::maybe_sent(&*error))? {
+        if page.len() + chunk.len() > MAX_PAGE_BYTES {
+            return Err(OverBudget.into());
+        }
+        page.extend_from_slice(&chunk);
+        charge(page.len())?;
+    }
+    Ok(page)
 }
 
 pub struct Watch {

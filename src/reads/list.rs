@@ -35,28 +35,30 @@ impl Reading<'_> {
             self.live.note_later_page();
         }
         let store = self.state(options.freshness).await?;
-        let paging = Paging {
-            namespace: read.namespace.as_deref(),
-            start: options.start.as_deref(),
-            limit: options.limit,
-            count_remaining: read.options.labels.is_empty() && read.options.fields.is_empty(),
+        let (schema, projection, gzip) =
+            (self.live.schema.clone(), read.form.projection, read.gzip);
+        let (namespace, start, limit) =
+            (read.namespace.clone(), options.start.clone(), options.limit);
+        let count_remaining = read.options.labels.is_empty() && read.options.fields.is_empty();
+        let list = move |view| {
+            let (namespace, start) = (namespace.as_deref(), start.as_deref());
+            Listing::list(
+                view,
+                schema,
+                projection,
+                Paging { namespace, start, limit, count_remaining },
+                gzip,
+            )
         };
-        let schema = &self.live.schema;
-        let listing = Listing::list(
-            store,
-            std::mem::take(&mut self.selector),
-            schema.clone(),
-            read.form.projection,
-            paging,
-            read.gzip,
-        );
+        let (listing, room) =
+            self.reads.scans.start(self.terms.client, self.view(store), list).await?;
         if listing.has_more_pages() {
             self.live.cache().retain(listing.store());
         }
         let compressed = listing.is_compressed();
         let segments = self.reads.mirrors.segments.clone();
         let body = ListBody { listing, segments, deadline: Instant::now() + MAX_LIST_TIME };
-        let mut response = respond(schema, false, Body::new(body));
+        let mut response = respond(&self.live.schema, false, Body::new(body).holding(room));
         if compressed {
             response
                 .headers_mut()

@@ -1,6 +1,7 @@
 //! A LIST or WATCH becomes a response from a mirror, or a reason to forward it.
 
 mod list;
+mod scans;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -9,7 +10,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Response, header};
 use tokio::time::{Instant, timeout};
 
-pub use self::watch::MIN_WATCH_TIME;
+pub use self::{scans::Scans, watch::MIN_WATCH_TIME};
 use crate::{
     api::{
         options::{Freshness, Verb},
@@ -17,9 +18,9 @@ use crate::{
         schema::Schema,
         selector::Selector,
     },
-    cache::Store,
+    cache::{Store, View},
     http::Body,
-    limit::{Shed, Slot, Waits},
+    limit::{Client, Shed, Slot},
     mirror::{ConsistentList, ConsistentRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
 };
 
@@ -33,12 +34,12 @@ const REVISION_WAIT: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub struct WithinMaxAge;
 
-/// What decides how fresh an answer must be, besides the request itself.
+/// What decides how fresh an answer must be, besides the request itself, and who pays for it.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub arrived: Instant,
     pub max_age: Option<MaxAge>,
-    pub witness_waits: &'a Waits,
+    pub client: &'a Client,
 }
 
 /// Why a mirror did not answer.
@@ -64,6 +65,7 @@ impl From<Shed> for Miss {
 pub struct Reads {
     pub mirrors: Arc<Mirrors>,
     pub bookmark_interval: Duration,
+    pub scans: Scans,
 }
 
 /// A read that its caller is allowed to make, and the mirror for it.
@@ -116,8 +118,9 @@ impl Reading<'_> {
     /// A state of the mirror that is as fresh as asked.
     async fn state(&mut self, freshness: Freshness) -> Result<Store, Miss> {
         let live = &self.live;
+        self.reads.mirrors.index_for(live, &self.selector).await;
         match freshness {
-            Freshness::Any => Ok(live.cache().snapshot(&self.selector)),
+            Freshness::Any => Ok(live.cache().snapshot()),
             Freshness::MostRecent => self.proven_state(self.terms.max_age).await,
             Freshness::Exact(revision) => {
                 let rewind = live.cache().snapshot_at(revision);
@@ -125,7 +128,7 @@ impl Reading<'_> {
             }
             Freshness::NotOlderThan(revision) => {
                 if timeout(REVISION_WAIT, live.reached(revision)).await.is_ok() {
-                    return Ok(live.cache().snapshot(&self.selector));
+                    return Ok(live.cache().snapshot());
                 }
                 // A revision that not even etcd has reached gets the apiserver's own refusal.
                 let store = Some(self.proven_state(None).await?);
@@ -134,8 +137,12 @@ impl Reading<'_> {
         }
     }
 
+    fn view(&self, store: Store) -> View {
+        View::new(store, self.selector.clone(), self.live.schema.namespaced)
+    }
+
     async fn proven_state(&mut self, max_age: Option<MaxAge>) -> Result<Store, Miss> {
-        let Terms { arrived, witness_waits: waits, .. } = self.terms;
+        let (arrived, waits) = (self.terms.arrived, &self.terms.client.witness_waits);
         let list = match &self.read.options.verb {
             Verb::List(options) => Some(ConsistentList { limit: options.limit, waits }),
             Verb::Watch(_) => None,
@@ -148,8 +155,7 @@ impl Reading<'_> {
                 Ok(store)
             }
             Proof::Forward => Err(Bypass::Lone.into()),
-            Proof::Failed if list.is_some() => Err(Bypass::NoProof.into()),
-            Proof::Failed => Err(Shed::NoProof.into()),
+            Proof::Failed => Err(Bypass::NoProof.into()),
         }
     }
 }

@@ -27,7 +27,7 @@ use crate::{
     },
     cache::{Ending, Listing, Next, Segments, Unresumable},
     http::Body,
-    limit::Shed,
+    limit::Reservation,
     mirror::Subscription,
 };
 
@@ -49,7 +49,7 @@ impl Reading<'_> {
             return Err(Bypass::Parameter.into());
         }
         if live.is_stale() {
-            return Err(self.forward_within_cap(Bypass::Stale).unwrap_or(Shed::NotReady.into()));
+            return Err(Bypass::Stale.into());
         }
         let (after, state) = match options.start {
             WatchStart::After(revision) => (revision, None),
@@ -63,13 +63,11 @@ impl Reading<'_> {
         let subscription = match live.subscribe(self.selector.clone(), projection, after) {
             Ok(subscription) => subscription,
             Err(_) if !matches!(options.start, WatchStart::After(_)) => {
-                return Err(Shed::NoProof.into());
+                return Err(Bypass::NoProof.into());
             }
             Err(Unresumable::InGap(oldest)) => return Ok(self.too_old(after, oldest)),
             Err(Unresumable::BelowFloor(oldest)) => {
-                return self
-                    .forward_within_cap(Bypass::Revision)
-                    .map_or_else(|| Ok(self.too_old(after, oldest)), Err);
+                return self.forward_resume().map_or_else(|| Ok(self.too_old(after, oldest)), Err);
             }
         };
         if after > live.revision() {
@@ -77,21 +75,17 @@ impl Reading<'_> {
             drop(live.catch_up());
         }
 
-        let renderer = Renderer { schema: &live.schema, projection };
-        let initial = state.map(|store| {
-            let end = if streams && options.bookmarks {
-                renderer.bookmark(after, true)
-            } else {
-                Vec::new()
+        let mut initial = None;
+        if let Some(store) = state {
+            let (schema, ends) = (live.schema.clone(), streams && options.bookmarks);
+            let end = ends.then(|| Renderer { schema: &schema, projection }.bookmark(after, true));
+            let start = move |view| {
+                Listing::initial_events(view, schema, projection, end.unwrap_or_default())
             };
-            Box::new(Listing::initial_events(
-                store,
-                self.selector.clone(),
-                live.schema.clone(),
-                projection,
-                end,
-            ))
-        });
+            let started =
+                self.reads.scans.start(self.terms.client, self.view(store), start).await?;
+            initial = Some(Box::new(started));
+        }
         let now = Instant::now();
         let deadline =
             now + options.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(1800..3600)));
@@ -124,13 +118,13 @@ impl Reading<'_> {
     }
 
     /// Each forwarded watch stays upstream for minutes, so only a few may be.
-    fn forward_within_cap(&self, why: Bypass) -> Option<Miss> {
+    fn forward_resume(&self) -> Option<Miss> {
         let allowed = self.reads.mirrors.settings.max_forwarded_resumes > 0;
         self.live
             .forwarded_watches
             .take()
             .filter(|_| allowed)
-            .map(|slot| Miss::Forward(why, Some(slot)))
+            .map(|slot| Miss::Forward(Bypass::Revision, Some(slot)))
     }
 
     fn too_old(&self, requested: Revision, oldest: Revision) -> Response<Body> {
@@ -139,7 +133,7 @@ impl Reading<'_> {
         respond(
             &self.live.schema,
             true,
-            Body::full(renderer.error(&Status::too_old(requested, oldest))),
+            Body::streamed(renderer.error(&Status::too_old(requested, oldest))),
         )
     }
 }
@@ -152,7 +146,7 @@ struct WatchBody {
     /// The highest bookmark so far.
     bookmarked: Revision,
     /// The initial events that are still to be sent.
-    initial: Option<Box<Listing>>,
+    initial: Option<Box<(Listing, Reservation)>>,
     initial_deadline: Instant,
     segments: Arc<Segments>,
     /// `None` if the caller does not allow bookmarks.
@@ -173,7 +167,7 @@ enum Stage {
 
 impl WatchBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        if let Some(listing) = &mut self.initial {
+        if let Some((listing, _)) = self.initial.as_deref_mut() {
             // Its revisions so far are in no order, so none of them is a place to resume from.
             if !listing.is_finished() && Instant::now() >= self.initial_deadline {
                 return Poll::Ready(self.end(Ending::Expired));

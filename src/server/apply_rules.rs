@@ -102,7 +102,7 @@ impl<'a> WriteInFlight<'a> {
     fn of(Screened { call, caller, .. }: &Screened, own_writes: &'a OwnWrites) -> Self {
         let writes = !matches!(*call.request.method(), Method::GET | Method::HEAD);
         let resource = writes.then(|| group_resource(call.request.uri())).flatten();
-        let client = caller.identity().map(|identity| &*identity.client);
+        let client = caller.client().map(|client| &**client);
         let key = resource.map(|(group, plural)| own_writes.key(client, (&group, &plural)));
         Self { own_writes, key, counts: client.is_some() }
     }

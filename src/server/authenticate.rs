@@ -29,8 +29,10 @@ impl Authenticate {
         check_shape(&call.request)?;
         let (peer, headers) = (&call.peer, call.request.headers());
         let certificate = peer.certificate.as_ref();
-        let caller =
-            self.authenticator.authenticate(certificate, headers, &peer.review_allowance).await;
+        let caller = self
+            .authenticator
+            .authenticate(certificate, headers, &peer.review_allowance, call.read.is_ok())
+            .await;
         let caller = match caller {
             // An observer refuses nothing that the apiserver can judge for itself.
             Err(_) if self.observing && certificate.is_none() => Caller::Unproven,

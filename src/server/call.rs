@@ -11,7 +11,7 @@ use crate::{
     api::request::{self, Bypass, Class, Read},
     auth::{Caller, Identity},
     http::Body,
-    limit::{Client, Cost, Shed},
+    limit::{Client, Cost, Shed, Slot},
     mirror::MaxAge,
     rules::Rule,
 };
@@ -61,6 +61,8 @@ pub struct Admitted {
     pub cacheable: Result<Cacheable, Bypass>,
     pub client: Arc<Client>,
     pub paid: Cost,
+    /// Its place among its client's watches and streams. A tunnel keeps it after the response.
+    pub slot: Option<Arc<Slot>>,
 }
 
 /// A response, and how it came about.

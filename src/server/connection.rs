@@ -8,7 +8,7 @@ use hyper::{body::Incoming, service::service_fn};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::TcpStream,
-    time::{Instant, sleep_until, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout_at},
 };
 use tower::ServiceExt;
 use tracing::debug;
@@ -16,7 +16,7 @@ use tracing::debug;
 use super::{Connections, Lifecycle, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
 use crate::{
     auth::PeerCertificate,
-    http::{Body, ServerConnection, StallDetector},
+    http::{Body, ServerConnection, Stall, StallDetector},
     tls::Tls,
 };
 
@@ -29,6 +29,7 @@ const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 enum Alarm {
     HandshakeDeadline,
     DueToClose,
+    CloseDeadline,
     Stalled,
 }
 
@@ -39,6 +40,8 @@ pub struct ConnectionServer {
     pub lifecycle: Arc<Lifecycle>,
     pub handshake_timeout: Duration,
     pub stall_timeout: Duration,
+    /// How long a connection may last after GOAWAY.
+    pub close_timeout: Duration,
 }
 
 impl ConnectionServer {
@@ -61,7 +64,7 @@ impl ConnectionServer {
         let handler = service_fn(|request: Request<Incoming>| {
             let response = self.stack.clone().oneshot((peer.clone(), request.map(Body::new)));
             let stalls = stalls.clone();
-            response.map_ok(|response| response.map(|body| stalls.track(body)))
+            async move { stalls.track(response.map(|Ok(response)| response)).never_error().await }
         });
         let mut connection = ServerConnection::new(tls, handler, MAX_BUFFERED_HEAD);
 
@@ -71,11 +74,22 @@ impl ConnectionServer {
                 () = peer.close_requested.notified() => Alarm::DueToClose,
             }
         };
+        let stalled = async {
+            loop {
+                sleep(self.stall_timeout).await;
+                match stalls.end_period() {
+                    Some(Stall::Total) => return Alarm::Stalled,
+                    Some(Stall::Lasting) => peer.close_requested.notify_one(),
+                    None => {}
+                }
+            }
+        };
+        let close_deadline = || sleep(self.close_timeout).map(|()| Alarm::CloseDeadline).boxed();
         // In this set they are polled only when they are woken, not for every event.
         let mut alarms = FuturesUnordered::from_iter([
             sleep_until(deadline).map(|()| Alarm::HandshakeDeadline).boxed(),
             due_to_close.boxed(),
-            stalls.until_stalled(self.stall_timeout).map(|()| Alarm::Stalled).boxed(),
+            stalled.boxed(),
         ]);
         loop {
             let alarm = tokio::select! {
@@ -92,7 +106,11 @@ impl ConnectionServer {
                     connection.graceful_shutdown();
                     // After GOAWAY, so that agents resume their watches on a new connection.
                     peer.closing.cancel();
+                    alarms.push(close_deadline());
                 }
+                // A log cannot resume on another connection, and the apiserver would not have cut it.
+                Alarm::CloseDeadline if peer.streams.taken() > 0 => alarms.push(close_deadline()),
+                Alarm::CloseDeadline => return self.connections.note_cut("lingering"),
                 Alarm::Stalled => return self.connections.note_cut("stalled"),
             }
         }

@@ -1,32 +1,34 @@
 //! Sending a request on, within the limits on forwarded work.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
 use http::{Response, StatusCode, header};
-use http_body::Frame;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::{io::copy_bidirectional, time::sleep};
+use tokio::io::copy_bidirectional;
 use tracing::debug;
 
-use super::{Connections, call::Admitted, refusal::Refusal};
+use super::{
+    Connections,
+    call::Admitted,
+    forwarded_watch::{ForwardedWatch, resumes_from_revision},
+    refusal::Refusal,
+    upload::Upload,
+};
 use crate::{
     api::request::Class,
-    auth::Authenticator,
-    http::{Body, BodyError},
-    limit::{Cost, Shed, Signal, Slots, UpstreamLimiter},
-    reads::MIN_WATCH_TIME,
+    auth::{Authenticator, Caller},
+    http::Body,
+    limit::{Buffers, Client, Cost, Permit, Shed, Signal, Slot, Slots, UpstreamLimiter},
     upstream::{ForwardError, Forwarder, SendError},
 };
 
-/// We do not parse a forwarded watch, so we allow this long for its initial events.
-const INITIAL_EVENTS_TIME: std::time::Duration = std::time::Duration::from_secs(60);
+/// What a response that is not being read can make us hold: the window that we give the apiserver,
+/// and what waits to be written to the caller.
+const RESPONSE_BYTES: usize = 640 << 10;
+
+/// Only the apiserver's Priority and Fairness sets it.
+const PRIORITY_LEVEL: &str = "x-kubernetes-pf-prioritylevel-uid";
 
 pub struct Forwarding {
     pub forwarder: Forwarder,
@@ -35,6 +37,8 @@ pub struct Forwarding {
     pub streams: Slots,
     /// For the Leases and health checks of unauthenticated callers. Each takes a connection.
     pub anonymous_priority_slots: Slots,
+    /// A connection is too cheap to earn room for uploads of its own.
+    pub anonymous_buffers: Buffers,
     /// It is told when the apiserver rejects a token that it had accepted.
     pub authenticator: Arc<Authenticator>,
     /// A tunnel counts as a connection.
@@ -47,48 +51,53 @@ impl Forwarding {
     pub const ANONYMOUS_PRIORITY_SLOTS: usize = 16;
 
     pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
-        let Admitted { call, caller, client, paid, .. } = admitted;
+        let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
         let (mut request, class) = (call.request, call.class);
         if paid == Cost::Read {
             client.charge(class, Cost::Surcharge).await?;
         }
+        client.note_forwarded();
+
+        // A shared place is held only while the apiserver works, so the upload comes first.
+        let (mut _upload_room, mut unfinished_upload) = (None, None);
+        if class != Class::Stream {
+            let body = std::mem::replace(request.body_mut(), Body::empty());
+            let buffers =
+                if caller.client().is_some() { &client.buffers } else { &self.anonymous_buffers };
+            let upload = Upload::receive(body, buffers).await.map_err(|_| Refusal::BrokenUpload)?;
+            (*request.body_mut(), _upload_room) = (upload.body, upload.reservation);
+            unfinished_upload = (!upload.is_complete).then(|| client.open_watch()).transpose()?;
+        }
         let lasting = matches!(class, Class::Watch | Class::Stream);
         let slot = lasting.then(|| self.streams.take().ok_or(Shed::UpstreamWatches)).transpose()?;
-        // Urgent requests skip the queue. Anyone can send them, so anonymous callers have only a few slots.
-        let urgent = matches!(class, Class::Lease | Class::Health);
-        let place = urgent
-            .then(|| self.anonymous_priority_slots.take())
-            .flatten()
-            .filter(|_| caller.identity().is_none());
-        let permit = if self.observing || place.is_some() || (urgent && caller.identity().is_some())
-        {
-            None
-        } else {
-            let permit = self.limiter.enter(&client, class == Class::List).await?;
-            // A stream only takes its turn: a pod behind `proxy` might never answer.
-            Some(permit).filter(|_| class != Class::Stream)
+        let room = match class {
+            Class::Get | Class::List | Class::Write if !self.observing => {
+                Some(client.reserve_response(RESPONSE_BYTES).await?)
+            }
+            _ => None,
         };
-        let resumes = resumes_from_revision(request.uri());
+        let (permit, _priority_slot) = self.take_turn(class, &caller, &client).await?;
+        // These only take their turn: they last for as long as a caller or a pod likes.
+        let permit = permit.filter(|_| class != Class::Stream && unfinished_upload.is_none());
 
+        let resumes = resumes_from_revision(request.uri());
         // An `exec` is a GET too, but it is not safe to repeat.
         let repeatable =
             request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
+        let stream = (class == Class::Stream).then(|| call.peer.streams.take());
         let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
         let answer = self.forwarder.forward(request, sender, peer, call.for_object).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;
-        if let Some(permit) = &permit {
+        // From here on, the response goes only as fast as its caller reads.
+        if let Some(permit) = permit {
             permit.note(signal(&response, class));
         }
 
         match (response.status(), downstream) {
             (StatusCode::SWITCHING_PROTOCOLS, Some(downstream)) => {
                 let upstream = hyper::upgrade::on(&mut response);
-                self.connections.spawn_tunnel(tunnel(
-                    downstream,
-                    upstream,
-                    (slot, client.open_watch()),
-                ));
+                self.connections.spawn_tunnel(tunnel(downstream, upstream, (slot, own_slot)));
                 return Ok(response);
             }
             (StatusCode::UNAUTHORIZED, _) => self.authenticator.forget(&caller),
@@ -96,18 +105,30 @@ impl Forwarding {
         }
         Ok(response.map(|body| match class {
             Class::Watch => {
-                let closing = call.peer.closing.clone().cancelled_owned();
-                let end_requested = futures_util::future::join(
-                    closing,
-                    sleep(if resumes { MIN_WATCH_TIME } else { INITIAL_EVENTS_TIME }),
-                )
-                .map(drop)
-                .boxed();
-                Body::new(ForwardedWatch { body, end_requested, resumes }).holding(slot)
+                Body::new(ForwardedWatch::new(body, resumes, call.peer.closing.clone()))
+                    .holding(slot)
             }
-            Class::Stream => body.holding(slot),
-            _ => body.holding(permit),
+            Class::Stream => body.holding((slot, stream)),
+            _ => body.holding_any(room),
         }))
+    }
+
+    /// Leases and health checks skip the queue. Anyone can send them, so callers whom we do not know
+    /// have only a few slots for that.
+    async fn take_turn(
+        &self,
+        class: Class,
+        caller: &Caller,
+        client: &Client,
+    ) -> Result<(Option<Permit>, Option<Slot>), Shed> {
+        let urgent = matches!(class, Class::Lease | Class::Health);
+        if self.observing || (urgent && caller.client().is_some()) {
+            return Ok((None, None));
+        }
+        match urgent.then(|| self.anonymous_priority_slots.take()).flatten() {
+            Some(slot) => Ok((None, Some(slot))),
+            None => Ok((Some(self.limiter.enter(client, class == Class::List).await?), None)),
+        }
     }
 }
 
@@ -128,48 +149,22 @@ fn signal(response: &Response<Body>, class: Class) -> Signal {
         .get(header::CONTENT_TYPE)
         .is_some_and(|media| media.as_bytes().starts_with(b"text/plain"));
     match class {
-        _ if response.status() == StatusCode::TOO_MANY_REQUESTS && plain => Signal::Rejected,
-        // The time of a write includes its upload, which is the caller's to drag out.
+        _ if response.status() == StatusCode::TOO_MANY_REQUESTS && plain => {
+            if response.headers().contains_key(PRIORITY_LEVEL) {
+                Signal::FlowRejected
+            } else {
+                Signal::Rejected
+            }
+        }
+        // The time of a write includes its webhooks, which are not the apiserver's load.
         Class::Get => Signal::Timed,
         _ => Signal::Untimed,
     }
-}
-
-/// Whether a watch has no initial events, so that each of its events is a place to resume from.
-fn resumes_from_revision(uri: &http::Uri) -> bool {
-    let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    query
-        .find(|(key, _)| key == "resourceVersion")
-        .is_some_and(|(_, value)| !matches!(&*value, "" | "0"))
-        && !uri.query().unwrap_or_default().contains("sendInitialEvents")
 }
 
 /// Copies bytes both ways after a 101, for `exec`, `attach`, `port-forward` and WebSocket watches.
 async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade, _guards: impl Send) {
     if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
         drop(copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await);
-    }
-}
-
-/// Ends cleanly when its connection is closing or upstream fails. A reset would make client-go list.
-struct ForwardedWatch {
-    body: Body,
-    end_requested: BoxFuture<'static, ()>,
-    /// If not, a failure may have cut its initial events short, and must not look like an end.
-    resumes: bool,
-}
-
-impl http_body::Body for ForwardedWatch {
-    type Data = Bytes;
-    type Error = BodyError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        match Pin::new(&mut self.body).poll_frame(cx) {
-            Poll::Ready(frame) => Poll::Ready(frame.filter(|frame| frame.is_ok() || !self.resumes)),
-            Poll::Pending => self.end_requested.poll_unpin(cx).map(|()| None),
-        }
     }
 }

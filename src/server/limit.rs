@@ -25,20 +25,20 @@ impl Limit {
         Screened { call, caller, cacheable }: Screened,
         next: impl Next<Admitted>,
     ) -> Result<Served, Refusal> {
-        let client = match caller.identity() {
-            Some(identity) => {
-                let client = self.clients.get(&identity.client);
+        let client = match caller.client() {
+            Some(key) => {
+                let client = self.clients.get(key);
                 call.peer.claim(&client, &self.connections)?;
                 client
             }
             None => self.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
         };
-        let paid = if cacheable.is_ok() { Cost::Read } else { Cost::Forwarded };
+        let paid = if cacheable.is_ok() { client.cost_of_a_read() } else { Cost::Forwarded };
         client.charge(call.class, paid).await?;
         let stays_open = matches!(call.class, Class::Watch | Class::Stream);
-        let slot = stays_open.then(|| client.open_watch()).transpose()?;
-        let Served(outcome, response) =
-            next.oneshot(Admitted { call, caller, cacheable, client, paid }).await?;
+        let slot = stays_open.then(|| client.open_watch().map(Arc::new)).transpose()?;
+        let admitted = Admitted { call, caller, cacheable, client, paid, slot: slot.clone() };
+        let Served(outcome, response) = next.oneshot(admitted).await?;
         Ok(Served(outcome, response.map(|body| body.holding_any(slot))))
     }
 }

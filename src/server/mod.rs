@@ -7,6 +7,7 @@ mod call;
 mod connection;
 mod connections;
 mod forward;
+mod forwarded_watch;
 mod lifecycle;
 mod limit;
 mod listener;
@@ -20,6 +21,9 @@ mod route;
 mod screen;
 mod stack;
 mod step;
+#[cfg(test)]
+mod tests;
+mod upload;
 
 #[cfg(test)]
 pub use self::peer::Peer;

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::Connections;
 use crate::{
     auth::{PeerCertificate, ReviewAllowance},
-    limit::{Client, Shed, Slot},
+    limit::{Client, Shed, Slot, Slots},
 };
 
 pub struct Peer {
@@ -21,6 +21,8 @@ pub struct Peer {
     pub review_allowance: ReviewAllowance,
     /// Cancelled once GOAWAY is on its way: watches then end.
     pub closing: CancellationToken,
+    /// Its open logs and proxied requests.
+    pub(super) streams: Slots,
     pub(super) close_requested: Notify,
     /// Its place among the connections of the first client that authenticated on it.
     owner: OnceLock<Slot>,
@@ -35,6 +37,7 @@ impl Peer {
             certificate,
             review_allowance: ReviewAllowance::default(),
             closing: CancellationToken::new(),
+            streams: Slots::new(0),
             close_requested: Notify::new(),
             owner: OnceLock::new(),
         }

@@ -26,6 +26,8 @@ pub enum Refusal {
     CannotAssert(String),
     #[error("the request's target and headers exceed {MAX_HEAD_BYTES} bytes")]
     HeadTooLarge,
+    #[error("the request's body broke off")]
+    BrokenUpload,
     #[error("the request's target is not a path")]
     NoPath,
     #[error(
@@ -53,7 +55,7 @@ impl Refusal {
             Self::HeadTooLarge => {
                 (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "RequestEntityTooLarge")
             }
-            Self::NoPath => (StatusCode::BAD_REQUEST, "BadRequest"),
+            Self::NoPath | Self::BrokenUpload => (StatusCode::BAD_REQUEST, "BadRequest"),
             Self::Interrupted => (StatusCode::BAD_GATEWAY, "InternalError"),
         };
         // Only for requests that had no effect: given `Retry-After`, client-go repeats even a write.

@@ -44,7 +44,10 @@ impl Router {
             Err(why) => Err((*why).into()),
         };
         let (why, slot) = match answer {
-            Ok(response) => return Ok(Served(Outcome::Hit, response)),
+            Ok(response) => {
+                client.note_hit();
+                return Ok(Served(Outcome::Hit, response));
+            }
             Err(Miss::Shed(why)) => return Err(why.into()),
             Err(Miss::Forward(why, slot)) => (why, slot),
         };
@@ -67,17 +70,13 @@ impl Router {
         caller: &Caller,
         client: &Client,
     ) -> Result<Response<Body>, Miss> {
-        let on_grace = match self.authorizer.authorize(identity, client, read).await? {
+        let on_grace = match self.authorizer.authorize(identity, client, read).await {
             Access::Denied => return Err(Bypass::Denied.into()),
             Access::AllowedOnGrace => true,
             Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),
         };
         let peer = &call.peer;
-        let terms = Terms {
-            arrived: call.arrived,
-            max_age: *max_age,
-            witness_waits: &client.witness_waits,
-        };
+        let terms = Terms { arrived: call.arrived, max_age: *max_age, client };
         let mut response = self.reads.serve(read, terms, || self.watch_end(peer, on_grace)).await?;
         if let Some(audit) = &self.audit {
             audit.record(call, &mut response, read, &identity.user);

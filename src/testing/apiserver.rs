@@ -37,6 +37,8 @@ pub enum Asked {
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Status(u16),
+    /// A 500 from `/readyz`, in which this check fails.
+    FailingCheck(&'static str),
     /// The answer is made at once, and arrives this much later.
     Slow(Duration),
     Silent,
@@ -55,6 +57,7 @@ pub struct Apiserver {
 #[derive(Default)]
 pub(super) struct State {
     stopped: bool,
+    accepted: usize,
     /// As 1.30: no streaming lists, and a probe does not move the watch cache.
     pub old: bool,
     /// A watch from before this gets 410.
@@ -62,6 +65,10 @@ pub(super) struct State {
     /// By resource, how far probes have moved the watch cache.
     pub progress: HashMap<String, Revision>,
     pub denied_users: Vec<String>,
+    /// Priority and Fairness rejects their forwarded requests.
+    pub throttled_users: Vec<String>,
+    /// Resources whose watch cache never starts, and whose lists fail.
+    pub broken: Vec<String>,
     pub faults: HashMap<Asked, Fault>,
     pub received: Vec<Asked>,
     /// Each is replaced when it is cancelled, so that it affects only what is open then.
@@ -98,6 +105,10 @@ impl Apiserver {
         asked.map(|asked| self.count(asked))
     }
 
+    pub fn connections_ever(&self) -> usize {
+        self.state.lock().accepted
+    }
+
     pub fn forget_requests(&self) {
         self.state.lock().received.clear();
     }
@@ -109,6 +120,15 @@ impl Apiserver {
     /// Its token stays valid, but it may read nothing.
     pub fn deny(&self, user: &str) {
         self.state.lock().denied_users.push(user.into());
+    }
+
+    pub fn throttle(&self, user: &str) {
+        self.state.lock().throttled_users.push(user.into());
+    }
+
+    /// As if its conversion webhook were gone.
+    pub fn break_resource(&self, plural: &str) {
+        self.state.lock().broken.push(plural.into());
     }
 
     pub fn hold_events(&self, held: bool) {
@@ -145,7 +165,8 @@ impl Apiserver {
         kind: ConnectionKind,
         is_http2: bool,
     ) -> Result<Transport, SendError> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.accepted += 1;
         if state.stopped {
             return Err(SendError::NotSent("connection refused".into()));
         }

@@ -35,6 +35,13 @@ impl Etcd {
         }
     }
 
+    /// `w0`, `w1` and so on.
+    pub fn create_many(&self, plural: &str, count: usize) {
+        for number in 0..count {
+            self.append(plural, &format!("w{number}"), EventType::Added, self.revision() + 1);
+        }
+    }
+
     pub fn delete(&self, plural: &str, name: &str) -> Revision {
         self.append(plural, name, EventType::Deleted, self.uid_of(plural, name).unwrap())
     }

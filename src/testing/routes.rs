@@ -34,6 +34,14 @@ pub async fn answer(
     kind: ConnectionKind,
     request: Request<Incoming>,
 ) -> Response<Body> {
+    let token =
+        request.headers().get(header::AUTHORIZATION).map_or("", |value| value.to_str().unwrap());
+    let user = token.trim_start_matches("Bearer ").split('.').next().unwrap().to_owned();
+    if apiserver.state.lock().throttled_users.contains(&user) {
+        let mut response = respond(429, "Too many requests, please try again later.");
+        response.headers_mut().insert("x-kubernetes-pf-prioritylevel-uid", 1.into());
+        return response;
+    }
     let call = Call::read(kind, request).await;
     let fault = {
         let mut state = apiserver.state.lock();
@@ -43,6 +51,9 @@ pub async fn answer(
     match fault {
         None => apiserver.respond(call),
         Some(Fault::Status(code)) => respond(code, "a scripted fault"),
+        Some(Fault::FailingCheck(name)) => {
+            respond(500, format!("[+]ping ok\n[-]{name} failed: reason withheld\n"))
+        }
         Some(Fault::Slow(delay)) => (apiserver.respond(call), sleep(delay).await).0,
         Some(Fault::Silent) => pending().await,
     }
@@ -126,6 +137,13 @@ impl Apiserver {
         if call.method == Method::POST {
             self.etcd.put(plural, call.body["metadata"]["name"].as_str().unwrap());
             return respond(201, "{}");
+        }
+        if self.state.lock().broken.iter().any(|broken| broken == plural) {
+            match call.asked {
+                Asked::Watch => return respond(429, "storage is (re)initializing"),
+                Asked::List | Asked::Forwarded => return respond(500, "conversion webhook failed"),
+                _ => {}
+            }
         }
         let (old, streaming) =
             (self.state.lock().old, call.query.contains_key("sendInitialEvents"));

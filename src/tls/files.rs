@@ -39,6 +39,13 @@ fn digest(path: &Path) -> u64 {
     hasher.finish()
 }
 
+/// Runs `read` where a slow disk cannot hold up any request.
+pub async fn off_thread<T: Send + 'static>(
+    read: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(read).await?
+}
+
 /// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -78,7 +78,8 @@ impl Tls {
     pub async fn follow(self: Arc<Self>, interval: Duration) {
         loop {
             sleep(interval).await;
-            match self.source.load() {
+            let source = self.source.clone();
+            match files::off_thread(move || source.load()).await {
                 Ok(pair) if pair.cert == self.current.0.load().cert => {}
                 Ok(pair) => {
                     info!("reloaded the serving certificate");

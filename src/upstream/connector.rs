@@ -8,9 +8,13 @@ use tokio::time::timeout;
 use super::{
     Answer, Connection, ConnectionKind, Credentials, Network, SendError, Target,
     connection::send_http1, credential_store::CredentialStore, dial::Route, json_request,
+    readiness::Readiness,
 };
 
 const MIN_PING_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The apiserver gives each of its checks of etcd 2 s.
+const MIN_READYZ_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Connector {
@@ -38,40 +42,41 @@ impl Connector {
         Route { network, target: target.clone(), credentials, kind }
     }
 
-    /// A connection for our own requests must first pass `/readyz`. An apiserver that is starting
-    /// may not know its roles or CRDs yet, and would answer 403 or 404.
     pub async fn open(
         &self,
         target: &Target,
         kind: ConnectionKind,
     ) -> Result<Connection, SendError> {
-        let connection = Connection::open(self.route(target, kind), self.ping_interval).await?;
-        if kind == ConnectionKind::Own {
-            self.check_ready(target, &connection).await?;
-        }
-        Ok(connection)
+        Connection::open(self.route(target, kind), self.ping_interval).await
     }
 
-    pub async fn check_ready(
+    /// A connection for our own requests, which must first get an answer from `/readyz`. An
+    /// apiserver that is starting may not know its roles or CRDs yet, and would answer 403 or 404.
+    pub async fn open_own(&self, target: &Target) -> Result<(Connection, Readiness), SendError> {
+        let connection = self.open(target, ConnectionKind::Own).await?;
+        let answer = self.ask_readyz(target, &connection).await?;
+        Ok((connection, Readiness::of(&answer)?))
+    }
+
+    pub async fn ask_readyz(
         &self,
         target: &Target,
         connection: &Connection,
-    ) -> Result<(), SendError> {
+    ) -> Result<Answer, SendError> {
         let check = async {
             let mut request = json_request(Method::GET, "/readyz", None)?;
             self.credentials().sign(request.headers_mut()).await?;
-            let mut answer = Answer::read(connection.send(request).await?).await?;
+            let answer = Answer::read(connection.send(request).await?).await?;
             self.credentials.note_status(answer.status);
-            if answer.status == StatusCode::UNAUTHORIZED {
-                // Our credentials are bad, but callers' own may still work.
-                let anonymous = self.route(target, ConnectionKind::NoCertificate);
-                let request = json_request(Method::GET, "/readyz", None)?;
-                answer = Answer::read(send_http1(&anonymous, request).await?).await?;
+            if answer.status != StatusCode::UNAUTHORIZED {
+                return Ok(answer);
             }
-            let problem = || SendError::NotSent(format!("/readyz answered {}", answer.describe()));
-            answer.status.is_success().then_some(()).ok_or_else(problem)
+            // Our credentials are bad, but callers' own may still work.
+            let anonymous = self.route(target, ConnectionKind::NoCertificate);
+            let request = json_request(Method::GET, "/readyz", None)?;
+            Answer::read(send_http1(&anonymous, request).await?).await
         };
-        timeout(self.ping_interval, check)
+        timeout(self.ping_interval.max(MIN_READYZ_TIMEOUT), check)
             .await
             .unwrap_or_else(|_| Err(SendError::NotSent("/readyz did not answer".into())))
     }

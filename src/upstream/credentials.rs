@@ -20,6 +20,7 @@ use tower::{BoxError, Layer, ServiceExt, service_fn};
 use super::{
     SendError,
     kubeconfig::{self, Choice, Loaded},
+    pinned,
 };
 use crate::tls::files::{self, FileDigests};
 
@@ -35,6 +36,9 @@ pub enum ConnectionKind {
     NoCertificate,
     /// The identity of a certificate caller, asserted by front-proxy headers or by impersonation.
     Asserted,
+    /// As `NoCertificate`, for tokens that we have never seen accepted. After a 401 the apiserver
+    /// closes the connection, which must not happen to the others.
+    Unreviewed,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -90,6 +94,7 @@ impl Credentials {
         read_user_files(&mut config.auth_info)?;
         let tls = |config: &Config| -> Result<_> {
             let mut tls = config.rustls_client_config()?;
+            pinned::trust_listed_certificates(&mut tls, config);
             // A resumed session would carry over the identity of the one that it resumes.
             tls.resumption = rustls::client::Resumption::disabled();
             Ok(Arc::new(tls))
@@ -121,7 +126,7 @@ impl Credentials {
     pub(super) fn tls(&self, kind: ConnectionKind) -> &ClientConfig {
         match kind {
             ConnectionKind::Own => &self.own,
-            ConnectionKind::NoCertificate => &self.no_certificate,
+            ConnectionKind::NoCertificate | ConnectionKind::Unreviewed => &self.no_certificate,
             ConnectionKind::Asserted => &self.asserted,
         }
     }

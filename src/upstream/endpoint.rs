@@ -25,9 +25,17 @@ use super::{ConnectionKind, Target, pool::Pool};
 #[strum(serialize_all = "lowercase")]
 pub enum Health {
     Up,
+    /// It has finished starting and answers, but some check of its `/readyz` fails.
+    Unready,
     /// It was up, or is new, and is being asked again.
     Checking,
     Down,
+}
+
+impl Health {
+    pub fn is_usable(self) -> bool {
+        matches!(self, Self::Up | Self::Unready)
+    }
 }
 
 pub(super) struct Endpoint {
@@ -35,7 +43,7 @@ pub(super) struct Endpoint {
     state: Mutex<(Health, Option<String>)>,
     /// Its reference count is the load.
     load: Arc<()>,
-    pools: [Pool; 3],
+    pools: [Pool; 4],
     /// Asks its health checker to check it now.
     pub recheck: Notify,
     /// Cancelled when its address is no longer among the upstreams.
@@ -78,7 +86,7 @@ impl Endpoint {
 
     /// Returns the health that it had.
     pub fn set_health(&self, health: Health, problem: Option<String>) -> Health {
-        if health != Health::Up {
+        if !health.is_usable() {
             // Their streams go on, but they may be as dead as the connection that just failed.
             self.pools.iter().for_each(Pool::clear);
         }

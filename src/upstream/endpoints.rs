@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
@@ -11,23 +11,35 @@ use super::{
     Connection, ConnectionKind, Health, SendError,
     connection::send_http1_on,
     connector::Connector,
-    endpoint::{Endpoint, Load, Report},
+    endpoint::{Endpoint, Report},
+    readiness::Readiness,
+    resend::Resendable,
 };
 use crate::http::Body;
 
 /// How long a request waits for the outcome of a health check when no endpoint is up.
 const MAX_CHECK_WAIT: Duration = Duration::from_secs(2);
 
+/// Beyond one for each endpoint. With `--goaway-chance`, one request can meet several GOAWAYs.
+const RESENDS: usize = 8;
+
 pub struct Endpoints {
     connector: Connector,
     all: ArcSwap<Vec<Arc<Endpoint>>>,
-    /// That of the healthiest endpoint.
+    /// That of the healthiest endpoint. Here `Up` means usable, so it is never `Unready`.
     health: watch::Sender<Health>,
+    /// Sent whenever an endpoint's health is set.
+    checked: watch::Sender<()>,
 }
 
 impl Endpoints {
     pub(super) fn new(connector: Connector) -> Self {
-        Self { connector, all: ArcSwap::default(), health: watch::Sender::new(Health::Checking) }
+        Self {
+            connector,
+            all: ArcSwap::default(),
+            health: watch::Sender::new(Health::Checking),
+            checked: watch::Sender::new(()),
+        }
     }
 
     pub fn health(&self) -> Health {
@@ -52,37 +64,31 @@ impl Endpoints {
         self.all.load().iter().map(|endpoint| endpoint.report()).collect()
     }
 
-    /// Sends on a pooled connection. Only a request that never left is tried elsewhere.
+    /// Sends on a pooled connection. Only a request that the apiserver cannot have acted on is sent
+    /// again: one that never left, or that it turned away when it closed the connection.
     pub(super) async fn send(
         &self,
         kind: ConnectionKind,
-        mut request: Request<Body>,
+        request: Request<Body>,
     ) -> Result<Response<Body>, SendError> {
-        let mut attempts_left = self.all.load().len() + 1;
+        let (mut request, mut attempts_left) =
+            (Resendable::new(request), self.all.load().len() + RESENDS);
         loop {
             let endpoint = self.choose().await?;
-            let open = || async {
-                if endpoint.health() != Health::Up {
-                    return Err(SendError::NotSent("the apiserver went away".into()));
-                }
-                self.connector.open(&endpoint.target, kind).await
-            };
-            let slot = endpoint.pool(kind).slot(|| self.connector.credentials(), open).await;
-            let error = match slot {
-                Ok(slot) => match slot.connection().try_send(request).await {
+            let open = || self.open(&endpoint, kind);
+            let error = match endpoint.pool(kind).slot(|| self.connector.credentials(), open).await
+            {
+                Ok(slot) => match request.send_on(slot.connection()).await {
                     Ok(response) => {
                         return Ok(response.map(|body| body.holding((slot, endpoint.load()))));
                     }
-                    Err((error, Some(unsent))) => {
-                        request = *unsent;
+                    Err(error @ SendError::NotSent(_)) if request.can_be_sent() => {
+                        endpoint.pool(kind).remove(&slot);
                         error
                     }
-                    Err((error, None)) => return Err(error),
+                    Err(error) => return Err(error),
                 },
-                Err(error) => {
-                    self.recheck(&endpoint);
-                    error
-                }
+                Err(error) => error,
             };
             attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
         }
@@ -111,10 +117,18 @@ impl Endpoints {
     }
 
     /// A connection outside the pools, for the proxy's own requests.
-    pub(super) async fn open_own(&self) -> Result<(Connection, Load), SendError> {
+    pub(super) async fn open_own(&self) -> Result<(Connection, Arc<Endpoint>), SendError> {
         let endpoint = self.choose().await?;
-        let opened = self.connector.open(&endpoint.target, ConnectionKind::Own).await;
-        Ok((opened.inspect_err(|_| self.recheck(&endpoint))?, endpoint.load()))
+        Ok((self.open(&endpoint, ConnectionKind::Own).await?, endpoint))
+    }
+
+    /// Done when `endpoint` is not ready, and another is.
+    pub(super) async fn until_bettered(&self, endpoint: &Endpoint) {
+        let is_bettered = |(): &()| {
+            matches!(endpoint.health(), Health::Unready | Health::Down)
+                && self.all.load().iter().any(|other| other.health() == Health::Up)
+        };
+        drop(self.checked.subscribe().wait_for(is_bettered).await);
     }
 
     pub(super) fn all(&self) -> Arc<Vec<Arc<Endpoint>>> {
@@ -129,8 +143,13 @@ impl Endpoints {
     pub(super) fn set_health(&self, endpoint: &Endpoint, health: Health, problem: Option<String>) {
         let name = &endpoint.target;
         match (endpoint.set_health(health, problem.clone()), health) {
-            (Health::Down, Health::Up) => info!(endpoint = %name, "apiserver is ready"),
-            (Health::Up | Health::Checking, Health::Down) => {
+            (Health::Down | Health::Unready, Health::Up) => {
+                info!(endpoint = %name, "apiserver is ready")
+            }
+            (Health::Up | Health::Checking | Health::Down, Health::Unready) => {
+                warn!(endpoint = %name, problem, "apiserver is not ready; using it only if none is")
+            }
+            (Health::Up | Health::Unready | Health::Checking, Health::Down) => {
                 warn!(endpoint = %name, problem, "apiserver is down")
             }
             _ => {}
@@ -138,9 +157,33 @@ impl Endpoints {
         self.publish_health();
     }
 
+    async fn open(
+        &self,
+        endpoint: &Endpoint,
+        kind: ConnectionKind,
+    ) -> Result<Connection, SendError> {
+        if !endpoint.health().is_usable() {
+            return Err(SendError::NotSent("the apiserver went away".into()));
+        }
+        let opened = self.connector.open(&endpoint.target, kind).await;
+        let connection = opened.inspect_err(|_| self.recheck(endpoint))?;
+        if kind == ConnectionKind::Own {
+            let answer = self.connector.ask_readyz(&endpoint.target, &connection).await;
+            // An apiserver that is only busy can still serve everybody else.
+            let is_busy =
+                answer.as_ref().is_ok_and(|answer| answer.status == StatusCode::TOO_MANY_REQUESTS);
+            answer.and_then(|answer| Readiness::of(&answer)).inspect_err(|_| {
+                if !is_busy {
+                    self.recheck(endpoint);
+                }
+            })?;
+        }
+        Ok(connection)
+    }
+
     /// Stops using an endpoint until it has passed a new check.
     fn recheck(&self, endpoint: &Endpoint) {
-        if endpoint.health() == Health::Up {
+        if endpoint.health().is_usable() {
             self.set_health(endpoint, Health::Checking, None);
             endpoint.recheck.notify_one();
         }
@@ -149,9 +192,11 @@ impl Endpoints {
     fn publish_health(&self) {
         self.health.send_if_modified(|health| {
             let best = self.all.load().iter().map(|endpoint| endpoint.health()).min();
-            let best = best.unwrap_or(Health::Down);
+            let best =
+                best.map_or(Health::Down, |best| if best.is_usable() { Health::Up } else { best });
             std::mem::replace(health, best) != best
         });
+        self.checked.send_replace(());
     }
 
     async fn choose(&self) -> Result<Arc<Endpoint>, SendError> {
@@ -162,10 +207,12 @@ impl Endpoints {
         self.least_loaded().ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
     }
 
-    /// Of the endpoints that are up.
+    /// Of the endpoints that are ready or, if none is, of those that still answer.
     fn least_loaded(&self) -> Option<Arc<Endpoint>> {
         let all = self.all.load();
-        let up = all.iter().filter(|endpoint| endpoint.health() == Health::Up);
-        up.min_by_key(|endpoint| (endpoint.in_flight(), fastrand::u32(..))).cloned()
+        let usable = all.iter().filter(|endpoint| endpoint.health().is_usable());
+        usable
+            .min_by_key(|endpoint| (endpoint.health(), endpoint.in_flight(), fastrand::u32(..)))
+            .cloned()
     }
 }

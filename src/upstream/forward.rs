@@ -18,6 +18,8 @@ const GATHERED_BYTES: usize = 32 << 10;
 pub enum Sender<'a> {
     /// The bearer token in the request, which a review has accepted.
     Token,
+    /// A bearer token that we could not have reviewed, and have never seen accepted.
+    UnreviewedToken,
     /// Whatever the request carries, if anything.
     Unproven,
     Certificate(&'a UserInfo),
@@ -54,7 +56,6 @@ impl Forwarder {
             request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.extensions_mut().clear();
         let headers = request.headers_mut();
-        // Before we add any header, so that `Connection` cannot name one of ours for removal.
         let upgrade = strip_hop_by_hop(headers);
         let front_proxy = self.asserter.front_proxy_headers();
         remove_where(headers, |name| {
@@ -68,6 +69,7 @@ impl Forwarder {
         }
         let kind = match sender {
             Sender::Token | Sender::Unproven => ConnectionKind::NoCertificate,
+            Sender::UnreviewedToken => ConnectionKind::Unreviewed,
             Sender::Certificate(user) => {
                 Box::pin(self.asserter.assert(headers, user, front_proxy.as_deref()))
                     .await
@@ -98,18 +100,12 @@ impl Forwarder {
 }
 
 /// Removes the headers that describe one connection (RFC 9110, section 7.6.1). Returns `Upgrade`.
+///
+/// Those that `Connection` merely names stay, as the apiserver would have read them. Without its
+/// `Authorization` or `Impersonate-User`, a request would run as somebody else.
 fn strip_hop_by_hop(headers: &mut HeaderMap) -> Option<HeaderValue> {
-    if !headers.keys().any(is_hop_by_hop) {
-        return None;
-    }
     let upgrade = headers.get(header::UPGRADE).cloned();
-    let options =
-        headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let named: Vec<_> =
-        options.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
-    remove_where(headers, |name| {
-        is_hop_by_hop(name) || named.iter().any(|named| named == name.as_str())
-    });
+    remove_where(headers, is_hop_by_hop);
     upgrade
 }
 

@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::Uri;
+use http::{StatusCode, Uri};
 use tokio::{
     net::lookup_host,
     time::{Instant, sleep, sleep_until},
 };
 
 use super::{
-    Connection, ConnectionKind, Credentials, Endpoints, Health, Target, connector::Connector,
-    endpoint::Endpoint,
+    Connection, Credentials, Endpoints, Health, Target, connector::Connector, endpoint::Endpoint,
+    readiness::Readiness,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -60,9 +60,9 @@ impl HealthChecker {
     async fn follow(&self, endpoint: &Endpoint) {
         let mut retry = FIRST_RETRY;
         loop {
-            match self.connector.open(&endpoint.target, ConnectionKind::Own).await {
-                Ok(connection) => {
-                    self.endpoints.set_health(endpoint, Health::Up, None);
+            match self.connector.open_own(&endpoint.target).await {
+                Ok((connection, Readiness { health, problem })) => {
+                    self.endpoints.set_health(endpoint, health, problem);
                     retry = FIRST_RETRY;
                     let started = Instant::now();
                     self.until_suspect(endpoint, &connection).await;
@@ -78,14 +78,24 @@ impl HealthChecker {
         }
     }
 
-    /// Done when a check fails, the connection closes, or a request could not connect.
+    /// Done when a check gets no usable answer, the connection closes, or a request could not connect.
     async fn until_suspect(&self, endpoint: &Endpoint, connection: &Connection) {
         let checks = async {
             loop {
-                sleep(self.probe_interval).await;
+                let is_ready = endpoint.health() == Health::Up;
+                sleep(if is_ready { self.probe_interval } else { LAST_RETRY }).await;
                 endpoint.shrink_pools();
-                if self.connector.check_ready(&endpoint.target, connection).await.is_err() {
+                let Ok(answer) = self.connector.ask_readyz(&endpoint.target, connection).await
+                else {
                     break;
+                };
+                match Readiness::of(&answer) {
+                    Ok(Readiness { health, problem }) => {
+                        self.endpoints.set_health(endpoint, health, problem)
+                    }
+                    // It is the same process as before, and only busy.
+                    Err(_) if answer.status == StatusCode::TOO_MANY_REQUESTS => {}
+                    Err(_) => break,
                 }
             }
         };

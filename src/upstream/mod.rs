@@ -18,7 +18,10 @@ mod forward;
 mod health;
 pub mod kubeconfig;
 mod own;
+mod pinned;
 mod pool;
+mod readiness;
+mod resend;
 #[cfg(test)]
 mod tests;
 

@@ -7,8 +7,10 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Answer, Connection, ConnectionKind, Endpoints, SendError, credential_store::CredentialStore,
-    endpoint::Load, json_request,
+    Answer, Connection, ConnectionKind, Endpoints, SendError,
+    credential_store::CredentialStore,
+    endpoint::{Endpoint, Load},
+    json_request,
 };
 use crate::http::Body;
 
@@ -55,17 +57,18 @@ impl OwnClient {
         Ok(answer)
     }
 
-    /// A new connection to an apiserver that has just said that it is ready.
+    /// A new connection to an apiserver that has finished starting.
     pub async fn link(&self) -> Result<Link, SendError> {
-        let (connection, load) = self.endpoints.open_own().await?;
-        Ok(Link { credentials: self.credentials.clone(), connection, _load: load })
+        let (connection, endpoint) = self.endpoints.open_own().await?;
+        Ok(Link { client: self.clone(), connection, _load: endpoint.load(), endpoint })
     }
 }
 
 /// A mirror's own connection. Its probes share it with its watch, so an answered probe shows that
 /// the watch's connection is alive. And no other mirror's fill can delay its events.
 pub struct Link {
-    credentials: Arc<CredentialStore>,
+    client: OwnClient,
+    endpoint: Arc<Endpoint>,
     connection: Connection,
     _load: Load,
 }
@@ -75,12 +78,18 @@ impl Link {
         self.connection.is_http2()
     }
 
+    /// Done when its apiserver has stopped being ready, and another is. One that has lost etcd keeps
+    /// its watches open, and silent.
+    pub async fn until_bettered(&self) {
+        self.client.endpoints.until_bettered(&self.endpoint).await;
+    }
+
     pub async fn get(&self, path: &str, accept: &str) -> Result<Response<Body>, SendError> {
         let request = Request::get(path).header(header::ACCEPT, accept).body(Body::empty());
         let mut request = request.map_err(|error| SendError::not_sent(&error))?;
-        self.credentials.current().sign(request.headers_mut()).await?;
+        self.client.credentials.current().sign(request.headers_mut()).await?;
         let response = self.connection.send(request).await?;
-        self.credentials.note_status(response.status());
+        self.client.credentials.note_status(response.status());
         Ok(response)
     }
 }

@@ -58,6 +58,11 @@ impl Pool {
         self.connections.lock().clear();
     }
 
+    /// The connection is closing. Its open streams go on.
+    pub fn remove(&self, slot: &StreamSlot) {
+        self.connections.lock().retain(|connection| !Arc::ptr_eq(connection, &slot.0));
+    }
+
     /// Closes idle connections, except the first.
     pub fn shrink(&self) {
         let mut first = true;

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::Health::{self, Down, Up};
+use super::Health::{self, Down, Unready, Up};
 use crate::testing::{Asked, Cluster, Fault, Proxy, WIDGETS, millis, seconds, timed, until};
 
 fn health(proxy: &Proxy) -> Vec<Health> {
@@ -42,13 +42,30 @@ async fn an_apiserver_that_fails_or_ignores_readyz_is_left() {
 async fn an_apiserver_that_is_starting_is_asked_nothing_but_readyz() {
     let cluster = Cluster::with_apiservers(1);
     let apiserver = &cluster.apiservers[0];
-    apiserver.fail(Asked::Readyz, Fault::Status(500));
+    apiserver.fail(Asked::Readyz, Fault::FailingCheck("poststarthook/rbac/bootstrap-roles"));
     let proxy = cluster.proxy("--warm nodes:json").await;
     sleep(seconds(30)).await;
     assert_eq!(proxy.get("/version").await.outcome(), (429, "unreachable"));
     assert_eq!([Asked::Discovery, Asked::Forwarded].map(|asked| apiserver.count(asked)), [0, 0]);
     apiserver.mend(Asked::Readyz);
     until("it is warm", || proxy.app.parts.mirrors.is_warm()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_apiserver_that_is_not_ready_is_used_only_if_none_is() {
+    let cluster = Cluster::with_apiservers(2);
+    let (_, first, proxy) = cluster.clone().into_mirrored("", "[]").await;
+    first.fail(Asked::Readyz, Fault::FailingCheck("etcd-override-0"));
+    until("one is not ready", || health(&proxy) == [Unready, Up]).await;
+    join_all((0..10).map(|_| proxy.get("/version"))).await;
+    assert_eq!(first.count(Asked::Forwarded), 0);
+
+    cluster.apiservers[1].fail(Asked::Readyz, Fault::FailingCheck("etcd-override-0"));
+    sleep(seconds(300)).await;
+    assert_eq!(health(&proxy), [Unready, Unready]);
+    assert_eq!(proxy.as_user("new").create(WIDGETS, "b").await.status, 201);
+    sleep(millis(10)).await;
+    assert_eq!(proxy.get(&format!("{WIDGETS}?resourceVersion=0")).await.hit(), ["a", "b"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -35,6 +35,7 @@ async fn unusual_requests_get_the_apiservers_own_answer() {
         (&client, "GET", format!("{pods}?labelSelector=a,"), "selector"),
         (&client, "GET", format!("{pods}?fieldSelector=spec.unknown=1"), "selector"),
         (&client, "GET", format!("/api/v1/namespaces/{namespace}/nodes"), "selector"),
+        (&client.http1().header("connection", "authorization"), "GET", format!("{pods}/p"), "verb"),
         (&table, "GET", pods.clone(), "accept"),
         (&client.header("user-agent", "curl/8"), "GET", pods.clone(), "accept"),
     ] {
@@ -79,8 +80,8 @@ async fn forwarded_watches_beyond_the_stream_limit_open_more_connections() {
 #[tokio::test]
 async fn a_watch_over_websocket_is_tunnelled() {
     let plane = ControlPlane::shared().await;
-    let (proxy, account, namespace) =
-        (plane.proxy("").await, plane.account(&[everything()]).await, plane.namespace().await);
+    let proxy = plane.proxy("--max-client-watches 1").await;
+    let (account, namespace) = (plane.account(&[everything()]).await, plane.namespace().await);
     let client = proxy
         .client(&account)
         .http1()
@@ -102,6 +103,7 @@ async fn a_watch_over_websocket_is_tunnelled() {
     while !String::from_utf8_lossy(&seen).contains("tunnelled") {
         assert_ne!(socket.read_buf(&mut seen).await.unwrap(), 0);
     }
+    proxy.client(&account).get(&format!("{path}?watch=true")).await.assert_shed("client-watches");
 }
 
 /// The apiserver passes logs and `exec` on to a kubelet. This one has a log, and echoes in capitals.
@@ -235,4 +237,17 @@ async fn malformed_and_oversized_requests_disturb_nobody() {
 
     plane.admin().create(&crd.path(), crd.plain("still")).await;
     assert_eq!(bystander.change().await.summary(), "ADDED still");
+}
+
+#[tokio::test]
+async fn over_http1_a_watch_that_holds_only_its_410_is_chunked() {
+    let plane = ControlPlane::shared().await;
+    let (proxy, account) =
+        (plane.proxy("--max-forwarded-resumes 0").await, plane.account(&[everything()]).await);
+    let reply = proxy.client(&account).http1().get("/api/v1/nodes?watch=1&resourceVersion=1").await;
+    assert_eq!((reply.served(), &reply.json()["object"]["code"]), ("hit", &json!(410)));
+    assert_eq!(
+        (reply.header("transfer-encoding"), reply.header("content-length")),
+        ("chunked", "")
+    );
 }

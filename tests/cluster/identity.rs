@@ -376,3 +376,24 @@ async fn logs_hold_no_credential() {
         assert!(!everything.contains(secret.rsplit('.').next().unwrap()));
     }
 }
+
+#[tokio::test]
+async fn the_client_ca_outlasts_the_right_to_read_it() {
+    let plane = ControlPlane::shared().await;
+    let account = plane.account(&[rule("*", "*", &["list", "watch"])]).await;
+    plane
+        .bind(json!({ "kind": "User", "name": account.user() }), None, "system:auth-delegator")
+        .await;
+    let right = plane
+        .grant(&account.user(), Some("kube-system"), &[rule("", "configmaps", &["get"])])
+        .await;
+    let proxy = plane.setup(account).start("--reload-interval 100ms").await.ready().await;
+    let admin = proxy.anonymous().certificate(&plane.admin_pair);
+    let served =
+        async || admin.fresh().get("/api/v1/nodes?resourceVersion=0").await.served() == "hit";
+    until("the certificate is known", served).await;
+    plane.admin().delete(&right).await;
+    until("it is refused", async || proxy.process.log().contains("keeping the old client CA"))
+        .await;
+    assert!(served().await);
+}

@@ -13,6 +13,7 @@ mod deploy;
 mod differential;
 mod doctor;
 mod fan_out;
+mod faults;
 mod forwarding;
 mod freshness;
 mod http2;

@@ -207,3 +207,18 @@ async fn files_work_as_people_save_them() {
         proxy.client(&reader).get("/api/v1/nodes?resourceVersion=0").await.hit();
     }
 }
+
+#[tokio::test]
+async fn the_apiservers_own_certificate_can_stand_for_its_ca_but_no_other_can() {
+    let plane = ControlPlane::shared().await;
+    let trusting = async |authority: String| {
+        let setup = plane.setup(plane.account_in(PROXIES).await);
+        setup.folder.write("own-ca.crt", authority);
+        setup
+    };
+    let own = std::fs::read_to_string(plane.folder.path("apiserver.crt")).unwrap();
+    trusting(own).await.start("").await.ready().await;
+    let lookalike = trusting(plane.ca.server("kube-apiserver").certificate).await;
+    let (succeeded, output) = run(lookalike.command).await;
+    assert!(!succeeded && output.contains("UnknownIssuer"), "{output}");
+}

@@ -5,6 +5,7 @@ use std::{
     net::SocketAddr,
     process::Command,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use rcgen::KeyPair;
@@ -16,6 +17,7 @@ use super::{
     pki::{Ca, Pair},
     process::{self, free_address},
     programs::Programs,
+    relay::Relay,
     sum_metric, unique, until,
 };
 
@@ -24,6 +26,8 @@ pub struct Options {
     pub version: Option<&'static str>,
     pub audit: bool,
     pub flags: Vec<String>,
+    /// Events reach etcd over a link of their own, which [`ControlPlane::cut_off_events`] cuts.
+    pub events_apart: bool,
 }
 
 pub struct ControlPlane {
@@ -38,6 +42,7 @@ pub struct ControlPlane {
     etcd_addresses: [SocketAddr; 2],
     apiservers: Mutex<Vec<(SocketAddr, Process)>>,
     etcd: Mutex<Option<Process>>,
+    events_link: Option<Relay>,
     pub folder: Scratch,
 }
 
@@ -76,12 +81,17 @@ impl ControlPlane {
             etcd_addresses: [free_address(), free_address()],
             apiservers: Mutex::default(),
             etcd: Mutex::default(),
+            events_link: None,
             options,
             ca,
             front_proxy_ca,
             folder,
         };
         plane.start_etcd();
+        if plane.options.events_apart {
+            plane.events_link =
+                Some(Relay::start(&plane.etcd_addresses[..1], Duration::ZERO).await);
+        }
         plane.start_apiserver(plane.address).await;
         plane.minor_version =
             plane.admin().get("/version").await.json()["minor"].as_str().unwrap().parse().unwrap();
@@ -90,7 +100,10 @@ impl ControlPlane {
     }
 
     pub fn anonymous(&self) -> Client {
-        Client::new(self.address, &self.ca.pem())
+        let client = Client::new(self.address, &self.ca.pem());
+        // Unlike Go's, our client does not send a request again after GOAWAY.
+        let goes_away = self.options.flags.iter().any(|flag| flag.starts_with("--goaway-chance"));
+        if goes_away { client.http1() } else { client }
     }
 
     pub fn admin(&self) -> Client {
@@ -136,6 +149,12 @@ impl ControlPlane {
         until("etcd stops", async || etcd.exit_status().is_some()).await;
     }
 
+    pub fn cut_off_events(&self) {
+        let link = self.events_link.as_ref().unwrap();
+        link.set_backends(&[]);
+        link.swallow_open_connections();
+    }
+
     pub async fn start_apiserver(&self, address: SocketAddr) {
         let mut command = self.programs.command("kube-apiserver");
         command.current_dir(self.folder.root());
@@ -148,6 +167,9 @@ impl ControlPlane {
                 "--audit-log-path=audit.log",
                 "--audit-log-maxsize=0",
             ]);
+        }
+        if let Some(link) = &self.events_link {
+            command.arg(format!("--etcd-servers-overrides=/events#http://{}", link.address));
         }
         command.args(&self.options.flags);
         let mut process =

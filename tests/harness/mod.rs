@@ -8,14 +8,18 @@
 pub mod agents;
 pub mod client;
 pub mod control_plane;
+pub mod faults;
 pub mod fixtures;
+pub mod h2_client;
 pub mod https;
 pub mod informer;
+pub mod neighbours;
 pub mod pki;
 pub mod process;
 pub mod programs;
 pub mod proxy;
 pub mod relay;
+pub mod trial;
 pub mod wire;
 
 use std::time::{Duration, Instant};

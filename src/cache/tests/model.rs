@@ -25,12 +25,17 @@ fn pages_at_any_revision_hold_what_the_model_held() {
         let mut etcd = Etcd::new(encoding(seed), 12, if seed % 4 == 1 { 60_000 } else { 10 });
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
         for _ in 0..40 {
+            // Writes go on while an index is built.
+            let selection = rng.choice(SELECTIONS).unwrap();
+            let missing = cache.missing_index(&selection.resolve(&etcd.schema));
             for _ in 0..4 {
                 let write = etcd.write(rng);
                 etcd.deliver(&write, &mut cache);
             }
-            let selection = rng.choice(SELECTIONS).unwrap();
-            cache.snapshot(&selection.resolve(&etcd.schema));
+            missing.into_iter().for_each(|missing| cache.add_index(missing.build()));
+            if rng.u8(..8) == 0 {
+                cache.drop_indexes();
+            }
             let (revision, limit) =
                 (rng.u64(1..=etcd.revision), rng.choice([None, Some(1), Some(7)]).unwrap());
             let expected: Vec<_> = selection
@@ -90,8 +95,7 @@ fn plain_lists_share_their_bytes_unless_they_would_flood_the_pool() {
     let chunks = |segments: &Segments| {
         let (selector, schema) = (SELECTIONS[0].resolve(&etcd.schema), etcd.schema.clone());
         let mut listing = Listing::list(
-            store.clone(),
-            selector,
+            View::new(store.clone(), selector, true),
             schema,
             Projection::Full,
             Paging::default(),

@@ -126,7 +126,10 @@ impl World<'_> {
                 u32::from(informer.revision.is_some_and(|revision| revision != cache.revision()));
             let revision = *informer.revision.get_or_insert_with(|| {
                 let body = self.etcd.body(
-                    cache.snapshot(&selector),
+                    {
+                        index_for(cache, &selector);
+                        cache.snapshot()
+                    },
                     informer.selection,
                     Paging::default(),
                     false,

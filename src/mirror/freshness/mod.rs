@@ -234,7 +234,7 @@ impl Live {
     /// It may wait for as long as upstream is silent, so the caller sets a time limit.
     pub async fn prove(&self, read: ConsistentRead<'_>) -> Proof {
         let (proofs, now) = (&self.proofs, Instant::now());
-        let snapshot = || self.cache().snapshot(read.selector);
+        let snapshot = || self.cache().snapshot();
         // In this order, so that the state is at least as recent as the proof.
         let (Outcome { proven_at, witness, closed, .. }, store) = (proofs.outcome(), snapshot());
         if closed {

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::testing::{Asked, Cluster, Fault, NODES, WIDGETS, millis, seconds, timed, until};
+use crate::testing::{Asked, BIG, Cluster, Fault, NODES, WIDGETS, millis, seconds, timed, until};
 
 const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
 
@@ -23,11 +23,66 @@ async fn callers_share_one_fill_which_outlives_the_first_of_them() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fill_that_drags_gives_429_and_never_an_empty_list() {
+async fn callers_of_a_fill_that_brings_nothing_are_forwarded() {
     let cluster = Cluster::with_apiservers(1);
     cluster.apiservers[0].fail(Asked::Watch, Fault::Silent);
-    let (reply, took) = timed(cluster.proxy("").await.get(ANY)).await;
-    assert_eq!((reply.outcome(), took), ((429, "not-ready"), seconds(30)));
+    let proxy = cluster.proxy("").await;
+    for wait in [8, 0] {
+        let (reply, took) = timed(proxy.get(ANY)).await;
+        assert_eq!((reply.outcome(), took), ((200, "no-mirror"), seconds(wait)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resource_that_cannot_be_filled_delays_no_other_and_gets_the_apiservers_answer() {
+    let cluster = Cluster::with_apiservers(1);
+    cluster.apiservers[0].break_resource("widgets");
+    let proxy = cluster.proxy("").await;
+    let nodes = async {
+        sleep(millis(10)).await;
+        timed(proxy.get(&format!("{NODES}?resourceVersion=0"))).await
+    };
+    let ((broken, waited), (nodes, took)) = tokio::join!(timed(proxy.get(ANY)), nodes);
+    assert_eq!((nodes.outcome(), took), ((200, "hit"), seconds(0)));
+    assert_eq!((broken.outcome(), waited), ((500, "no-mirror"), seconds(8)));
+    for _ in 0..100 {
+        let (broken, waited) = timed(proxy.get(ANY)).await;
+        assert!(broken.status == 500 && waited <= seconds(2), "{waited:?}");
+        sleep(seconds(1)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_mirror_that_grew_gives_way_and_one_that_fits_can_fill_beside_a_large_one() {
+    // The stores get 640 KiB, which is a little more than the big object.
+    let (etcd, _, proxy) = Cluster::with_mirror("--max-cache-bytes 1Mi").await;
+    etcd.put("widgets", BIG);
+    sleep(seconds(1)).await;
+    let mut gadgets = proxy.watch("/apis/a.test/v1/gadgets").await;
+    proxy.get(ANY).await.hit();
+    for number in 0..200 {
+        etcd.put("gadgets", &format!("g{number}"));
+        assert_eq!(gadgets.next().await, format!("ADDED g{number}"));
+    }
+    assert_eq!(proxy.get(ANY).await.outcome(), (200, "no-mirror"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mirror_leaves_an_apiserver_that_has_lost_etcd() {
+    let cluster = Cluster::with_apiservers(2);
+    let (etcd, _, proxy) = cluster.clone().into_mirrored("", "[]").await;
+    let mut watch = proxy.watch(WIDGETS).await;
+    // One of the two feeds the mirror now, and the other does afterwards.
+    for (sick, name) in cluster.apiservers.iter().zip(["b", "c"]) {
+        sick.hold_events(true);
+        sick.fail(Asked::Readyz, Fault::FailingCheck("etcd"));
+        etcd.put("widgets", name);
+        let (event, took) = timed(watch.next()).await;
+        assert!(event == format!("ADDED {name}") && took <= seconds(11), "{event} {took:?}");
+        sick.hold_events(false);
+        sick.mend(Asked::Readyz);
+        sleep(seconds(2)).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,7 +2,7 @@ groups:
   - name: kube-levee
     rules:
       - alert: KubeLeveeCutOff
-        expr: levee_upstream_endpoints{state="up"} == 0
+        expr: sum without (state) (levee_upstream_endpoints{state=~"up|unready"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

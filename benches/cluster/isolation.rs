@@ -1,0 +1,110 @@
+//! What one client, or one large resource, can cost the others.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use kube_levee::bench::Kind;
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::{
+    harness::{
+        Client, ControlPlane, Options,
+        fixtures::{create_all, everything},
+    },
+    lab::{Lab, Targets, middle},
+};
+
+const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+const MIB: f64 = (1 << 20) as f64;
+
+pub async fn beside_long_scans(targets: &mut Targets) {
+    let mut lab = Lab::start(1).await;
+    lab.fixture.populate(Kind::NodePods, 50_000).await.unwrap();
+    let (proxy, _) = lab.proxy("--warm pods").await;
+    let client = async || proxy.client(&lab.plane.account(&[everything()]).await).protobuf();
+    let (polite, rude) = (client().await, client().await);
+    let median_ms = async || {
+        let mut times = Vec::new();
+        for _ in 0..100 {
+            let started = Instant::now();
+            polite.get("/api/v1/pods?resourceVersion=0&fieldSelector=spec.nodeName=n").await.hit();
+            times.push(started.elapsed().as_secs_f64() * 1e3);
+            sleep(Duration::from_millis(10)).await;
+        }
+        middle(times)
+    };
+    targets.note("one node's pods of 50,000, alone: median ms", median_ms().await);
+    let scans = join_all((0..16).map(async |_| {
+        let rude = rude.fresh();
+        loop {
+            rude.get("/api/v1/pods?resourceVersion=0&labelSelector=app+in+(none,other)").await;
+        }
+    }));
+    let beside = tokio::select! {
+        _ = scans => unreachable!(),
+        beside = median_ms() => beside,
+    };
+    targets.at_most("the same beside a client that scans them all: median ms", beside, 50.0);
+}
+
+async fn create_config_maps(admin: &Client, count: usize, bytes: usize) {
+    let data = json!({ "k": "x".repeat(bytes) });
+    let object = |i| json!({ "metadata": { "name": format!("c{bytes}-{i}") }, "data": data });
+    create_all(admin, CONFIG_MAPS, (0..count).map(object)).await;
+}
+
+/// 1.30 has no streaming lists, so a mirror is filled in pages.
+pub async fn large_pages(targets: &mut Targets) {
+    let plane =
+        ControlPlane::start(Options { version: Some("1.30.3"), ..Options::default() }).await;
+    create_config_maps(&plane.admin(), 300, 1_000_000).await;
+    let proxy = plane.proxy("--cache configmaps --max-cache-bytes 64Mi").await;
+    let client = proxy.client(&plane.account(&[everything()]).await).protobuf();
+    let reply = client.get(&format!("{CONFIG_MAPS}?resourceVersion=0")).await.ok();
+    assert_eq!(reply.served(), "no-mirror");
+    let peak = proxy.process.memory("VmHWM") as f64 / MIB;
+    targets.at_most("300 objects of 1 MB, with 64 MiB for the cache: peak MiB", peak, 64.0 + 64.0);
+}
+
+/// One client asks for 600 lists and reads none. The second collection has ten times the objects of
+/// the other benchmarks, at ten times the size.
+pub async fn unread_lists(targets: &mut Targets) {
+    for (count, bytes, cache_mib) in [(40, 1_000_000, 128), (21_330, 8000, 384)] {
+        let plane = ControlPlane::start(Options::default()).await;
+        create_config_maps(&plane.admin(), count, bytes).await;
+        let proxy = plane
+            .proxy(&format!("--cache configmaps --warm configmaps --max-cache-bytes {cache_mib}Mi"))
+            .await;
+        let rude = proxy.client(&plane.account(&[everything()]).await).protobuf();
+        let (path, before) =
+            (format!("{CONFIG_MAPS}?resourceVersion=0"), proxy.process.memory("VmRSS"));
+        let connections = [(); 6].map(|()| rude.fresh());
+        let lists =
+            connections.iter().cycle().take(600).map(|client| client.start("GET", &path, None));
+        let unread = join_all(lists).await;
+        assert!(
+            unread
+                .iter()
+                .flatten()
+                .any(|response| response.headers()["cache-status"] == "kube-levee; hit")
+        );
+        let (what, peak) = (
+            format!("{count} objects of {bytes} bytes, 600 unread lists"),
+            proxy.process.memory("VmHWM"),
+        );
+        // The bound of docs/failure-modes.md.
+        targets.at_most(
+            &format!("{what}: peak MiB"),
+            peak as f64 / MIB,
+            f64::from(64 + cache_mib + 136),
+        );
+        drop((unread, connections));
+        sleep(Duration::from_secs(15)).await;
+        let kept = proxy.process.memory("VmRSS").saturating_sub(before);
+        targets.note(
+            &format!("{what}: MiB more than before, 15 s after the client left"),
+            kept as f64 / MIB,
+        );
+    }
+}

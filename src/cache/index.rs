@@ -1,0 +1,155 @@
+//! Indexes of a store, each built the first time that a selector could use it.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use imbl::{OrdMap, ordmap::DiffItem};
+
+use super::Store;
+use crate::api::{
+    object::{Key, Object},
+    selector::{Attribute, Selector},
+};
+
+/// Callers choose which labels are indexed, so there is a limit. Beyond it, lists scan.
+const MAX_INDEXES: usize = 16;
+const IDLE_SWEEPS: u32 = 20;
+const ENTRY_BYTES: usize = 64;
+
+/// The objects that have an attribute, by the hash of its value and then by key.
+/// Whatever an index yields is still checked against the selector, so collisions are harmless.
+#[derive(Clone, Debug)]
+pub(super) struct Index {
+    attribute: Arc<Attribute>,
+    entries: OrdMap<(u64, Key), Arc<Object>>,
+    idle_sweeps: u32,
+}
+
+impl Index {
+    pub fn weight(&self) -> usize {
+        self.entries.len() * ENTRY_BYTES
+    }
+
+    pub fn replace(&mut self, old: Option<&Arc<Object>>, new: Option<&Arc<Object>>) {
+        if let Some(key) = old.and_then(|old| self.entry_key(old)) {
+            self.entries.remove(&key);
+        }
+        if let Some((key, new)) = new.and_then(|new| Some((self.entry_key(new)?, new))) {
+            self.entries.insert(key, new.clone());
+        }
+    }
+
+    pub fn scan(&self, value: u64, from: Key) -> impl Iterator<Item = &Arc<Object>> {
+        let entries = self.entries.range((value, from)..);
+        entries.take_while(move |((hash, _), _)| *hash == value).map(|(_, object)| object)
+    }
+
+    fn entry_key(&self, object: &Object) -> Option<(u64, Key)> {
+        Some((hash(object.value(&self.attribute)?), object.key.clone()))
+    }
+}
+
+fn hash(value: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The work of building an index, which its caller does without holding the cache.
+#[derive(Debug)]
+pub struct MissingIndex {
+    snapshot: Store,
+    attribute: Attribute,
+}
+
+#[derive(Debug)]
+pub struct BuiltIndex {
+    snapshot: Store,
+    index: Index,
+}
+
+impl MissingIndex {
+    /// The most memory that it can take.
+    pub fn max_weight(&self) -> usize {
+        self.snapshot.len() * ENTRY_BYTES
+    }
+
+    pub fn build(self) -> BuiltIndex {
+        let attribute = Arc::new(self.attribute);
+        let mut index = Index { attribute, entries: OrdMap::new(), idle_sweeps: 0 };
+        self.snapshot.iter().for_each(|object| index.replace(None, Some(object)));
+        BuiltIndex { snapshot: self.snapshot, index }
+    }
+}
+
+impl Store {
+    /// Notes that `selector` uses its indexes, and returns one that it could use but we lack.
+    pub(super) fn missing_index(&mut self, selector: &Selector) -> Option<MissingIndex> {
+        let one_namespace = selector.required(&Attribute::Namespace).is_some()
+            || self.iter().next().is_some_and(|any| any.namespace().is_empty());
+        let mut missing = None;
+        for (attribute, _) in selector.equalities() {
+            // The order of keys is the index for these.
+            if *attribute == Attribute::Namespace
+                || (*attribute == Attribute::Name && one_namespace)
+            {
+                continue;
+            }
+            let has_room =
+                self.indexes.len() < MAX_INDEXES || !matches!(attribute, Attribute::Label(_));
+            match self.indexes.iter_mut().find(|index| *index.attribute == *attribute) {
+                Some(index) => index.idle_sweeps = 0,
+                None if has_room => missing = missing.or(Some(attribute)),
+                None => {}
+            }
+        }
+        missing
+            .map(|attribute| MissingIndex { snapshot: self.clone(), attribute: attribute.clone() })
+    }
+
+    /// Catches the index up with what has changed since its snapshot, and starts to maintain it.
+    pub(super) fn add_index(&mut self, built: BuiltIndex) {
+        let BuiltIndex { snapshot, mut index } = built;
+        for difference in snapshot.objects.diff(&self.objects) {
+            match difference {
+                DiffItem::Add(_, new) => index.replace(None, Some(new)),
+                DiffItem::Update { old, new } => index.replace(Some(old.1), Some(new.1)),
+                DiffItem::Remove(_, old) => index.replace(Some(old), None),
+            }
+        }
+        self.indexes.retain(|other| other.attribute != index.attribute);
+        self.indexes.push(index);
+    }
+
+    pub(super) fn sweep_indexes(&mut self) {
+        self.indexes.retain_mut(|index| {
+            index.idle_sweeps += 1;
+            index.idle_sweeps <= IDLE_SWEEPS
+        });
+    }
+
+    /// The index and value that yield the fewest objects. Advancing all candidates in step until
+    /// one runs out costs no more than reading the best of them.
+    pub(super) fn narrowest_index(&self, selector: &Selector, from: &Key) -> Option<(usize, u64)> {
+        let mut candidates = Vec::new();
+        for (attribute, value) in selector.equalities() {
+            if let Some(at) = self.indexes.iter().position(|index| *index.attribute == *attribute) {
+                let value = hash(value.as_bytes());
+                candidates.push(((at, value), self.indexes[at].scan(value, from.clone())));
+            }
+        }
+        for _ in 0..super::view::LONG_SCAN {
+            if candidates.len() <= 1 {
+                break;
+            }
+            if let Some(at) =
+                candidates.iter_mut().position(|(_, objects)| objects.next().is_none())
+            {
+                return Some(candidates[at].0);
+            }
+        }
+        candidates.first().map(|(choice, _)| *choice)
+    }
+}

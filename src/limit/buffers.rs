@@ -1,0 +1,42 @@
+//! The memory that one client's requests and responses can make us hold.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+
+/// Room for a node that starts all its pods at once, each with a large list, or for a controller
+/// that has 200 requests upstream.
+const RESPONSE_BYTES: u32 = 128 << 20;
+/// Two writes of the apiserver's largest size, or thousands of the usual one.
+const UPLOAD_BYTES: usize = 8 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(10);
+
+/// Its bytes are given back when it is dropped.
+pub type Reservation = OwnedSemaphorePermit;
+
+pub struct Buffers {
+    responses: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        let bytes = |count| Arc::new(Semaphore::new(count));
+        Self { responses: bytes(RESPONSE_BYTES as usize), uploads: bytes(UPLOAD_BYTES) }
+    }
+}
+
+impl Buffers {
+    /// Room for all that a response could hold if it were never read. It waits for a while.
+    pub async fn for_response(&self, bytes: usize) -> Option<Reservation> {
+        let bytes = bytes.min(RESPONSE_BYTES as usize) as u32;
+        timeout(MAX_WAIT, self.responses.clone().acquire_many_owned(bytes)).await.ok()?.ok()
+    }
+
+    pub fn for_upload(&self, bytes: usize) -> Option<Reservation> {
+        self.uploads.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
+    }
+}

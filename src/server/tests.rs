@@ -1,0 +1,117 @@
+//! What one client does must cost only that client. Against a scripted apiserver, on a paused clock.
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use futures_util::{
+    future::join_all,
+    stream::{self, StreamExt},
+};
+use http::Method;
+use http_body::Frame;
+use http_body_util::StreamBody;
+use tokio::time::sleep;
+
+use crate::{
+    http::Body,
+    testing::{Asked, BIG, Cluster, Fault, Proxy, WIDGETS, millis, seconds, timed},
+};
+
+const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
+
+/// Forty other agents each make a request. Returns how many pass.
+async fn others_pass(proxy: &Proxy) -> usize {
+    let write = async |node| proxy.as_user(&format!("n{node}")).create(WIDGETS, "w").await;
+    join_all((0..40).map(write)).await.iter().filter(|reply| reply.status == 201).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_account_backs_off_alone() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    apiserver.throttle("agent");
+    for _ in 0..150 {
+        assert_eq!(proxy.create(WIDGETS, "w").await.status, 429);
+        sleep(millis(66)).await;
+    }
+    apiserver.fail(Asked::Forwarded, Fault::Slow(seconds(1)));
+    assert_eq!(timed(others_pass(&proxy)).await, (40, seconds(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_apiserver_that_rejects_everybody_is_offered_less() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    apiserver.fail(Asked::Forwarded, Fault::Status(429));
+    for _ in 0..150 {
+        proxy.create(WIDGETS, "w").await;
+        sleep(millis(66)).await;
+    }
+    apiserver.fail(Asked::Forwarded, Fault::Slow(seconds(1)));
+    assert!(timed(others_pass(&proxy)).await.1 > seconds(3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn uploads_that_trickle_hold_no_shared_place() {
+    let (_, _, proxy) = Cluster::with_mirror("--max-upstream-requests 8").await;
+    for slow in (0..4).map(|number| proxy.as_user(&format!("slow{number}"))).cycle().take(100) {
+        let start = stream::iter([Ok::<_, Infallible>(Frame::data(Bytes::from("{")))]);
+        let body = Body::new(StreamBody::new(start.chain(stream::pending())));
+        tokio::spawn(async move { slow.start(Method::POST, "/upload", body).await });
+    }
+    // Before and after we stop waiting for their ends.
+    for _ in 0..2 {
+        sleep(seconds(40)).await;
+        assert_eq!(timed(others_pass(&proxy)).await, (40, seconds(0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_can_leave_only_so_many_bytes_unread() {
+    let (etcd, _, proxy) = Cluster::with_mirror("").await;
+    etcd.put("widgets", BIG);
+    sleep(seconds(1)).await;
+    let unread = join_all((0..600).map(|_| proxy.start(Method::GET, ANY, Body::empty()))).await;
+    let served = unread.iter().filter(|response| response.status() == 200).count();
+    assert_eq!(served, (128 << 20) / 600_300);
+    assert_eq!(proxy.get(ANY).await.outcome(), (429, "client-responses"));
+    proxy.as_user("neighbour").get(ANY).await.hit();
+    drop(unread);
+    proxy.get(ANY).await.hit();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_scan_is_right_and_is_charged_by_what_it_tests() {
+    let cluster = Cluster::with_apiservers(1);
+    cluster.etcd.create_many("widgets", 6000);
+    let proxy = cluster.proxy("--client-qps 1 --client-burst 20").await;
+    let served = async |user, selector| {
+        let (caller, path) = (proxy.as_user(user), format!("{ANY}&labelSelector={selector}"));
+        let mut served = 0;
+        while served < 20
+            && let reply = caller.get(&path).await
+            && reply.status == 200
+        {
+            assert_eq!(reply.hit(), ["w5999"]);
+            served += 1;
+        }
+        served
+    };
+    let (scans, lookups) =
+        (served("a", "host+in+(w5999,x)").await, served("b", "host=w5999").await);
+    assert!((4..=7).contains(&scans) && lookups == 20, "{scans} {lookups}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_that_turn_out_to_be_forwarded_get_their_rate_however_many_are_sent() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("--client-qps 10 --client-burst 10").await;
+    apiserver.deny("denied");
+    let caller = proxy.as_user("denied");
+    let request = async |number: u64| {
+        sleep(millis(2 * number)).await;
+        caller.get(ANY).await.status
+    };
+    let passed =
+        join_all((0..5000_u64).map(request)).await.iter().filter(|status| **status == 200).count();
+    // The burst and ten seconds of the rate, at five for a forwarded list.
+    let rate = (10 + 10 * 10) / 5;
+    assert!((rate * 3 / 4..=rate + 1).contains(&passed), "{passed} of {rate}");
+}
