@@ -1,6 +1,15 @@
 //! No fault or neighbour that a cluster survives without the proxy becomes an outage with it.
 
-use crate::harness::{faults::Fault, neighbours::Neighbour, trial::Trial};
+use futures_util::future::join_all;
+
+use crate::harness::{
+    ControlPlane,
+    faults::Fault,
+    fixtures::{everything, named},
+    neighbours::Neighbour,
+    trial::Trial,
+    unique,
+};
 
 /// The faults pile up on one cluster, each beside one neighbour. The soak tries every pair on its own.
 #[tokio::test(flavor = "multi_thread")]
@@ -11,4 +20,20 @@ async fn whatever_succeeds_directly_succeeds_through_the_proxy() {
         trial.compare(fault, neighbour, seed).await;
     }
     assert!(trial.proxy.metric("levee_requests_total", &["hit"]).await > 0.0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_that_meets_goaway_is_sent_again_and_takes_effect_once() {
+    let plane = ControlPlane::start(Fault::options(&[Fault::GoAway])).await;
+    let proxy = plane.proxy("--client-qps 0").await;
+    let client = proxy.client(&plane.account(&[everything()]).await);
+    let maps = "/api/v1/namespaces/default/configmaps";
+    let caller = async |_| {
+        for _ in 0..25 {
+            // A second copy would get 409.
+            client.send("POST", maps, Some(&named(&unique("once")))).await.ok();
+            client.get("/api/v1/namespaces").await.ok();
+        }
+    };
+    join_all((0..24).map(caller)).await;
 }
