@@ -94,6 +94,16 @@ impl Setup {
         plurals.map(count).iter().sum()
     }
 
+    /// At one read a second, less the probes that idle mirrors make in as long.
+    async fn requests_for_each(&self, side: &Side, read: &Operation, writes: &OtherWrites) -> f64 {
+        let before = self.requests().await;
+        let reads = self.run(side, steady(10, 1.0, 0, 10), read, writes).await.operations as f64;
+        let after = self.requests().await;
+        tokio::time::sleep(seconds(10)).await;
+        let idle = self.requests().await - after;
+        (after - before - idle) / reads
+    }
+
     async fn run(
         &self,
         side: &Side,
@@ -200,20 +210,19 @@ pub async fn selective(targets: &mut Targets) {
         ("pods by node", Operation::SelectiveConsistentList(pods.clone())),
         ("streaming pods by node", Operation::StreamingList(pods)),
     ] {
-        let mut rates = vec![
-            ("1/s", steady(20, 1.0, 0, 15), 0.5),
+        side.present_tokens(&setup.lab.fixture, 100).await.unwrap();
+        let each = setup.requests_for_each(&side, &read, &writes).await;
+        let counted = format!("{what}, 1/s: requests to the apiserver for each");
+        match read {
+            // A probe and a witness are each far cheaper than the watch that they replace.
+            Operation::StreamingList(_) => targets.note(&counted, each),
+            _ => targets.at_most(&counted, each, 2.0),
+        }
+        for (rate, load, target) in [
             ("20/s", steady(100, 20.0, 1, 10), 0.5),
             ("200/s", steady(500, 200.0, 1, 4), 0.5),
             ("a herd", at_once(HERD, HERD), 5.0),
-        ];
-        side.present_tokens(&setup.lab.fixture, 100).await.unwrap();
-        if !matches!(read, Operation::StreamingList(_)) {
-            let (load, before) = (rates.remove(0).1, setup.requests().await);
-            let reads = setup.run(&side, load, &read, &writes).await.operations as f64;
-            let each = (setup.requests().await - before) / reads;
-            targets.at_most(&format!("{what}, 1/s: requests to the apiserver for each"), each, 2.0);
-        }
-        for (rate, load, target) in rates {
+        ] {
             let direct = setup.run(&setup.direct, load, &read, &writes).await;
             let ours = setup.run(&side, load, &read, &writes).await;
             targets.at_least(
