@@ -100,11 +100,7 @@ pub async fn unread_lists(targets: &mut Targets) {
             f64::from(64 + cache_mib + 136),
         );
         drop((unread, connections));
-        // The allocator returns memory to the system only while it is being used.
-        for _ in 0..150 {
-            rude.get(&format!("{path}&fieldSelector=metadata.name=none")).await.hit();
-            sleep(Duration::from_millis(100)).await;
-        }
+        sleep(Duration::from_secs(15)).await;
         let kept = proxy.process.memory("VmRSS").saturating_sub(before);
         targets.note(
             &format!("{what}: MiB more than before, 15 s after the client left"),
