@@ -10,12 +10,11 @@ use tokio::time::sleep;
 use crate::{
     harness::{
         Client, ControlPlane, Options,
-        fixtures::{create_all, everything},
+        fixtures::{CONFIG_MAPS, create_all, everything},
     },
     lab::{Lab, Targets, middle},
 };
 
-const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 const MIB: f64 = (1 << 20) as f64;
 
 pub async fn beside_long_scans(targets: &mut Targets) {

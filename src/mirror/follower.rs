@@ -140,9 +140,7 @@ impl Follower<'_> {
         let schema = discover(link, &self.mirror.key).await?;
         let earlier = earlier.filter(|live| live.schema == schema);
         let rebuild = || {
-            Rebuild::new(
-                earlier.as_ref().map(|live| live.cache().store().clone()).unwrap_or_default(),
-            )
+            Rebuild::new(earlier.as_ref().map(|live| live.cache().snapshot()).unwrap_or_default())
         };
         let (source, asked_at) = (Source::new(link, &schema), Instant::now());
         let (mut hold, wait) = (self.mirrors.budget.for_fill(), &self.mirror.fill_wait);

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use crate::harness::{
     ControlPlane,
     faults::Fault,
-    fixtures::{everything, named},
+    fixtures::{CONFIG_MAPS, everything, named},
     neighbours::Neighbour,
     trial::Trial,
     unique,
@@ -27,11 +27,10 @@ async fn a_request_that_meets_goaway_is_sent_again_and_takes_effect_once() {
     let plane = ControlPlane::start(Fault::options(&[Fault::GoAway])).await;
     let proxy = plane.proxy("--client-qps 0").await;
     let client = proxy.client(&plane.account(&[everything()]).await);
-    let maps = "/api/v1/namespaces/default/configmaps";
     let caller = async |_| {
         for _ in 0..25 {
             // A second copy would get 409.
-            client.send("POST", maps, Some(&named(&unique("once")))).await.ok();
+            client.send("POST", CONFIG_MAPS, Some(&named(&unique("once")))).await.ok();
             client.get("/api/v1/namespaces").await.ok();
         }
     };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     Crd, Options,
-    fixtures::{CRDS, named},
+    fixtures::{CONFIG_MAPS, CRDS, named},
     process::free_address,
     trial::Trial,
     unique, until,
@@ -52,11 +52,10 @@ impl Fault {
             Self::GoAway => {}
             Self::ThrottledNeighbour => {
                 take_seats_from(trial, &trial.rude.user(), json!(["configmaps"])).await;
-                let (rude, path) =
-                    (trial.plane.anonymous().token(&trial.rude.token), trial.config_maps());
+                let rude = trial.plane.anonymous().token(&trial.rude.token);
                 until("the neighbour is throttled", async || {
                     let write =
-                        async |_| rude.send("POST", &path, Some(&named("rude"))).await.status;
+                        async |_| rude.send("POST", CONFIG_MAPS, Some(&named("rude"))).await.status;
                     join_all((0..8).map(write)).await.contains(&429)
                 })
                 .await;

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{Client, ControlPlane, until};
 
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
 
 /// The accounts in this namespace have the rights that a proxy needs.

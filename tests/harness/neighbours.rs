@@ -4,7 +4,12 @@ use std::{future::pending, time::Duration};
 
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Client, fixtures::named, h2_client::H2Client, trial::Trial};
+use super::{
+    Client,
+    fixtures::{CONFIG_MAPS, named},
+    h2_client::H2Client,
+    trial::Trial,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Neighbour {
@@ -26,14 +31,13 @@ impl Neighbour {
 
     /// It goes on until the set is dropped.
     pub async fn start(self, trial: &Trial, server: &Client) -> JoinSet<()> {
-        let (rude, maps, mut tasks) =
-            (server.token(&trial.rude.token), trial.config_maps(), JoinSet::new());
-        let mut repeat = |request: fn(&Client, &str) -> (Client, &'static str, String)| {
+        let (rude, mut tasks) = (server.token(&trial.rude.token), JoinSet::new());
+        let mut repeat = |request: fn(&Client) -> (Client, &'static str, String)| {
             for _ in 0..4 {
-                let (rude, maps) = (rude.fresh(), maps.clone());
+                let rude = rude.fresh();
                 tasks.spawn(async move {
                     loop {
-                        let (client, method, path) = request(&rude, &maps);
+                        let (client, method, path) = request(&rude);
                         drop(
                             client
                                 .try_send(
@@ -49,8 +53,8 @@ impl Neighbour {
             }
         };
         match self {
-            Self::Floods => repeat(|rude, maps| (rude.clone(), "POST", maps.into())),
-            Self::Scans => repeat(|rude, _| {
+            Self::Floods => repeat(|rude| (rude.clone(), "POST", CONFIG_MAPS.into())),
+            Self::Scans => repeat(|rude| {
                 (
                     rude.clone(),
                     "GET",
@@ -58,11 +62,11 @@ impl Neighbour {
                 )
             }),
             Self::GuessesTokens => {
-                repeat(|rude, _| (rude.token(&super::unique("junk")), "GET", "/version".into()))
+                repeat(|rude| (rude.token(&super::unique("junk")), "GET", "/version".into()))
             }
             Self::Trickles | Self::NeverReads => {
                 let (method, path) = match self {
-                    Self::Trickles => ("POST", maps),
+                    Self::Trickles => ("POST", CONFIG_MAPS.into()),
                     _ => ("GET", format!("{}?resourceVersion=0", trial.large.path())),
                 };
                 let (mut client, mut open) =

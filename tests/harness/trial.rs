@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{
     Client, ControlPlane, Crd, Proxy,
     faults::Fault,
-    fixtures::{Account, create_all, everything, named},
+    fixtures::{Account, CONFIG_MAPS, create_all, everything, named},
     neighbours::Neighbour,
     unique,
 };
@@ -54,10 +54,6 @@ impl Trial {
         Self { plane, proxy, rude, large, unreadable: Vec::new(), tokens }
     }
 
-    pub fn config_maps(&self) -> String {
-        "/api/v1/namespaces/default/configmaps".into()
-    }
-
     pub async fn compare(&self, fault: Fault, neighbour: Neighbour, seed: u64) {
         let direct = self.run(self.plane.anonymous(), neighbour, seed).await;
         let proxied = self.run(self.proxy.anonymous(), neighbour, seed).await;
@@ -94,7 +90,7 @@ impl Trial {
             1 => ("GET", "/api/v1/nodes?resourceVersion=0".into(), None),
             2 => ("GET", "/api/v1/namespaces".into(), None),
             3 => ("GET", format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"), None),
-            4 | 5 => ("POST", self.config_maps(), Some(named(&unique("written")))),
+            4 | 5 => ("POST", CONFIG_MAPS.into(), Some(named(&unique("written")))),
             6 => (
                 "PATCH",
                 format!("{LEASES}/{node}"),

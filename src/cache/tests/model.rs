@@ -64,7 +64,7 @@ fn pages_at_any_revision_hold_what_the_model_held() {
             assert!(items == expected, "seed {seed}");
         }
         let built = [(); 2].map(|()| {
-            etcd.body(cache.store().clone(), SELECTIONS[0], Paging::default(), true, &segments);
+            etcd.body(cache.snapshot(), SELECTIONS[0], Paging::default(), true, &segments);
             segments.built()
         });
         assert_eq!(built[0], built[1]);
@@ -82,7 +82,7 @@ fn a_write_costs_a_list_at_most_a_few_new_segments() {
     for round in 0..10 {
         let (before, write) = (segments.built(), etcd.write(rng));
         etcd.deliver(&write, &mut cache);
-        etcd.body(cache.store().clone(), SELECTIONS[0], Paging::default(), false, &segments);
+        etcd.body(cache.snapshot(), SELECTIONS[0], Paging::default(), false, &segments);
         assert!(if round == 0 { segments.built() > 30 } else { segments.built() - before <= 3 });
     }
 }

@@ -64,7 +64,7 @@ impl World<'_> {
     fn follow(&mut self, at: usize) {
         let (etcd, replica) = (&self.etcd, &mut self.replicas[at]);
         if std::mem::take(&mut replica.lost) {
-            let store = etcd.list(replica.cache.store().clone());
+            let store = etcd.list(replica.cache.snapshot());
             if replica.cache.bridge(&store).is_ok() {
                 self.totals.bridged += 1;
                 return;

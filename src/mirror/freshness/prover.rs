@@ -224,7 +224,7 @@ impl<'a> Prover<'a> {
     }
 
     async fn reread(&self) -> Result<Store, Failure> {
-        let (earlier, started) = (self.live.cache().store().clone(), Instant::now());
+        let (earlier, started) = (self.live.cache().snapshot(), Instant::now());
         let (complete_to, mut charge) = (earlier.revision, self.mirrors.budget.for_fill());
         let store = self.source.list(&self.live.schema, Rebuild::new(earlier), &mut charge).await?;
         not_before(complete_to, store.revision)?;
