@@ -166,6 +166,8 @@ impl App {
                 clients.sweep();
                 self.authenticator.sweep();
                 self.authorizer.sweep();
+                // Left alone, the allocator gives freed memory back only while it is busy.
+                mimalloc::collect(true);
             }
         };
         let outages = lifecycle.follow_outages(

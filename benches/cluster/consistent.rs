@@ -11,14 +11,13 @@ use kube_levee::bench::{
 use serde_json::json;
 
 use crate::{
-    harness::{Options, Proxy, sum_metric},
+    harness::{Options, Proxy},
     lab::{Lab, Targets, apiserver_cpu, show},
     lists::AFFINITIES,
 };
 
 const REPLICAS: usize = 3;
 const PODS: usize = 6000;
-const NODES: usize = 300;
 const HERD: usize = 1000;
 
 const fn seconds(count: u64) -> Duration {
@@ -41,17 +40,22 @@ impl Setup {
 
     /// New replicas, set up as the chart's Calico preset would, with or without its rule.
     async fn replicas(&self, max_age: bool) -> (Vec<Proxy>, Side) {
+        let [affinities, pools] = self.lab.fixture.crd_names();
+        self.replicas_of(&[&affinities, &pools, "pods"], REPLICAS, max_age).await
+    }
+
+    async fn replicas_of(&self, warm: &[&str], count: usize, max_age: bool) -> (Vec<Proxy>, Side) {
         let (fixture, plane) = (&self.lab.fixture, &self.lab.plane);
-        let [affinities, pools] = fixture.crd_names();
+        let [affinities, _] = fixture.crd_names();
         let rule = json!({ "name": "affinities", "match": { "resources": [affinities] }, "max-age": "3s" });
         let config = json!({
-            "warm": [affinities, pools, "pods"],
+            "warm": warm,
             "shared-identity": fixture.user(),
             "rules": Vec::from_iter(max_age.then_some(rule)),
         });
         let flags = format!("--config {}", plane.folder.write("config.json", config.to_string()));
         let mut proxies = Vec::new();
-        for _ in 0..REPLICAS {
+        for _ in 0..count {
             proxies.push(plane.proxy(&flags).await);
         }
         let mut each = proxies.iter().map(|proxy| {
@@ -80,28 +84,6 @@ impl Setup {
             .unwrap();
         println!("Without agents: {:.1}% of a core", 100.0 * writes.baseline_cores());
         writes
-    }
-
-    /// How many requests the apiserver has answered about what agents read, and about agents.
-    async fn requests(&self) -> f64 {
-        let (metrics, [affinities, _]) =
-            (self.lab.plane.admin().get("/metrics").await.text(), self.lab.fixture.crd_names());
-        let plurals =
-            [affinities.split('.').next().unwrap(), "pods", "tokenreviews", "subjectaccessreviews"];
-        let count = |plural| {
-            sum_metric(&metrics, "apiserver_request_total", &[&format!("resource=\"{plural}\"")])
-        };
-        plurals.map(count).iter().sum()
-    }
-
-    /// At one read a second, less the probes that idle mirrors make in as long.
-    async fn requests_for_each(&self, side: &Side, read: &Operation, writes: &OtherWrites) -> f64 {
-        let before = self.requests().await;
-        let reads = self.run(side, steady(10, 1.0, 0, 10), read, writes).await.operations as f64;
-        let after = self.requests().await;
-        tokio::time::sleep(seconds(10)).await;
-        let idle = self.requests().await - after;
-        (after - before - idle) / reads
     }
 
     async fn run(
@@ -134,38 +116,34 @@ fn at_once(agents: usize, count: usize) -> (Duration, Paced) {
     (Duration::ZERO, Paced { agents, rate: count as f64 * 1e3, duration: Duration::from_millis(1) })
 }
 
-/// Calico 3.22's list of every affinity, each on a new connection.
+/// Calico 3.22's list of every affinity, each on a new connection and with its own node's token.
 ///
-/// A pod start makes nine requests before this list, so its token has been reviewed by then. The
-/// last rows charge a review to every list all the same, and [`pod_starts`] counts everything.
+/// Nodes take turns. At the lower rates every list therefore needs a TokenReview. At 47 a second a
+/// node is back after 45 s, and so at times finds a replica that remembers its token. That settles
+/// after three rounds, which we wait for where it matters.
 pub async fn paced(targets: &mut Targets) {
     let setup = Setup::start(None, AFFINITIES).await;
     let (list, writes) =
         (Operation::IpamList(setup.affinities.clone()), setup.other_writes().await);
     for (rate, strict, with_rule) in [(2.0, 0.9, 8.0), (10.0, 5.0, 25.0), (47.0, 20.0, 50.0)] {
         // Two cores cannot list 47 times a second, so the direct run is kept to about 60 lists.
-        let load = steady(AFFINITIES, rate, 0, (60 / rate as u64).min(10));
+        let load = steady(AFFINITIES, rate, 0, (60 / rate as u64).min(20));
         let direct = setup.run(&setup.direct, load, &list, &writes).await;
         for (what, max_age, target, delay) in
             [("strict", false, strict, 1.3), ("max-age 3s", true, with_rule, 0.1)]
         {
             let (_proxies, side) = setup.replicas(max_age).await;
-            let load =
-                steady(NODES.min(26 * rate as usize), rate, 6, if rate < 5.0 { 20 } else { 12 });
-            side.present_tokens(&setup.lab.fixture, load.1.agents).await.unwrap();
+            let round = (AFFINITIES as f64 / rate) as u64;
+            let load = match max_age {
+                true if round < 60 => steady(AFFINITIES, rate, 3 * round, round),
+                true => steady(AFFINITIES, rate, 6, 30),
+                false => steady(AFFINITIES, rate, 6, 15),
+            };
             let ours = setup.run(&side, load, &list, &writes).await;
             let what = format!("{rate} lists/s, {what}");
             targets.at_least(&format!("{what}: times less CPU"), gain(&direct, &ours), target);
             let added = (ours.median_ms - direct.median_ms) / 1e3;
             targets.at_most(&format!("{what}: seconds added at the median"), added, delay);
-            if rate == 47.0 {
-                let (_proxies, side) = setup.replicas(max_age).await;
-                let ours = setup.run(&side, steady(AFFINITIES, rate, 3, 6), &list, &writes).await;
-                targets.note(
-                    &format!("{what}, with a review each: times less CPU"),
-                    gain(&direct, &ours),
-                );
-            }
         }
     }
 
@@ -199,32 +177,40 @@ pub async fn pod_starts(targets: &mut Targets) {
 /// Reads of one node's share, by agents that keep their connections and whose tokens are known.
 ///
 /// These are so cheap that the other writes are made rarer, or their noise would drown the result.
-/// One list a second is still less than the noise of an idle apiserver, so there requests are counted.
 pub async fn selective(targets: &mut Targets) {
     let mut setup = Setup::start(None, HERD).await;
     let pods = setup.lab.fixture.populate(Kind::NodePods, PODS).await.unwrap();
-    let (_proxies, side) = setup.replicas(false).await;
+    let [affinities, _] = setup.lab.fixture.crd_names();
+    let reads = [
+        (
+            &*affinities,
+            "affinities by label",
+            Operation::SelectiveConsistentList(setup.affinities.clone()),
+        ),
+        ("pods", "pods by node", Operation::SelectiveConsistentList(pods.clone())),
+        ("pods", "streaming pods by node", Operation::StreamingList(pods)),
+    ];
+    // One read a second is less than the noise of an idle apiserver. So ten sets of replicas each get
+    // one a second, and we count all that they cost, down to their health checks.
+    const SETS: usize = 10;
     let writes = setup.other_writes_every(seconds(1)).await;
-    for (what, read) in [
-        ("affinities by label", Operation::SelectiveConsistentList(setup.affinities.clone())),
-        ("pods by node", Operation::SelectiveConsistentList(pods.clone())),
-        ("streaming pods by node", Operation::StreamingList(pods)),
-    ] {
+    for (resource, what, read) in &reads {
+        let load = steady(300, SETS as f64, 1, 20);
+        let direct = setup.run(&setup.direct, load, read, &writes).await;
+        let (_proxies, side) = setup.replicas_of(&[resource], SETS * REPLICAS, false).await;
+        let ours = setup.run(&side, load, read, &writes).await;
+        targets.at_least(&format!("{what}, 1/s: times less CPU"), gain(&direct, &ours), 0.5);
+    }
+    let (_proxies, side) = setup.replicas(false).await;
+    for (_, what, read) in &reads {
         side.present_tokens(&setup.lab.fixture, 100).await.unwrap();
-        let each = setup.requests_for_each(&side, &read, &writes).await;
-        let counted = format!("{what}, 1/s: requests to the apiserver for each");
-        match read {
-            // A probe and a witness are each far cheaper than the watch that they replace.
-            Operation::StreamingList(_) => targets.note(&counted, each),
-            _ => targets.at_most(&counted, each, 2.0),
-        }
         for (rate, load, target) in [
             ("20/s", steady(100, 20.0, 1, 10), 0.5),
             ("200/s", steady(500, 200.0, 1, 4), 0.5),
             ("a herd", at_once(HERD, HERD), 5.0),
         ] {
-            let direct = setup.run(&setup.direct, load, &read, &writes).await;
-            let ours = setup.run(&side, load, &read, &writes).await;
+            let direct = setup.run(&setup.direct, load, read, &writes).await;
+            let ours = setup.run(&side, load, read, &writes).await;
             targets.at_least(
                 &format!("{what}, {rate}: times less CPU"),
                 gain(&direct, &ours),
@@ -246,7 +232,7 @@ pub async fn old_apiserver(targets: &mut Targets) {
         ("pods by node", Operation::SelectiveConsistentList(pods)),
     ] {
         for (rate, load) in [
-            ("1/s", steady(50, 1.0, 0, 10)),
+            ("1/s", steady(50, 1.0, 0, 15)),
             ("10/s", steady(100, 10.0, 0, 3)),
             ("a herd", at_once(30, 30)),
         ] {

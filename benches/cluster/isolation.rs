@@ -10,12 +10,17 @@ use tokio::time::sleep;
 use crate::{
     harness::{
         Client, ControlPlane, Options,
-        fixtures::{CONFIG_MAPS, create_all, everything},
+        faults::broken_crd,
+        fixtures::{CONFIG_MAPS, create_all, everything, named},
+        relay::Relay,
     },
     lab::{Lab, Targets, middle},
 };
 
 const MIB: f64 = (1 << 20) as f64;
+
+/// Memory counts as given back once no more than this is left.
+const KEPT_MIB: f64 = 16.0;
 
 pub async fn beside_long_scans(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
@@ -92,18 +97,69 @@ pub async fn unread_lists(targets: &mut Targets) {
             format!("{count} objects of {bytes} bytes, 600 unread lists"),
             proxy.process.memory("VmHWM"),
         );
-        // The bound of docs/failure-modes.md.
+        // The bound of docs/failure-modes.md, when nothing is written.
         targets.at_most(
             &format!("{what}: peak MiB"),
             peak as f64 / MIB,
             f64::from(64 + cache_mib + 136),
         );
         drop((unread, connections));
-        sleep(Duration::from_secs(15)).await;
-        let kept = proxy.process.memory("VmRSS").saturating_sub(before);
-        targets.note(
-            &format!("{what}: MiB more than before, 15 s after the client left"),
-            kept as f64 / MIB,
-        );
+        let kept = || proxy.process.memory("VmRSS").saturating_sub(before) as f64 / MIB;
+        let left = Instant::now();
+        while kept() > KEPT_MIB && left.elapsed() < Duration::from_secs(70) {
+            sleep(Duration::from_secs(1)).await;
+        }
+        println!("{:.0?} after the client left", left.elapsed());
+        targets.at_most(&format!("{what}: MiB more than before, afterwards"), kept(), KEPT_MIB);
     }
+}
+
+/// Two apiservers. The one that feeds the mirror loses etcd, but keeps its connections.
+pub async fn lost_etcd(targets: &mut Targets) {
+    let plane = ControlPlane::start(Options::default()).await;
+    let link = Relay::start(&[plane.etcd_address()], Duration::ZERO).await;
+    let (sick, sound) =
+        (plane.add_apiserver_on(&link).await, Relay::start(&[], Duration::ZERO).await);
+    let upstreams = format!("--upstream https://{sick} --upstream https://{}", sound.address);
+    let proxy = plane.proxy(&format!("{upstreams} --warm nodes")).await;
+    let client = proxy.client(&plane.account(&[everything()]).await).protobuf();
+    let mut watch = client.watch("/api/v1/nodes?resourceVersion=0").await.hit();
+    sound.set_backends(&[plane.address]);
+    proxy.until_metric("levee_upstream_endpoints", &["\"up\""], 2.0).await;
+
+    link.cut();
+    plane.admin().create("/api/v1/nodes", named("new")).await;
+    let created = Instant::now();
+    assert_eq!(watch.change().await.summary(), "ADDED new");
+    // The apiserver is marked down later than this, so the measure is on the safe side.
+    targets.at_most(
+        "a new node, after etcd is lost: seconds",
+        created.elapsed().as_secs_f64(),
+        20.0,
+    );
+}
+
+/// 24 CRDs that have lost their conversion webhook are being listed when nodes first are.
+pub async fn broken_crds(targets: &mut Targets) {
+    let plane = ControlPlane::start(Options::default()).await;
+    let broken = join_all((0..24).map(|_| broken_crd(&plane))).await;
+    let proxy = plane.proxy("").await;
+    let client = proxy.client(&plane.account(&[everything()]).await);
+    let seconds_for = async |path: &str, status| {
+        let started = Instant::now();
+        assert_eq!(client.get(&format!("{path}?limit=500")).await.status, status, "{path}");
+        started.elapsed().as_secs_f64()
+    };
+    let nodes = async {
+        proxy.until_metric("levee_mirrors", &[], 24.0).await;
+        seconds_for("/api/v1/nodes", 200).await
+    };
+    let (others, nodes) =
+        tokio::join!(join_all(broken.iter().map(|path| seconds_for(path, 500))), nodes);
+    targets.at_most("nodes, beside 24 broken CRDs: seconds", nodes, 10.0);
+    targets.at_most(
+        "the slowest of their 500s: seconds",
+        others.into_iter().fold(0.0, f64::max),
+        10.0,
+    );
 }

@@ -68,6 +68,8 @@ async fn main() {
         "scans" => isolation::beside_long_scans,
         "large-pages" => isolation::large_pages,
         "unread" => isolation::unread_lists,
+        "lost-etcd" => isolation::lost_etcd,
+        "broken-crds" => isolation::broken_crds,
         "profile" => watches::profile,
         "reviews" => footprint::reviews,
         "mirrors" => footprint::many_mirrors,

@@ -147,3 +147,13 @@ async fn a_401_from_the_apiserver_ends_a_tokens_review() {
     proxy.get(ANY).await;
     assert_eq!(apiserver.count(Asked::TokenReview), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_expired_grant_stands_in_when_an_outage_begins_during_its_review() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("--authz-cache-ttl 1s").await;
+    apiserver.fail(Asked::Readyz, Fault::Silent);
+    apiserver.fail(Asked::AccessReview, Fault::Silent);
+    sleep(seconds(11)).await;
+    let (reply, took) = timed(proxy.get(ANY)).await;
+    assert_eq!((reply.outcome(), took), ((200, "hit"), seconds(10)));
+}

@@ -39,6 +39,9 @@ use crate::api::{
 /// How many matches a feed remembers. A watcher further behind filters the log for itself.
 const RECENT_MATCHES: usize = 128;
 
+/// More feeds than this under one term are a crowd.
+const FEW_FEEDS: usize = 16;
+
 /// A chunk is closed once it reaches this size.
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -127,6 +130,14 @@ impl Feeds {
         if self.feeds[id.feed].watchers.is_empty() {
             self.remove_feed(id.feed);
         }
+    }
+
+    pub fn is_crowding(&self, id: WatcherId) -> bool {
+        self.by_term.get(&self.feeds[id.feed].term).is_some_and(|peers| peers.len() > FEW_FEEDS)
+    }
+
+    pub fn next_of(&self, id: WatcherId) -> Sequence {
+        self.feeds[id.feed].watchers[id.slot].next
     }
 
     /// Tells the feeds about the change that is about to be logged at `at`.

@@ -15,6 +15,7 @@ use crate::api::{
 
 /// Callers choose which labels are indexed, so there is a limit. Beyond it, lists scan.
 const MAX_INDEXES: usize = 16;
+const MAX_FOR_ONE_CLIENT: usize = 4;
 const IDLE_SWEEPS: u32 = 20;
 const ENTRY_BYTES: usize = 64;
 
@@ -25,6 +26,8 @@ pub(super) struct Index {
     attribute: Arc<Attribute>,
     entries: OrdMap<(u64, Key), Arc<Object>>,
     idle_sweeps: u32,
+    /// The client whose selector had it built.
+    built_for: u64,
 }
 
 impl Index {
@@ -62,6 +65,7 @@ fn hash(value: &[u8]) -> u64 {
 pub struct MissingIndex {
     snapshot: Store,
     attribute: Attribute,
+    client: u64,
 }
 
 #[derive(Debug)]
@@ -78,7 +82,8 @@ impl MissingIndex {
 
     pub fn build(self) -> BuiltIndex {
         let attribute = Arc::new(self.attribute);
-        let mut index = Index { attribute, entries: OrdMap::new(), idle_sweeps: 0 };
+        let mut index =
+            Index { attribute, entries: OrdMap::new(), idle_sweeps: 0, built_for: self.client };
         self.snapshot.iter().for_each(|object| index.replace(None, Some(object)));
         BuiltIndex { snapshot: self.snapshot, index }
     }
@@ -86,9 +91,15 @@ impl MissingIndex {
 
 impl Store {
     /// Notes that `selector` uses its indexes, and returns one that it could use but we lack.
-    pub(super) fn missing_index(&mut self, selector: &Selector) -> Option<MissingIndex> {
+    pub(super) fn missing_index(
+        &mut self,
+        selector: &Selector,
+        client: u64,
+    ) -> Option<MissingIndex> {
         let one_namespace = selector.required(&Attribute::Namespace).is_some()
             || self.iter().next().is_some_and(|any| any.namespace().is_empty());
+        let own = self.indexes.iter().filter(|index| index.built_for == client).count();
+        let has_room_for_a_label = self.indexes.len() < MAX_INDEXES && own < MAX_FOR_ONE_CLIENT;
         let mut missing = None;
         for (attribute, _) in selector.equalities() {
             // The order of keys is the index for these.
@@ -97,16 +108,18 @@ impl Store {
             {
                 continue;
             }
-            let has_room =
-                self.indexes.len() < MAX_INDEXES || !matches!(attribute, Attribute::Label(_));
+            let has_room = has_room_for_a_label || !matches!(attribute, Attribute::Label(_));
             match self.indexes.iter_mut().find(|index| *index.attribute == *attribute) {
                 Some(index) => index.idle_sweeps = 0,
                 None if has_room => missing = missing.or(Some(attribute)),
                 None => {}
             }
         }
-        missing
-            .map(|attribute| MissingIndex { snapshot: self.clone(), attribute: attribute.clone() })
+        missing.map(|attribute| MissingIndex {
+            snapshot: self.clone(),
+            attribute: attribute.clone(),
+            client,
+        })
     }
 
     /// Catches the index up with what has changed since its snapshot, and starts to maintain it.

@@ -184,9 +184,10 @@ impl Cache {
         self.store.clone()
     }
 
-    /// Notes that `selector` is in use, and returns an index that would speed it up.
-    pub fn missing_index(&mut self, selector: &Selector) -> Option<MissingIndex> {
-        self.store.missing_index(selector)
+    /// Notes that `selector` is in use, and returns an index that would speed it up, unless
+    /// `client` has had its share of them built.
+    pub fn missing_index(&mut self, selector: &Selector, client: u64) -> Option<MissingIndex> {
+        self.store.missing_index(selector, client)
     }
 
     pub fn add_index(&mut self, built: BuiltIndex) {
@@ -239,6 +240,20 @@ impl Cache {
 
     pub fn poll(&mut self, watcher: WatcherId, waker: &Waker) -> Next {
         self.feeds.poll(watcher, waker, &self.log, &self.schema)
+    }
+
+    /// Whether a watcher's selector is one of many that are all tested against the same changes.
+    pub fn is_crowding(&self, watcher: WatcherId) -> bool {
+        self.feeds.is_crowding(watcher)
+    }
+
+    pub fn backlog(&self, watcher: WatcherId) -> usize {
+        self.log.since(self.feeds.next_of(watcher)).len()
+    }
+
+    /// The bytes of all the objects that it has ever replaced or removed. It wraps around.
+    pub fn released_bytes(&self) -> usize {
+        self.retained.churn()
     }
 
     /// The revision up to which a watcher has been sent everything: the value for its bookmarks.

@@ -59,6 +59,10 @@ impl Retained {
         self.trim(limit);
     }
 
+    pub fn churn(&self) -> usize {
+        self.churn
+    }
+
     pub fn weight(&self) -> usize {
         let oldest = self.snapshots.front();
         oldest.map_or(0, |oldest| self.churn.wrapping_sub(oldest.churn_when_taken))

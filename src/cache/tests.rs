@@ -219,7 +219,7 @@ impl Write {
 }
 
 fn index_for(cache: &mut Cache, selector: &Selector) {
-    if let Some(missing) = cache.missing_index(selector) {
+    if let Some(missing) = cache.missing_index(selector, 0) {
         cache.add_index(missing.build());
     }
 }

@@ -163,3 +163,33 @@ impl Drop for Chunk {
         progress.waiting[*parity].fetch_sub(1, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use http_body_util::BodyExt;
+
+    use super::*;
+
+    /// The only chunk of a response, once hyper has taken it and dropped the body.
+    async fn last_chunk(detector: &StallDetector, guard: Arc<()>) -> Frame<Chunk> {
+        let response = ready(Response::new(Body::full("x").holding(guard)));
+        let tracked = STREAM.scope(AbortHandle::new_pair().0, detector.track(response)).await;
+        tracked.into_body().frame().await.unwrap().unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_stalled_last_chunk_keeps_its_guards_and_outlasts_a_reset() {
+        let (detector, guard) = (StallDetector::default(), Arc::new(()));
+        let chunk = last_chunk(&detector, guard.clone()).await;
+        // A request that awaits its headers keeps the stall from being total.
+        let mut neighbour = Box::pin(detector.track(pending()));
+        assert!((&mut neighbour).now_or_never().is_none());
+        assert_eq!([(); 3].map(|()| detector.end_period()), [None, None, Some(Stall::Lasting)]);
+        drop(neighbour);
+        assert_eq!((detector.end_period(), Arc::strong_count(&guard)), (Some(Stall::Total), 2));
+        drop(chunk);
+        assert_eq!((detector.end_period(), Arc::strong_count(&guard)), (None, 1));
+    }
+}

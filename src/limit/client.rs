@@ -25,6 +25,8 @@ use crate::api::{identity::UserInfo, request::Class};
 const MAX_WAIT: Duration = Duration::from_millis(250);
 const MAX_WAITING: usize = 8;
 const MAX_REVIEWS: usize = 4;
+const MAX_UNFILLED_MIRRORS: usize = 64;
+const MAX_CROWDING_WATCHES: usize = 64;
 
 /// A cached list costs one more plain request for each so many objects that it scans, and for each
 /// so many bytes that it sends. Either takes about as much CPU as forwarding a request does.
@@ -105,8 +107,14 @@ pub struct Limits {
 
 pub struct Client {
     pub key: Arc<ClientKey>,
+    /// Unique in this process.
+    pub id: u64,
     pub witness_waits: Waits,
     pub buffers: Buffers,
+    /// Mirrors that it started and that have never filled. Each attempt at one costs a connection.
+    pub unfilled_mirrors: Slots,
+    /// Its watches whose selectors are among many that every change must be tested against.
+    pub crowding_watches: Slots,
     /// For work that could be counted only once it was done. The next request pays it.
     debt: AtomicU32,
     /// Its reads have been turning out to be forwarded, and it could not pay for that.
@@ -136,13 +144,17 @@ pub struct Report {
 
 impl Client {
     pub(super) fn new(key: Arc<ClientKey>, limits: Limits) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
         let bucket = || {
             Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
         };
         Self {
             key,
+            id: IDS.fetch_add(1, Relaxed),
             witness_waits: Waits::default(),
             buffers: Buffers::default(),
+            unfilled_mirrors: Slots::new(MAX_UNFILLED_MIRRORS),
+            crowding_watches: Slots::new(MAX_CROWDING_WATCHES),
             debt: AtomicU32::new(0),
             prepays: AtomicBool::new(false),
             scanning: Arc::default(),

@@ -39,6 +39,11 @@ impl Budget {
         self.eighth
     }
 
+    /// For the old objects that only unfinished responses still hold. It is on top of the shares.
+    pub fn pinned_bytes(&self) -> usize {
+        (2 * self.eighth).max(64 << 20)
+    }
+
     /// For each mirror's log, and as much again for its snapshots.
     pub fn history_bytes(&self, mirrors: usize) -> usize {
         (self.eighth / mirrors.max(1)).min(self.max_history_bytes)

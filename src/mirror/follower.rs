@@ -171,6 +171,7 @@ impl Follower<'_> {
             }
         };
         self.mirrors.make_room();
+        self.mirror.started_by.lock().take();
         live.note_alive(Instant::now());
         live.proofs.note_proven(asked_at);
         live.proofs.costs().note_read(bytes, asked_at.elapsed(), Instant::now());

@@ -14,6 +14,7 @@ use super::{
     Mirrors,
     budget::{Budget, Charge},
     freshness::Proofs,
+    listings::OpenListings,
 };
 use crate::{
     api::{Revision, accept::Projection, schema::Schema, selector::Selector},
@@ -35,6 +36,7 @@ pub struct Live {
     /// Empty once it is closed.
     charge: Mutex<Option<Charge>>,
     weight_when_filled: usize,
+    listings: Arc<OpenListings>,
     /// Cancelled when it must make room for other mirrors.
     pub(super) evicted: CancellationToken,
     /// Held while an index is built.
@@ -54,6 +56,7 @@ impl Live {
         Self {
             charge: Mutex::new(Some(charge)),
             weight_when_filled: store.objects_weight(),
+            listings: mirrors.listings.clone(),
             evicted: CancellationToken::new(),
             indexing: Arc::default(),
             forwarded_watches: Slots::new(settings.max_forwarded_resumes),
@@ -96,12 +99,15 @@ impl Live {
     /// Changes the cache, then wakes those whom the change concerns.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut cache = self.cache();
+        let released = cache.released_bytes();
         let result = change(&mut cache);
+        let released = cache.released_bytes().wrapping_sub(released);
         let (revision, wakers) = (cache.revision(), cache.take_wakers(Instant::now().into()));
         self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
         self.charge.lock().iter_mut().for_each(|charge| charge.set(cache.store().weight()));
         drop(cache);
         wakers.into_iter().for_each(Waker::wake);
+        self.listings.note_released(released);
         result
     }
 
@@ -133,9 +139,14 @@ impl Live {
     }
 
     /// Builds one index that `selector` lacks, if there is room. Only those who lack one wait.
-    pub(super) async fn index_for(self: &Arc<Self>, selector: &Selector, budget: &Budget) {
+    pub(super) async fn index_for(
+        self: &Arc<Self>,
+        selector: &Selector,
+        client: u64,
+        budget: &Budget,
+    ) {
         let missing = || {
-            let missing = self.cache().missing_index(selector);
+            let missing = self.cache().missing_index(selector, client);
             missing.filter(|missing| budget.has_room_for(missing.max_weight()))
         };
         if missing().is_none() {
@@ -162,6 +173,16 @@ pub struct Subscription {
 impl Subscription {
     pub fn poll(&self, waker: &Waker) -> Next {
         self.live.cache().poll(self.id, waker)
+    }
+
+    /// See [`Cache::is_crowding`].
+    pub fn is_crowding(&self) -> bool {
+        self.live.cache().is_crowding(self.id)
+    }
+
+    /// How many logged changes it has yet to pass.
+    pub fn backlog(&self) -> usize {
+        self.live.cache().backlog(self.id)
     }
 
     pub fn position(&self) -> Revision {

@@ -5,6 +5,7 @@ mod discovery;
 mod fill_wait;
 mod follower;
 mod freshness;
+mod listings;
 mod live;
 mod policy;
 mod source;
@@ -34,17 +35,18 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{budget::Budget, fill_wait::FillWait};
+use self::{budget::Budget, fill_wait::FillWait, listings::OpenListings};
 pub use self::{
     freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
+    listings::{OpenListing, TooSlow},
     live::{Live, Subscription},
     policy::Policy,
     warm::Warm,
 };
 use crate::{
     api::{accept::Encoding, resource::Resource, selector::Selector},
-    cache::{Ending, Segments, Usage},
-    limit::Shed,
+    cache::{Ending, Listing, Segments, Usage},
+    limit::{Client, Shed, Slot},
     upstream::{Health, OwnClient},
 };
 
@@ -90,6 +92,8 @@ struct Mirror {
     /// Named by `--warm`: it never expires, and refills without being asked.
     pinned: AtomicBool,
     expired: CancellationToken,
+    /// Until its first fill, it counts against the client that asked for it.
+    started_by: Mutex<Option<Slot>>,
 }
 
 #[derive(Clone)]
@@ -110,6 +114,7 @@ pub struct Mirrors {
     upstream: OwnClient,
     table: RwLock<HashMap<MirrorKey, Arc<Mirror>>>,
     budget: Budget,
+    listings: Arc<OpenListings>,
     warmed: AtomicBool,
     metrics: Metrics,
 }
@@ -153,6 +158,7 @@ impl Mirrors {
         let budget = Budget::new(settings.max_cache_bytes, settings.max_history_bytes);
         Arc::new(Self {
             segments: Arc::new(Segments::new(budget.segment_bytes())),
+            listings: Arc::new(OpenListings::new(budget.pinned_bytes())),
             settings,
             upstream,
             table: RwLock::default(),
@@ -163,8 +169,13 @@ impl Mirrors {
     }
 
     /// The mirror for `key`, started and awaited if need be. `None` if there can be none for now.
-    pub async fn get(self: &Arc<Self>, key: &MirrorKey) -> Result<Option<Arc<Live>>, Shed> {
-        let Some(mirror) = self.find_or_start(key) else { return Ok(None) };
+    pub async fn get(
+        self: &Arc<Self>,
+        key: &MirrorKey,
+        client: &Client,
+    ) -> Result<Option<Arc<Live>>, Shed> {
+        let start = || self.start(key, Some(client.unfilled_mirrors.take()?));
+        let Some(mirror) = self.find(key).or_else(start) else { return Ok(None) };
         *mirror.used_at.lock() = Instant::now();
         if let Phase::Live(live) = &*mirror.phase.borrow() {
             return Ok(Some(live.clone()));
@@ -179,8 +190,13 @@ impl Mirrors {
     }
 
     /// Makes lists by `selector` quick, if an index can.
-    pub async fn index_for(&self, live: &Arc<Live>, selector: &Selector) {
-        live.index_for(selector, &self.budget).await;
+    pub async fn index_for(&self, live: &Arc<Live>, selector: &Selector, client: &Client) {
+        live.index_for(selector, client.id, &self.budget).await;
+    }
+
+    /// A listing that is cut off if its snapshot comes to keep too many old objects alive.
+    pub fn open_listing(&self, listing: Listing) -> OpenListing {
+        self.listings.open(listing)
     }
 
     /// [`Live::prove`], for as long as that is worth waiting for.
@@ -250,10 +266,12 @@ impl Mirrors {
         self.table.read().values().cloned().collect()
     }
 
-    fn find_or_start(self: &Arc<Self>, key: &MirrorKey) -> Option<Arc<Mirror>> {
-        if let Some(mirror) = self.table.read().get(key) {
-            return Some(mirror.clone());
-        }
+    fn find(&self, key: &MirrorKey) -> Option<Arc<Mirror>> {
+        self.table.read().get(key).cloned()
+    }
+
+    /// Unless it has been started meanwhile.
+    fn start(self: &Arc<Self>, key: &MirrorKey, started_by: Option<Slot>) -> Option<Arc<Mirror>> {
         let mut table = self.table.write();
         if table.len() >= MAX_MIRRORS && !table.contains_key(key) {
             // Names that do not exist must not keep out those that do.
@@ -271,6 +289,7 @@ impl Mirrors {
                 used_at: Mutex::new(Instant::now()),
                 pinned: AtomicBool::new(false),
                 expired: CancellationToken::new(),
+                started_by: Mutex::new(started_by),
             });
             // A task of its own, so that the fill survives the caller who asked for it.
             tokio::spawn(follower::run(self.clone(), mirror.clone()));

@@ -120,7 +120,7 @@ impl Mirrors {
                 warn!(pattern = %warm.pattern, "upstream has no such resource to warm yet");
             }
             let allowed = keys.iter().filter(|key| self.settings.policy.allows(&key.resource));
-            pinned.extend(allowed.filter_map(|key| self.find_or_start(key)));
+            pinned.extend(allowed.filter_map(|key| self.start(key, None)));
         }
         for mirror in self.all() {
             mirror.pinned.store(pinned.iter().any(|other| Arc::ptr_eq(other, &mirror)), Relaxed);

@@ -20,6 +20,7 @@ use crate::{
     },
     cache::{Listing, Paging, Segments},
     http::Body,
+    mirror::{OpenListing, TooSlow},
 };
 
 impl Reading<'_> {
@@ -57,6 +58,7 @@ impl Reading<'_> {
         }
         let compressed = listing.is_compressed();
         let segments = self.reads.mirrors.segments.clone();
+        let listing = self.reads.mirrors.open_listing(listing);
         let body = ListBody { listing, segments, deadline: Instant::now() + MAX_LIST_TIME };
         let mut response = respond(&self.live.schema, false, Body::new(body).holding(room));
         if compressed {
@@ -84,24 +86,25 @@ impl Reading<'_> {
 }
 
 struct ListBody {
-    listing: Listing,
+    listing: OpenListing,
     segments: Arc<Segments>,
     deadline: Instant,
 }
 
 impl http_body::Body for ListBody {
     type Data = Bytes;
-    type Error = &'static str;
+    type Error = TooSlow;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let this = self.get_mut();
-        if Instant::now() > this.deadline {
-            return Poll::Ready(Some(Err("the client read the list too slowly")));
+        if Instant::now() > self.deadline {
+            self.listing.cut_off();
         }
-        Poll::Ready(this.listing.next_chunk(&this.segments).map(|chunk| Ok(Frame::data(chunk))))
+        Poll::Ready(
+            self.listing.next_chunk(&self.segments).map(|chunk| chunk.map(Frame::data)).transpose(),
+        )
     }
 
     fn is_end_stream(&self) -> bool {

@@ -24,7 +24,7 @@ use crate::{
     mirror::{ConsistentList, ConsistentRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
 };
 
-/// An unfinished listing pins its snapshot, so a reader that only trickles is cut off in the end.
+/// A reader that only trickles is cut off in the end.
 const MAX_LIST_TIME: Duration = Duration::from_secs(300);
 
 /// A caller who names a revision has often just written it, and its event is on its way.
@@ -87,7 +87,7 @@ impl Reads {
         end_requested: impl FnOnce() -> BoxFuture<'static, ()>,
     ) -> Result<Response<Body>, Miss> {
         let key = MirrorKey { resource: read.resource.clone(), encoding: read.form.encoding };
-        let live = self.mirrors.get(&key).await?.ok_or(Bypass::NoMirror)?;
+        let live = self.mirrors.get(&key, terms.client).await?.ok_or(Bypass::NoMirror)?;
         let options = &read.options;
         let selector = Selector::resolve(
             &live.schema,
@@ -118,7 +118,7 @@ impl Reading<'_> {
     /// A state of the mirror that is as fresh as asked.
     async fn state(&mut self, freshness: Freshness) -> Result<Store, Miss> {
         let live = &self.live;
-        self.reads.mirrors.index_for(live, &self.selector).await;
+        self.reads.mirrors.index_for(live, &self.selector, self.terms.client).await;
         match freshness {
             Freshness::Any => Ok(live.cache().snapshot()),
             Freshness::MostRecent => self.proven_state(self.terms.max_age).await,

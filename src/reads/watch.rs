@@ -28,7 +28,7 @@ use crate::{
     cache::{Ending, Listing, Next, Segments, Unresumable},
     http::Body,
     limit::Reservation,
-    mirror::Subscription,
+    mirror::{OpenListing, Subscription, TooSlow},
 };
 
 /// client-go lists again if a watch ends within a second and brought no event.
@@ -70,6 +70,12 @@ impl Reading<'_> {
                 return self.forward_resume().map_or_else(|| Ok(self.too_old(after, oldest)), Err);
             }
         };
+        let client = self.terms.client;
+        let crowding = match subscription.is_crowding() {
+            true => Some(client.crowding_watches.take().ok_or(Bypass::Selector)?),
+            false => None,
+        };
+        client.note_work(subscription.backlog(), 0);
         if after > live.revision() {
             // A watcher that is ahead of the mirror could not be bridged, so close the distance.
             drop(live.catch_up());
@@ -82,9 +88,8 @@ impl Reading<'_> {
             let start = move |view| {
                 Listing::initial_events(view, schema, projection, end.unwrap_or_default())
             };
-            let started =
-                self.reads.scans.start(self.terms.client, self.view(store), start).await?;
-            initial = Some(Box::new(started));
+            let (listing, room) = self.reads.scans.start(client, self.view(store), start).await?;
+            initial = Some((self.reads.mirrors.open_listing(listing), room));
         }
         let now = Instant::now();
         let deadline =
@@ -114,7 +119,7 @@ impl Reading<'_> {
             end_requested: end_requested.boxed(),
             stage: Stage::Following,
         };
-        Ok(respond(&live.schema, true, Body::new(body)))
+        Ok(respond(&live.schema, true, Body::new(body).holding_any(crowding)))
     }
 
     /// Each forwarded watch stays upstream for minutes, so only a few may be.
@@ -146,7 +151,7 @@ struct WatchBody {
     /// The highest bookmark so far.
     bookmarked: Revision,
     /// The initial events that are still to be sent.
-    initial: Option<Box<(Listing, Reservation)>>,
+    initial: Option<(OpenListing, Reservation)>,
     initial_deadline: Instant,
     segments: Arc<Segments>,
     /// `None` if the caller does not allow bookmarks.
@@ -167,14 +172,15 @@ enum Stage {
 
 impl WatchBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        if let Some((listing, _)) = self.initial.as_deref_mut() {
-            // Its revisions so far are in no order, so none of them is a place to resume from.
+        if let Some((listing, _)) = &self.initial {
             if !listing.is_finished() && Instant::now() >= self.initial_deadline {
-                return Poll::Ready(self.end(Ending::Expired));
+                listing.cut_off();
             }
             match listing.next_chunk(&self.segments) {
-                Some(chunk) => return Poll::Ready(Some(chunk)),
-                None => self.initial = None,
+                Ok(Some(chunk)) => return Poll::Ready(Some(chunk)),
+                Ok(None) => self.initial = None,
+                // Its revisions so far are in no order, so none of them is a place to resume from.
+                Err(TooSlow) => return Poll::Ready(self.end(Ending::Expired)),
             }
         }
         loop {

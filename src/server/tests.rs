@@ -19,6 +19,12 @@ use crate::{
 
 const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
 
+/// A body that never gets past its start.
+fn unfinished(start: impl Into<Bytes>) -> Body {
+    let start = stream::iter([Ok::<_, Infallible>(Frame::data(start.into()))]);
+    Body::new(StreamBody::new(start.chain(stream::pending())))
+}
+
 /// Forty other agents each make a request. Returns how many pass.
 async fn others_pass(proxy: &Proxy) -> usize {
     let write = async |node| proxy.as_user(&format!("n{node}")).create(WIDGETS, "w").await;
@@ -53,8 +59,7 @@ async fn an_apiserver_that_rejects_everybody_is_offered_less() {
 async fn uploads_that_trickle_hold_no_shared_place() {
     let (_, _, proxy) = Cluster::with_mirror("--max-upstream-requests 8").await;
     for slow in (0..4).map(|number| proxy.as_user(&format!("slow{number}"))).cycle().take(100) {
-        let start = stream::iter([Ok::<_, Infallible>(Frame::data(Bytes::from("{")))]);
-        let body = Body::new(StreamBody::new(start.chain(stream::pending())));
+        let body = unfinished("{");
         tokio::spawn(async move { slow.start(Method::POST, "/upload", body).await });
     }
     // Before and after we stop waiting for their ends.
@@ -114,4 +119,63 @@ async fn reads_that_turn_out_to_be_forwarded_get_their_rate_however_many_are_sen
     // The burst and ten seconds of the rate, at five for a forwarded list.
     let rate = (10 + 10 * 10) / 5;
     assert!((rate * 3 / 4..=rate + 1).contains(&passed), "{passed} of {rate}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn names_that_do_not_exist_cost_only_so_many_connections() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    let before = apiserver.connections_ever();
+    for number in 0..200 {
+        let reply = proxy.get(&format!("/apis/a.test/v1/junk{number}")).await;
+        assert_eq!(reply.outcome(), (404, "no-mirror"));
+    }
+    assert_eq!(apiserver.connections_ever() - before, 64 + 1, "and one to forward on");
+    proxy.as_user("neighbour").get("/apis/a.test/v1/gadgets?resourceVersion=0").await.hit();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_gets_only_so_many_selectors_that_every_change_is_tested_against() {
+    let (_, _, proxy) = Cluster::with_mirror("").await;
+    let mut open = Vec::new();
+    let mut hits = async |caller: &Proxy, selector| {
+        let first = open.len();
+        for number in 0..100 {
+            let path = format!("{ANY}&watch=1&labelSelector={selector}{number}");
+            open.push(caller.start(Method::GET, &path, Body::empty()).await);
+        }
+        open[first..]
+            .iter()
+            .filter(|watch| watch.headers()["cache-status"] == "kube-levee; hit")
+            .count()
+    };
+    assert_eq!([hits(&proxy, "k!=").await, hits(&proxy, "k=").await], [16 + 64, 100]);
+    proxy.as_user("neighbour").watch(WIDGETS).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unread_list_keeps_only_so_many_old_objects_alive() {
+    let (etcd, _, proxy) = Cluster::with_mirror("--max-cache-bytes 64Mi").await;
+    let mut unread = Vec::new();
+    // The second list begins with 54 of the 72 MB still to be replaced.
+    for writes in [30, 90] {
+        unread.push(proxy.start(Method::GET, ANY, Body::empty()).await.into_body());
+        for _ in 0..writes {
+            etcd.put("widgets", BIG);
+        }
+        sleep(seconds(1)).await;
+    }
+    let read = join_all(unread.into_iter().map(|body| body.read_to_end(usize::MAX))).await;
+    assert!(read[0].is_err() && read[1].is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn anonymous_callers_share_one_allowance_for_uploads() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    for _ in 0..10 {
+        let (caller, body) = (proxy.as_user("").with_token(""), unfinished(vec![0; 1 << 20]));
+        tokio::spawn(async move { caller.start(Method::POST, "/upload", body).await });
+    }
+    let before = apiserver.connections_ever();
+    sleep(seconds(1)).await;
+    assert_eq!(apiserver.connections_ever() - before, 2, "8 MiB are held, and the rest passed on");
 }

@@ -113,3 +113,12 @@ async fn on_a_dead_link_a_read_is_told_to_retry_and_a_write_is_not() {
     assert_eq!([read.outcome(), write.outcome()], [(429, "unreachable"), (502, "interrupted")]);
     assert!(took <= seconds(6) && cluster.etcd.objects("widgets").is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_apiserver_that_throttles_readyz_stays_up() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    apiserver.fail(Asked::Readyz, Fault::Status(429));
+    sleep(seconds(30)).await;
+    assert_eq!(proxy.get("/apis/a.test/v1/gadgets").await.outcome(), (200, "no-mirror"));
+    assert_eq!(health(&proxy), [Up]);
+}

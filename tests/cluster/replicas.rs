@@ -1,16 +1,18 @@
 //! Replicas come and go, and so do credentials and upstreams.
 
-use std::{fs, os::unix::fs::symlink, time::Duration};
+use std::{fs, os::unix::fs::symlink, process::Command, time::Duration};
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
+use tokio::net::unix::pipe;
 
 use crate::harness::{
-    ControlPlane, Proxy, Scratch,
+    ControlPlane, Proxy, Scratch, eventually,
     fixtures::{PROXIES, everything},
     informer::{Informers, amid_churn, churn},
     pki::{Ca, Pair},
+    process::output_of,
     relay::Relay,
     unique, until,
 };
@@ -126,6 +128,28 @@ async fn tokens_and_certificates_rotate_without_a_restart() {
         proxy.client(&plane.account(&[crd.readable()]).await).get(&crd.path()).await.hit().names(),
         ["after"]
     );
+}
+
+/// A pipe that nobody writes to stands in for a hung disk. The proxy has one thread for requests.
+#[tokio::test]
+async fn a_file_that_hangs_delays_no_request() {
+    let plane = ControlPlane::shared().await;
+    let mut setup = plane.setup(plane.account_in(PROXIES).await);
+    let client_ca = setup.folder.write("client-ca.crt", plane.ca.pem());
+    setup.command.env("TOKIO_WORKER_THREADS", "1");
+    let flags = format!("--reload-interval 50ms --client-ca-file {client_ca}");
+    let proxy = setup.start(&flags).await.ready().await;
+    let mut being_read = Vec::new();
+    for name in ["tls.crt", "own.kubeconfig", "client-ca.crt"] {
+        let (pipe, mut mkfifo) = (proxy.folder.path("pipe"), Command::new("mkfifo"));
+        mkfifo.arg(&pipe);
+        output_of(mkfifo).await;
+        fs::rename(pipe, proxy.folder.path(name)).unwrap();
+        // This succeeds only once the proxy has opened the other end.
+        let open = async || pipe::OpenOptions::new().open_sender(proxy.folder.path(name)).ok();
+        being_read.push(eventually(name, open).await);
+    }
+    proxy.client(&plane.account(&[everything()]).await).get("/api/v1/nodes").await.hit();
 }
 
 #[tokio::test]

@@ -150,15 +150,21 @@ impl ControlPlane {
     }
 
     pub fn cut_off_events(&self) {
-        let link = self.events_link.as_ref().unwrap();
-        link.set_backends(&[]);
-        link.swallow_open_connections();
+        self.events_link.as_ref().unwrap().cut();
+    }
+
+    pub fn etcd_address(&self) -> SocketAddr {
+        self.etcd_addresses[0]
     }
 
     pub async fn start_apiserver(&self, address: SocketAddr) {
+        self.start_apiserver_with(address, self.etcd_address()).await;
+    }
+
+    async fn start_apiserver_with(&self, address: SocketAddr, etcd: SocketAddr) {
         let mut command = self.programs.command("kube-apiserver");
         command.current_dir(self.folder.root());
-        command.arg(format!("--etcd-servers=http://{}", self.etcd_addresses[0]));
+        command.arg(format!("--etcd-servers=http://{etcd}"));
         command.arg(format!("--secure-port={}", address.port()));
         command.args(APISERVER_FLAGS.split_whitespace());
         if self.options.audit {
@@ -187,6 +193,13 @@ impl ControlPlane {
     pub async fn add_apiserver(&self) -> SocketAddr {
         let address = free_address();
         self.start_apiserver(address).await;
+        address
+    }
+
+    /// One that reaches etcd through `link`.
+    pub async fn add_apiserver_on(&self, link: &Relay) -> SocketAddr {
+        let address = free_address();
+        self.start_apiserver_with(address, link.address).await;
         address
     }
 

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{
-    Crd, Options,
+    ControlPlane, Crd, Options,
     fixtures::{CONFIG_MAPS, CRDS, named},
     process::free_address,
     trial::Trial,
@@ -77,7 +77,7 @@ impl Fault {
                 .await;
             }
             Self::BrokenConversion => {
-                trial.unreadable = join_all((0..6).map(|_| broken_crd(trial))).await
+                trial.unreadable = join_all((0..6).map(|_| broken_crd(&trial.plane))).await
             }
             Self::EventsStoreDown => {
                 trial.plane.cut_off_events();
@@ -108,9 +108,9 @@ async fn take_seats_from(trial: &Trial, user: &str, resources: Value) {
 }
 
 /// The path of a collection whose one object cannot be converted to that path's version.
-async fn broken_crd(trial: &Trial) -> String {
+pub async fn broken_crd(plane: &ControlPlane) -> String {
     let (admin, crd) = (
-        trial.plane.admin(),
+        plane.admin(),
         Crd::new(&format!("{}.levee.test", unique("g")), "widgets", "Widget", false),
     );
     let mut definition = crd.definition();

@@ -64,6 +64,12 @@ impl Relay {
         *self.state.backends.lock().unwrap() = backends.into();
     }
 
+    /// It carries nothing more, on old connections or new ones.
+    pub fn cut(&self) {
+        self.set_backends(&[]);
+        self.swallow_open_connections();
+    }
+
     /// The connections that are open now stay open, and carry nothing more.
     pub fn swallow_open_connections(&self) {
         *self.state.swallowing.lock().unwrap() = 0..self.state.accepted.load(Relaxed);

@@ -27,7 +27,7 @@ fn pages_at_any_revision_hold_what_the_model_held() {
         for _ in 0..40 {
             // Writes go on while an index is built.
             let selection = rng.choice(SELECTIONS).unwrap();
-            let missing = cache.missing_index(&selection.resolve(&etcd.schema));
+            let missing = cache.missing_index(&selection.resolve(&etcd.schema), 0);
             for _ in 0..4 {
                 let write = etcd.write(rng);
                 etcd.deliver(&write, &mut cache);
@@ -262,4 +262,17 @@ fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
     assert_eq!(cache.take_wakers(cache.next_wake().unwrap()).len(), 1000);
     let Next::Events(chunk) = cache.poll(watchers[0], Waker::noop()) else { panic!() };
     assert_eq!((etcd.events(&chunk).len(), cache.next_wake()), (2, None));
+}
+
+#[test]
+fn one_client_cannot_take_every_index() {
+    let etcd = Etcd::new(Encoding::Json, 1, 0);
+    let mut cache = Cache::new(etcd.schema.clone(), Store::default(), 0);
+    let mut gets_index = |client, label: u32| {
+        let labels = labels::parse(&format!("k{label}=v")).unwrap();
+        let selector = Selector::resolve(&etcd.schema, None, &labels, &[]).unwrap();
+        cache.missing_index(&selector, client).map(|index| cache.add_index(index.build())).is_some()
+    };
+    assert_eq!((0..20).filter(|label| gets_index(1, *label)).count(), 4);
+    assert!(gets_index(2, 20));
 }
