@@ -77,18 +77,18 @@ metadata:
 rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  - {apiGroups: ["cilium.io"], resources: ["*"], verbs: [list, watch]}
-  - {apiGroups: ["crd.projectcalico.org"], resources: ["*"], verbs: [list, watch]}
-  - {apiGroups: ["policy.networking.k8s.io"], resources: ["*"], verbs: [list, watch]}
-  - {apiGroups: ["apiextensions.k8s.io"], resources: ["customresourcedefinitions"], verbs: [list, watch]}
-  - {apiGroups: ["discovery.k8s.io"], resources: ["endpointslices"], verbs: [list, watch]}
-  - {apiGroups: [""], resources: ["namespaces"], verbs: [list, watch]}
-  - {apiGroups: ["networking.k8s.io"], resources: ["networkpolicies"], verbs: [list, watch]}
-  - {apiGroups: [""], resources: ["nodes"], verbs: [list, watch]}
-  - {apiGroups: [""], resources: ["pods"], verbs: [list, watch]}
-  - {apiGroups: [""], resources: ["serviceaccounts"], verbs: [list, watch]}
-  - {apiGroups: ["networking.k8s.io"], resources: ["servicecidrs"], verbs: [list, watch]}
-  - {apiGroups: [""], resources: ["services"], verbs: [list, watch]}
+  - {apiGroups: ["cilium.io"], resources: ["*"], verbs: [get, list, watch]}
+  - {apiGroups: ["crd.projectcalico.org"], resources: ["*"], verbs: [get, list, watch]}
+  - {apiGroups: ["policy.networking.k8s.io"], resources: ["*"], verbs: [get, list, watch]}
+  - {apiGroups: ["apiextensions.k8s.io"], resources: ["customresourcedefinitions"], verbs: [get, list, watch]}
+  - {apiGroups: ["discovery.k8s.io"], resources: ["endpointslices"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["namespaces"], verbs: [get, list, watch]}
+  - {apiGroups: ["networking.k8s.io"], resources: ["networkpolicies"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["nodes"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["pods"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["serviceaccounts"], verbs: [get, list, watch]}
+  - {apiGroups: ["networking.k8s.io"], resources: ["servicecidrs"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["services"], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

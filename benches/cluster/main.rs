@@ -19,6 +19,7 @@ mod lab;
 mod lists;
 mod nginx;
 mod soak;
+mod staying_right;
 mod watches;
 
 use lab::Targets;
@@ -39,6 +40,9 @@ async fn main() {
     }
     if given("faults") {
         return soak::faults_and_neighbours().await;
+    }
+    if given("matrix") {
+        return staying_right::matrix().await;
     }
     if given("soak") {
         return soak::run().await;
@@ -70,6 +74,8 @@ async fn main() {
         "unread" => isolation::unread_lists,
         "lost-etcd" => isolation::lost_etcd,
         "broken-crds" => isolation::broken_crds,
+        "verification" => staying_right::verification,
+        "moving" => staying_right::moving_agents,
         "profile" => watches::profile,
         "reviews" => footprint::reviews,
         "mirrors" => footprint::many_mirrors,

@@ -1,4 +1,5 @@
-//! Ten minutes of mixed faults. It must end with every store right and with level memory.
+//! Ten minutes of mixed faults. It must end with every store right, no relist, no alarm from
+//! verification, and level memory.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use rustix::process::Signal;
 use tokio::{net::TcpStream, time::sleep};
 
 use crate::harness::{
-    ControlPlane, Options,
+    ControlPlane, Options, Proxy,
     faults::Fault,
     fixtures::{create_all, everything},
     informer::{Informers, amid_churn},
@@ -53,7 +54,7 @@ pub async fn run() {
     );
     let flags = format!(
         "--upstream https://{} --warm {} --probe-interval 2s --max-connection-age 45s --stall-timeout 2s \
-         --max-history-bytes 1Mi --max-connections 600",
+         --max-history-bytes 1Mi --max-connections 600 --verify-interval 3s",
         link.address,
         crd.name()
     );
@@ -84,6 +85,7 @@ pub async fn run() {
                     "links silently dead"
                 }
                 3 => {
+                    assert_eq!(alarms(&other).await, 0.0);
                     other.process.signal(Signal::TERM);
                     until("it has drained", async || other.process.exit_status().is_some()).await;
                     other = plane.proxy(&flags).await;
@@ -128,15 +130,25 @@ pub async fn run() {
         informers.until_right(&admin).await;
         resident.push(steady.process.memory("VmRSS") >> 20);
         println!(
-            "{:4} s  {name}: every store right, {} MiB, {:?}",
+            "{:4} s  {name}: every store right, {} MiB, {:?}, relists {:?}",
             started.elapsed().as_secs(),
             resident[round],
-            informers.counts()
+            informers.counts(),
+            informers.relists(),
         );
     }
+    let passed = steady.metric("levee_mirror_verifications_total", &["equal"]).await;
+    println!("{passed} verifications passed on the replica that lived through it all");
+    assert!(passed > 0.0 && alarms(&steady).await + alarms(&other).await == 0.0);
+    assert_eq!(informers.relists(), [].into());
     let peak = |part: &[usize]| *part.iter().max().unwrap();
     let third = resident.len() / 3;
     let (middle, last) = (peak(&resident[third..2 * third]), peak(&resident[2 * third..]));
     println!("peak memory: {middle} MiB in the middle third, {last} MiB in the last");
     assert!(last <= middle + middle / 5, "memory is not level");
+}
+
+async fn alarms(proxy: &Proxy) -> f64 {
+    let count = async |result| proxy.metric("levee_mirror_verifications_total", &[result]).await;
+    count("wrong").await + count("unsettled").await
 }

@@ -18,7 +18,7 @@ function table(title, rows, columns) {
   if (!rows?.length) return [];
   const keys = Object.keys(columns).filter((key) => rows.some((row) => row[key] !== null));
   const align = (key) => (rows.some((row) => typeof row[key] === "number") ? "number" : "");
-  const style = (key, value) => (key === "state" && !["live", "up"].includes(value) ? "bad" : align(key));
+  const style = (key, value) => (["state", "verification"].includes(key) && !["live", "up", "equal"].includes(value) ? "bad" : align(key));
   const head = element("tr", keys.map((key) => element("th", [columns[key]], align(key))));
   const body = rows.map((row) => element("tr", keys.map((key) => element("td", [format(key, row[key])], style(key, row[key])))));
   return [element("h2", [title]), element("table", [head, ...body])];
@@ -49,7 +49,8 @@ function show(status) {
     ...table("Most repeated reads", status.observed?.reads, { user: "User", verb: "Verb", resource: "Resource", requests: "Requests", absorbable: "Absorbable" }),
     ...table("Mirrors", status.mirrors, {
       resource: "Resource", encoding: "Encoding", state: "State", objects: "Objects", storeBytes: "Size",
-      watchers: "Watchers", feeds: "Selectors", stalenessSeconds: "Staleness", problem: "Problem",
+      watchers: "Watchers", feeds: "Selectors", stalenessSeconds: "Staleness",
+      verification: "Last verification", verificationAgeSeconds: "Its age", differingObject: "Differing object", problem: "Problem",
     }),
     ...table("Heaviest clients", status.clients, { name: "Client", requests: "Requests", forwarded: "Forwarded", shed: "Shed", watches: "Watches" }),
     ...table("Why requests were not absorbed", status.requests.filter((row) => row.outcome !== "hit"), { outcome: "Outcome", reason: "Reason", count: "Requests" }),

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::{
     Malformed, Revision,
@@ -49,29 +49,54 @@ pub struct Bookmark {
 impl Event {
     /// Reads one frame, as [`Framer`] cuts them.
     pub fn parse(schema: &Schema, frame: &[u8]) -> Result<Self, Malformed> {
-        let (name, object) = match schema.encoding {
-            Encoding::Json => {
-                let event = Members::parse(json::utf8(frame)?)?;
-                (event.text("type")?, event.get("object").unwrap_or_default().as_bytes())
-            }
-            Encoding::Protobuf => {
-                let envelope = protobuf::envelope(protobuf::bytes(frame, &[2, 1])?)?;
-                (
-                    json::utf8(protobuf::bytes(frame, &[1])?)?.into(),
-                    protobuf::bytes(envelope, &[2])?,
-                )
-            }
-        };
+        let (name, object) = split(schema.encoding, frame)?;
         let event_type = match &*name {
             "ADDED" => EventType::Added,
             "MODIFIED" => EventType::Modified,
             "DELETED" => EventType::Deleted,
             "BOOKMARK" => return parse_bookmark(schema.encoding, object).map(Self::Bookmark),
-            "ERROR" => return parse_error(schema.encoding, object),
+            "ERROR" => {
+                let (code, message) = parse_error(schema.encoding, object)?;
+                return Ok(Self::Error { code, message });
+            }
             _ => return Err(Malformed("event: unknown type")),
         };
         Ok(Self::Change(event_type, Object::parse(schema, &as_item(schema, object)?)?))
     }
+}
+
+/// Where an event takes a watch, whatever the form of its object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Change(Revision),
+    Bookmark(Revision),
+    Error { code: u64 },
+}
+
+impl Step {
+    pub fn parse(encoding: Encoding, frame: &[u8]) -> Result<Self, Malformed> {
+        let (name, object) = split(encoding, frame)?;
+        Ok(match &*name {
+            "ERROR" => Self::Error { code: parse_error(encoding, object)?.0 },
+            "BOOKMARK" => Self::Bookmark(parse_bookmark(encoding, object)?.revision),
+            // A bookmark is any object, read only for its revision.
+            _ => Self::Change(parse_bookmark(encoding, object)?.revision),
+        })
+    }
+}
+
+/// An event's type and its object.
+fn split(encoding: Encoding, frame: &[u8]) -> Result<(Cow<'_, str>, &[u8]), Malformed> {
+    Ok(match encoding {
+        Encoding::Json => {
+            let event = Members::parse(json::utf8(frame)?)?;
+            (event.text("type")?, event.get("object").unwrap_or_default().as_bytes())
+        }
+        Encoding::Protobuf => {
+            let envelope = protobuf::envelope(protobuf::bytes(frame, &[2, 1])?)?;
+            (json::utf8(protobuf::bytes(frame, &[1])?)?.into(), protobuf::bytes(envelope, &[2])?)
+        }
+    })
 }
 
 /// In JSON, a built-in object names its type in an event but not in a list.
@@ -108,7 +133,7 @@ fn parse_bookmark(encoding: Encoding, object: &[u8]) -> Result<Bookmark, Malform
     })
 }
 
-fn parse_error(encoding: Encoding, status: &[u8]) -> Result<Event, Malformed> {
+fn parse_error(encoding: Encoding, status: &[u8]) -> Result<(u64, String), Malformed> {
     let (code, message) = match encoding {
         Encoding::Json => {
             let status = Members::parse(json::utf8(status)?)?;
@@ -122,7 +147,7 @@ fn parse_error(encoding: Encoding, status: &[u8]) -> Result<Event, Malformed> {
             (code, String::from_utf8_lossy(protobuf::bytes(status, &[3])?))
         }
     };
-    Ok(Event::Error { code: code.unwrap_or_default(), message: message.into() })
+    Ok((code.unwrap_or_default(), message.into()))
 }
 
 /// Cuts a stream into frames: lines of JSON, or length-prefixed protobuf.
@@ -141,6 +166,14 @@ impl Framer {
 
     pub fn push(&mut self, chunk: &[u8]) {
         self.buffer.extend_from_slice(chunk);
+    }
+
+    /// A frame as it was in the stream.
+    pub fn restore(&self, frame: BytesMut) -> Bytes {
+        match self.encoding {
+            Encoding::Json => frame.freeze(),
+            Encoding::Protobuf => [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat().into(),
+        }
     }
 
     pub fn next_frame(&mut self) -> Result<Option<BytesMut>, Malformed> {

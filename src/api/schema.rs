@@ -33,6 +33,22 @@ impl Schema {
         }
     }
 
+    /// The same resource as metadata in protobuf, which every resource has and which costs least.
+    pub fn of_metadata(&self) -> Self {
+        let TypeNames { api_version, kind, list_kind } = TypeNames::METADATA;
+        let types = Types {
+            api_version: api_version.into(),
+            kind: kind.into(),
+            list_kind: list_kind.into(),
+        };
+        Self { encoding: Encoding::Protobuf, types, fields: Vec::new(), ..self.clone() }
+    }
+
+    /// Whether a watcher of one could go on with the other, as after an upgrade of the apiserver.
+    pub fn has_same_objects(&self, other: &Self) -> bool {
+        (&self.types, self.namespaced) == (&other.types, other.namespaced)
+    }
+
     /// Whether JSON is written from a map, with sorted keys and a type in every item, as it is
     /// for custom resources. Built-ins are written from structs.
     pub fn is_unstructured(&self, projection: Projection) -> bool {

@@ -43,7 +43,7 @@ const RECENT_MATCHES: usize = 128;
 const FEW_FEEDS: usize = 16;
 
 /// A chunk is closed once it reaches this size.
-const CHUNK_BYTES: usize = 64 << 10;
+pub(super) const CHUNK_BYTES: usize = 64 << 10;
 
 /// After waking a feed's watchers, we delay its next wake-up by about twice the time that writing to
 /// them all takes. Events that come meanwhile share one write, so a busy feed costs half a core
@@ -96,6 +96,8 @@ struct Watcher {
     sent: Revision,
     next: Sequence,
     bookmark_due: bool,
+    /// It started ahead of the cache, at a revision that turned out to be inside a gap.
+    stranded: bool,
     ending: Option<Ending>,
     waker: Option<Waker>,
 }
@@ -118,8 +120,15 @@ impl Feeds {
         ending: Option<Ending>,
     ) -> WatcherId {
         let feed = self.by_key.get(&key).copied().unwrap_or_else(|| self.add_feed(key, log.end()));
-        let watcher =
-            Watcher { start, sent: start, next, bookmark_due: false, ending, waker: None };
+        let watcher = Watcher {
+            start,
+            sent: start,
+            next,
+            bookmark_due: false,
+            stranded: false,
+            ending,
+            waker: None,
+        };
         self.watchers += 1;
         WatcherId { feed, slot: self.feeds[feed].watchers.insert(watcher) }
     }
@@ -172,11 +181,14 @@ impl Feeds {
     pub fn bridged(&mut self, gap: &Range<Revision>) {
         self.for_each_watcher(|watcher| {
             // Its state came from elsewhere, and may hold objects that lived only inside the gap.
-            if log::is_inside(gap, watcher.start) {
-                watcher.ending = Some(Ending::Expired);
-            }
+            watcher.stranded |= log::is_inside(gap, watcher.start);
             watcher.bookmark_due = true;
         });
+    }
+
+    /// Gives a bookmark to each watcher that has had no event since `revision`.
+    pub fn bookmark_idle_since(&mut self, revision: Revision) {
+        self.for_each_watcher(|watcher| watcher.bookmark_due |= watcher.sent <= revision);
     }
 
     pub fn end_all(&mut self, ending: Ending) {
@@ -291,7 +303,7 @@ impl Feeds {
 }
 
 impl Feed {
-    /// The events that a watcher has yet to be sent, or `None` if the log has dropped any of them.
+    /// The events that a watcher has yet to be sent, or `None` if the log lacks any of them.
     fn pending<'a>(
         &'a self,
         watcher: &'a Watcher,
@@ -302,7 +314,7 @@ impl Feed {
             true => Some(watcher.next),
             false => recent.clone().next().map(|(at, _)| *at),
         };
-        if first_needed.is_some_and(|at| at < log.start()) {
+        if watcher.stranded || first_needed.is_some_and(|at| at < log.start()) {
             return None;
         }
         let older = log

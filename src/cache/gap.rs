@@ -5,10 +5,61 @@
 
 use std::sync::Arc;
 
-use super::{Inconsistent, Store, log::Change};
-use crate::api::object::Object;
+use bytes::Bytes;
 
-pub fn changes(old: &Store, new: &Store) -> Result<Vec<Change>, Inconsistent> {
+use super::{Inconsistent, Store, feeds::CHUNK_BYTES, log::Change};
+use crate::api::{Revision, object::Object, render::Renderer, selector::Selector};
+
+/// Whether an object can have other bytes than before under the same revision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoder {
+    /// If it does, it has changed without an event, and watchers must list again.
+    Same,
+    /// Another version of the apiserver wrote them.
+    Other,
+}
+
+/// The difference between an earlier state and one of ours, for watchers who resume from there.
+#[derive(Debug)]
+pub struct Bridge {
+    changes: Vec<Change>,
+    pub end: Revision,
+}
+
+impl Bridge {
+    pub fn between(old: &Store, new: &Store) -> Result<Self, Inconsistent> {
+        Ok(Self { changes: changes(old, new, Encoder::Other)?, end: new.revision })
+    }
+
+    /// The next events for one watcher, who has passed `passed` changes so far.
+    pub fn next_chunk(
+        &self,
+        passed: &mut usize,
+        selector: &Selector,
+        renderer: Renderer<'_>,
+    ) -> Option<Bytes> {
+        let mut chunk = Vec::new();
+        while chunk.len() < CHUNK_BYTES
+            && let Some(change) = self.changes.get(*passed)
+        {
+            *passed += 1;
+            if let Some(event_type) = change.event_for(selector) {
+                chunk.extend_from_slice(change.frame(renderer, event_type));
+            }
+        }
+        (!chunk.is_empty()).then(|| chunk.into())
+    }
+
+    pub fn len(&self) -> usize {
+        self.changes.len()
+    }
+}
+
+pub(super) fn changes(
+    old: &Store,
+    new: &Store,
+    encoder: Encoder,
+) -> Result<Vec<Change>, Inconsistent> {
     if new.revision < old.revision {
         return Err(Inconsistent("the revision went back"));
     }
@@ -22,7 +73,12 @@ pub fn changes(old: &Store, new: &Store) -> Result<Vec<Change>, Inconsistent> {
     let mut updates = Vec::new();
     for after in new.iter() {
         let before = same_object(old, after);
-        if before.is_some_and(|before| before.item() == after.item()) {
+        let is_reencoded = |before: &Object| {
+            encoder == Encoder::Other
+                && before.revision == after.revision
+                && selected_alike(before, after)
+        };
+        if before.is_some_and(|before| before.item() == after.item() || is_reencoded(before)) {
             continue;
         }
         // A CRD's new default does this, and so does a restore of etcd.

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::Unresumable;
 use crate::api::{
-    Revision, event::EventType, object::Object, render::Renderer, selector::Selector,
+    Malformed, Revision, event::EventType, object::Object, render::Renderer, selector::Selector,
 };
 
 /// A position in the log. Unlike a revision it has no holes and no repeats.
@@ -98,11 +98,38 @@ pub struct Log {
     gaps: VecDeque<Range<Revision>>,
     weight: usize,
     limit: usize,
+    /// The weight of all that was ever pushed. It wraps around.
+    logged: usize,
 }
 
 impl Log {
     pub fn new(floor: Revision, limit: usize) -> Self {
-        Self { changes: VecDeque::new(), start: 0, floor, gaps: VecDeque::new(), weight: 0, limit }
+        Self {
+            changes: VecDeque::new(),
+            start: 0,
+            floor,
+            gaps: VecDeque::new(),
+            weight: 0,
+            limit,
+            logged: 0,
+        }
+    }
+
+    /// The same log, with each object put through `convert`.
+    pub fn converted(
+        &self,
+        convert: impl Fn(&Arc<Object>) -> Result<Arc<Object>, Malformed>,
+    ) -> Result<Self, Malformed> {
+        let version = |version: &Version| version.as_ref().map(&convert).transpose();
+        let (gaps, changes) = (self.gaps.clone(), VecDeque::new());
+        let mut log = Self { changes, gaps, weight: 0, ..*self };
+        for Change { revision, step, before, after, .. } in &self.changes {
+            log.push(Change {
+                step: *step,
+                ..Change::write(*revision, version(before)?, version(after)?)
+            });
+        }
+        Ok(log)
     }
 
     pub fn start(&self) -> Sequence {
@@ -117,8 +144,17 @@ impl Log {
         self.weight
     }
 
+    /// The same, or 0 if it is as short as it can be.
+    pub fn trimmable_weight(&self) -> usize {
+        if self.changes.len() > MIN_CHANGES { self.weight } else { 0 }
+    }
+
     pub fn limit(&self) -> usize {
         self.limit
+    }
+
+    pub fn logged(&self) -> usize {
+        self.logged
     }
 
     pub fn get(&self, at: Sequence) -> Option<&Change> {
@@ -140,10 +176,10 @@ impl Log {
     /// The first change that a watch from `revision` includes.
     pub fn resume_point(&self, revision: Revision) -> Result<Sequence, Unresumable> {
         if let Some(gap) = self.gaps.iter().find(|gap| is_inside(gap, revision)) {
-            return Err(Unresumable::InGap(gap.end));
+            return Err(Unresumable { oldest: gap.end });
         }
         if revision < self.floor {
-            return Err(Unresumable::BelowFloor(self.floor));
+            return Err(Unresumable { oldest: self.floor });
         }
         Ok(self.start
             + self.changes.partition_point(|change| !change.follows(revision)) as Sequence)
@@ -151,8 +187,9 @@ impl Log {
 
     pub fn push(&mut self, change: Change) {
         self.weight += change.weight();
+        self.logged = self.logged.wrapping_add(change.weight());
         self.changes.push_back(change);
-        self.trim();
+        self.trim_to(self.limit);
     }
 
     pub fn add_gap(&mut self, gap: Range<Revision>) {
@@ -165,13 +202,8 @@ impl Log {
         }
     }
 
-    pub fn set_limit(&mut self, limit: usize) {
-        self.limit = limit;
-        self.trim();
-    }
-
-    fn trim(&mut self) {
-        while self.weight > self.limit && self.changes.len() > MIN_CHANGES {
+    pub fn trim_to(&mut self, bytes: usize) {
+        while self.trimmable_weight() > bytes {
             let Some(change) = self.changes.pop_front() else { break };
             self.weight -= change.weight();
             self.start += 1;

@@ -1,5 +1,7 @@
 //! The state of one mirror, with no I/O and no clock.
 
+mod comparison;
+mod early_bookmarks;
 mod extent;
 mod feeds;
 mod gap;
@@ -19,21 +21,24 @@ use std::{sync::Arc, task::Waker, time::Instant};
 use bytes::Bytes;
 
 pub use self::{
+    comparison::{Blame, Comparison, Difference, Version},
     extent::Extent,
     feeds::WatcherId,
+    gap::{Bridge, Encoder},
     index::{BuiltIndex, MissingIndex},
     listing::{Listing, Paging},
     segments::Segments,
-    store::{Rebuild, Store},
+    store::{Rebuild, Rewind, Store},
     view::View,
 };
 use self::{
+    early_bookmarks::EarlyBookmarks,
     feeds::Feeds,
     log::{Change, Log},
     retained::Retained,
 };
 use crate::api::{
-    Revision, accept::Projection, event::EventType, object::Object, schema::Schema,
+    Malformed, Revision, accept::Projection, event::EventType, object::Object, schema::Schema,
     selector::Selector,
 };
 
@@ -59,6 +64,9 @@ pub struct Cache {
     schema: Arc<Schema>,
     store: Store,
     log: Log,
+    /// The part of the log that it keeps when memory is short.
+    log_share: usize,
+    early_bookmarks: EarlyBookmarks,
     feeds: Feeds,
     retained: Retained,
     ending: Option<Ending>,
@@ -84,13 +92,11 @@ pub enum Ending {
     Expired,
 }
 
-/// Why a watch cannot start from a revision.
+/// We never saw the state at a revision: it is before the log, or inside a bridged gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unresumable {
-    /// The log starts later. The apiserver's history may reach further back.
-    BelowFloor(Revision),
-    /// The revision lies inside a bridged gap, whose states we never saw.
-    InGap(Revision),
+pub struct Unresumable {
+    /// The next revision that a watch can start from.
+    pub oldest: Revision,
 }
 
 /// Upstream said something that cannot follow from what it said before.
@@ -101,19 +107,43 @@ pub struct Inconsistent(pub &'static str);
 impl Cache {
     pub fn new(schema: Arc<Schema>, store: Store, history_limit: usize) -> Self {
         let log = Log::new(store.revision, history_limit);
+        Self::with_log(schema, store, log)
+    }
+
+    fn with_log(schema: Arc<Schema>, store: Store, log: Log) -> Self {
         Self {
+            log_share: log.limit(),
+            early_bookmarks: EarlyBookmarks::new(store.revision, log.logged()),
+            retained: Retained::new(log.limit()),
+            feeds: Feeds::default(),
+            ending: None,
             schema,
             store,
             log,
-            feeds: Feeds::default(),
-            retained: Retained::default(),
-            ending: None,
         }
+    }
+
+    /// The same objects and history under another schema, without the watchers.
+    pub fn copy_for(&self, schema: Arc<Schema>) -> Result<Self, Malformed> {
+        let convert = |object: &Arc<Object>| match schema.fields == self.schema.fields {
+            true => Ok(object.clone()),
+            false => Object::parse(&schema, object.item()).map(Arc::new),
+        };
+        let (mut store, log) = (Store::default(), self.log.converted(convert)?);
+        for object in self.store.iter() {
+            store.replace(None, Some(&convert(object)?));
+        }
+        store.revision = self.revision();
+        Ok(Self::with_log(schema, store, log))
     }
 
     /// The revision up to which the cache is complete.
     pub fn revision(&self) -> Revision {
         self.store.revision
+    }
+
+    pub fn schema(&self) -> &Arc<Schema> {
+        &self.schema
     }
 
     pub fn store(&self) -> &Store {
@@ -145,12 +175,21 @@ impl Cache {
 
     /// Moves on to a relisted store, and sends watchers the difference in place of the changes
     /// that upstream no longer has. On error, nothing has changed.
-    pub fn bridge(&mut self, relisted: &Store) -> Result<(), Inconsistent> {
-        let changes = gap::changes(&self.store, relisted)?;
+    pub fn bridge(&mut self, relisted: &Store, encoder: Encoder) -> Result<(), Inconsistent> {
+        let changes = gap::changes(&self.store, relisted, encoder)?;
         let gap = self.revision()..relisted.revision;
         for change in changes {
             self.store.replace(change.before.as_ref(), change.after.as_ref());
             self.append(change);
+        }
+        // Watchers need not hear of an object's new bytes, but lists get them.
+        for new in relisted.iter().filter(|_| encoder == Encoder::Other) {
+            if let Some(old) =
+                self.store.get(&new.key).filter(|old| old.serial != new.serial).cloned()
+            {
+                self.store.replace(Some(&old), Some(new));
+                self.retained.note(Some(&old));
+            }
         }
         self.store.revision = gap.end;
         self.feeds.bridged(&gap);
@@ -171,6 +210,10 @@ impl Cache {
 
     /// The watchers that have something new. The caller wakes them once it has let go of the cache.
     pub fn take_wakers(&mut self, now: Instant) -> Vec<Waker> {
+        let (revision, logged) = (self.revision(), self.log.logged());
+        if let Some(since) = self.early_bookmarks.poll(revision, logged, self.log_share, now) {
+            self.feeds.bookmark_idle_since(since);
+        }
         self.feeds.take_wakers(now)
     }
 
@@ -220,7 +263,7 @@ impl Cache {
 
     /// Keeps a snapshot for the pages that follow its first.
     pub fn retain(&mut self, store: &Store) {
-        self.retained.insert(store, &self.store, self.log.limit());
+        self.retained.insert(store, &self.store);
     }
 
     /// Starts a watcher on the changes after `revision`, which may be ahead of the cache.
@@ -267,10 +310,23 @@ impl Cache {
         self.store.sweep_indexes();
     }
 
-    /// Bounds the log, and apart from it the retained snapshots, in bytes.
-    pub fn set_history_limit(&mut self, limit: usize) {
-        self.log.set_limit(limit);
-        self.retained.trim(limit);
+    /// In bytes. The log may be longer than its share, until [`Self::trim_log`].
+    pub fn set_shares(&mut self, log: usize, snapshots: usize) {
+        self.log_share = log.min(self.log.limit());
+        self.retained.set_limit(snapshots.min(self.log.limit()));
+    }
+
+    pub fn trim_log(&mut self) {
+        self.log.trim_to(self.log_share);
+    }
+
+    pub fn log_bytes(&self) -> usize {
+        self.log.trimmable_weight()
+    }
+
+    /// The bytes of all the changes that it has ever logged. It wraps around.
+    pub fn logged_bytes(&self) -> usize {
+        self.log.logged()
     }
 
     pub fn usage(&self) -> Usage {
@@ -284,23 +340,9 @@ impl Cache {
     }
 
     fn append(&mut self, change: Change) {
-        self.retained.note(&change, self.log.limit());
+        self.retained.note(change.before.as_deref());
         self.feeds.dispatch(self.log.end(), &change);
         self.log.push(change);
-    }
-}
-
-/// An earlier state, and the work of getting there, which the caller does without holding the cache.
-#[derive(Debug)]
-pub struct Rewind {
-    store: Store,
-    undo: Vec<[Option<Arc<Object>>; 2]>,
-}
-
-impl Rewind {
-    pub fn finish(mut self) -> Store {
-        self.undo.iter().for_each(|[new, old]| self.store.replace(new.as_ref(), old.as_ref()));
-        self.store
     }
 }
 

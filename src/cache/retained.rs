@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Store, log::Change};
-use crate::api::Revision;
+use super::Store;
+use crate::api::{Revision, object::Object};
 
 const MAX_SNAPSHOTS: usize = 256;
 const IDLE_SWEEPS: u32 = 2;
@@ -19,6 +19,7 @@ pub struct Retained {
     /// The bytes that the live store has ever let go of.
     churn: usize,
     own_weight: usize,
+    limit: usize,
 }
 
 #[derive(Debug)]
@@ -31,13 +32,22 @@ struct Snapshot {
 }
 
 impl Retained {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, ..Self::default() }
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+        self.trim();
+    }
+
     pub fn get(&mut self, revision: Revision) -> Option<&Store> {
         let snapshot = self.snapshots.iter_mut().rfind(|s| s.store.revision == revision)?;
         snapshot.idle_sweeps = 0;
         Some(&snapshot.store)
     }
 
-    pub fn insert(&mut self, store: &Store, live: &Store, limit: usize) {
+    pub fn insert(&mut self, store: &Store, live: &Store) {
         if self.get(store.revision).is_some() {
             return;
         }
@@ -50,13 +60,14 @@ impl Retained {
             own_weight,
             idle_sweeps: 0,
         });
-        self.trim(limit);
+        self.trim();
     }
 
-    pub fn note(&mut self, change: &Change, limit: usize) {
-        let dropped = change.before.as_ref().map_or(0, |before| before.weight());
+    /// The live store has changed, and let go of `replaced`.
+    pub fn note(&mut self, replaced: Option<&Object>) {
+        let dropped = replaced.map_or(0, Object::weight);
         self.churn = self.churn.wrapping_add(dropped + PATH_BYTES);
-        self.trim(limit);
+        self.trim();
     }
 
     pub fn churn(&self) -> usize {
@@ -69,8 +80,8 @@ impl Retained {
             + self.own_weight
     }
 
-    pub fn trim(&mut self, limit: usize) {
-        while self.weight() > limit || self.snapshots.len() > MAX_SNAPSHOTS {
+    fn trim(&mut self) {
+        while self.weight() > self.limit || self.snapshots.len() > MAX_SNAPSHOTS {
             let Some(oldest) = self.snapshots.pop_front() else { break };
             self.own_weight -= oldest.own_weight;
         }

@@ -93,13 +93,22 @@ impl Rebuild {
         self.new_weight
     }
 
-    /// The mean weight of the objects so far, listed or earlier.
-    pub fn typical_weight(&self) -> Option<usize> {
-        self.store.objects_weight.checked_div(self.store.len())
-    }
-
     pub fn finish(mut self, revision: Revision) -> Store {
         self.unseen.values().for_each(|gone| self.store.replace(Some(gone), None));
         Store { revision, ..self.store }
+    }
+}
+
+/// An earlier state, and the work of getting there, which the caller does without holding the cache.
+#[derive(Debug)]
+pub struct Rewind {
+    pub(super) store: Store,
+    pub(super) undo: Vec<[Option<Arc<Object>>; 2]>,
+}
+
+impl Rewind {
+    pub fn finish(mut self) -> Store {
+        self.undo.iter().for_each(|[new, old]| self.store.replace(new.as_ref(), old.as_ref()));
+        self.store
     }
 }

@@ -97,6 +97,8 @@ struct Etcd {
     /// How many names each namespace has, and how long a note can be.
     names: usize,
     note_bytes: usize,
+    /// Each upgrade of the apiserver gives every object other bytes.
+    upgrades: usize,
 }
 
 impl Etcd {
@@ -108,6 +110,7 @@ impl Etcd {
             history: Vec::new(),
             names,
             note_bytes,
+            upgrades: 0,
         }
     }
 
@@ -151,13 +154,18 @@ impl Etcd {
     }
 
     fn object(&self, pod: &Pod) -> Object {
+        let pod = Pod { note: pod.note.clone() + &"u".repeat(self.upgrades), ..pod.clone() };
         Object::parse(&self.schema, &pod.encode(self.schema.encoding)).unwrap()
     }
 
     fn list(&self, earlier: Store) -> Store {
+        self.list_of(&self.state, self.revision, earlier)
+    }
+
+    fn list_of(&self, state: &State, revision: Revision, earlier: Store) -> Store {
         let mut rebuild = Rebuild::new(earlier);
-        self.state.values().for_each(|pod| rebuild.push(self.object(pod)));
-        rebuild.finish(self.revision)
+        state.values().for_each(|pod| rebuild.push(self.object(pod)));
+        rebuild.finish(revision)
     }
 
     fn deliver(&self, write: &Write, cache: &mut Cache) {

@@ -183,11 +183,15 @@ pub struct CacheFlags {
     #[arg(action = ArgAction::Set, num_args = 0..=1)]
     pub bridge_gaps: bool,
 
+    /// About how often each mirror is compared with an apiserver; 0 is only after a lost connection
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    pub verify_interval: Duration,
+
     /// Memory for all mirrors [default: half of the cgroup's or the machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_cache_bytes: Option<usize>,
 
-    /// Memory for each mirror's recent changes, from which watches resume
+    /// The most memory for one mirror's recent changes, from which watches resume
     #[arg(long, value_name = "SIZE", default_value = "64Mi", value_parser = parse_size)]
     pub max_history_bytes: usize,
 
@@ -207,7 +211,7 @@ pub struct CacheFlags {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub max_reread_time: Option<Duration>,
 
-    /// Watches per resource that are forwarded for starting before our history; the rest get 410
+    /// Watches per resource that may stay forwarded for starting before our history; with 0, all such get 410
     #[arg(long, value_name = "N", default_value_t = 16)]
     pub max_forwarded_resumes: usize,
 }

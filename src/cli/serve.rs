@@ -103,6 +103,7 @@ impl Flags {
             warm: if self.observe { Vec::new() } else { cache.warm.clone() },
             max_staleness: cache.max_staleness,
             probe_interval: self.probe_interval(),
+            verify_interval: cache.verify_interval,
             idle_timeout: cache.mirror_idle_timeout,
             max_cache_bytes: cache.max_cache_bytes.unwrap_or_else(half_of_memory),
             max_history_bytes: cache.max_history_bytes,

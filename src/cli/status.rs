@@ -82,7 +82,7 @@ fn render(status: &Value) -> Result<String> {
         (&status["observed"]["reads"], "user verb resource requests absorbable"),
         (
             &status["mirrors"],
-            "resource encoding state objects storeBytes watchers stalenessSeconds problem",
+            "resource encoding state objects storeBytes watchers stalenessSeconds verification problem",
         ),
         (&status["requests"], "outcome reason count"),
         (&status["clients"], "name requests forwarded shed watches"),

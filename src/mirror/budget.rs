@@ -8,13 +8,14 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Budget {
     eighth: usize,
     max_history_bytes: usize,
     /// Of the stores' share: what live mirrors hold, and what fills have read so far.
     live: Arc<AtomicUsize>,
     filling: Arc<AtomicUsize>,
+    logs: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -23,7 +24,7 @@ pub struct Budget {
 )]
 pub struct OverBudget;
 
-/// One store's part of the budget, given back when dropped.
+/// One store's or one log's part of the budget, given back when dropped.
 #[derive(Debug)]
 pub struct Charge {
     total: Arc<AtomicUsize>,
@@ -32,7 +33,13 @@ pub struct Charge {
 
 impl Budget {
     pub fn new(total: usize, max_history_bytes: usize) -> Self {
-        Self { eighth: total / 8, max_history_bytes, live: Arc::default(), filling: Arc::default() }
+        Self {
+            eighth: total / 8,
+            max_history_bytes,
+            live: Arc::default(),
+            filling: Arc::default(),
+            logs: Arc::default(),
+        }
     }
 
     pub fn segment_bytes(&self) -> usize {
@@ -44,9 +51,32 @@ impl Budget {
         (2 * self.eighth).max(64 << 20)
     }
 
-    /// For each mirror's log, and as much again for its snapshots.
-    pub fn history_bytes(&self, mirrors: usize) -> usize {
-        (self.eighth / mirrors.max(1)).min(self.max_history_bytes)
+    /// The most that one log may hold, while the others leave room.
+    pub fn max_log_bytes(&self) -> usize {
+        self.eighth.min(self.max_history_bytes)
+    }
+
+    /// What each log keeps when together they hold too much, by how fast each has lately grown.
+    ///
+    /// A quarter is shared equally, so that no flood can take a quiet resource's history. An eighth is
+    /// left free, so that the logs are not trimmed again at the next event.
+    pub fn log_shares(&self, demands: &[f64]) -> Vec<usize> {
+        let (total, equal) = (demands.iter().sum::<f64>(), 1.0 / demands.len() as f64);
+        let part =
+            |demand: f64| 0.25 * equal + 0.75 * if total > 0.0 { demand / total } else { equal };
+        demands.iter().map(|demand| (self.eighth as f64 * 0.875 * part(*demand)) as usize).collect()
+    }
+
+    pub fn snapshot_share(&self, mirrors: usize) -> usize {
+        self.eighth / mirrors.max(1)
+    }
+
+    pub fn for_log(&self) -> Charge {
+        Charge { total: self.logs.clone(), bytes: 0 }
+    }
+
+    pub fn logs_exceed_it(&self) -> bool {
+        self.logs.load(Relaxed) > self.eighth
     }
 
     pub fn for_live_store(&self) -> Charge {
@@ -65,13 +95,26 @@ impl Budget {
         bytes <= (self.eighth * 5).saturating_sub(used) / 10 * 9
     }
 
-    /// A function that a fill calls with all that it holds. That is given back when it is dropped.
-    pub fn for_fill(&self) -> impl FnMut(usize) -> Result<(), OverBudget> {
-        let mut charge = Charge { total: self.filling.clone(), bytes: 0 };
-        move |bytes| {
-            charge.set(0);
-            self.has_room_for(bytes).then(|| charge.set(bytes)).ok_or(OverBudget)
+    pub fn for_fill(&self) -> FillCharge {
+        FillCharge {
+            budget: self.clone(),
+            charge: Charge { total: self.filling.clone(), bytes: 0 },
         }
+    }
+}
+
+/// The part of the budget that something being read from upstream holds, given back when dropped.
+#[derive(Debug)]
+pub struct FillCharge {
+    budget: Budget,
+    charge: Charge,
+}
+
+impl FillCharge {
+    /// `bytes` is all that it holds now.
+    pub fn set(&mut self, bytes: usize) -> Result<(), OverBudget> {
+        self.charge.set(0);
+        self.budget.has_room_for(bytes).then(|| self.charge.set(bytes)).ok_or(OverBudget)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -182,5 +183,14 @@ async fn watch_list_support(
             }
             _ => Ok(WatchList::Refused),
         };
+    }
+}
+
+/// Something that differs between builds of the apiserver. It is empty if we may not ask.
+pub async fn apiserver_build(link: &Link) -> Result<Bytes, Failure> {
+    match source::get(link, "/version", "application/json").await {
+        Ok(response) => source::read(response).await,
+        Err(Failure::Refused(_)) => Ok(Bytes::new()),
+        Err(failure) => Err(failure),
     }
 }

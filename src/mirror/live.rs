@@ -11,30 +11,48 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Mirrors,
+    Mirror, Mirrors, Resumes,
     budget::{Budget, Charge},
     freshness::Proofs,
     listings::OpenListings,
+    verification::Verifications,
 };
 use crate::{
     api::{Revision, accept::Projection, schema::Schema, selector::Selector},
-    cache::{Cache, Ending, Next, Store, Unresumable, WatcherId},
-    limit::Slots,
+    cache::{Cache, Ending, Next, Unresumable, WatcherId},
+    limit::DecayingSum,
+    upstream::Target,
 };
+
+/// How far back a log's growth counts towards its share.
+const DEMAND_HORIZON: Duration = Duration::from_secs(60);
+
+/// Where a mirror started over, because its history could not be continued.
+#[derive(Clone, Copy, Debug)]
+pub struct Break {
+    pub old_end: Revision,
+    pub new_start: Revision,
+}
 
 /// One unbroken history of a resource. A refill that cannot be bridged makes a new one, so a reader
 /// that holds this never mixes two schemas or two histories.
 pub struct Live {
     pub schema: Arc<Schema>,
-    /// Watches from before our history that were passed to the apiserver and are still open.
-    pub forwarded_watches: Slots,
+    /// `None` if a watch from a revision that we never saw simply gets 410.
+    pub resumes: Option<Resumes>,
+    pub(super) verifications: Arc<Verifications>,
+    pub(super) last_break: Option<Break>,
+    /// The one that feeds it, or last did.
+    apiserver: Mutex<Option<Target>>,
     cache: Mutex<Cache>,
     pub(super) proofs: Proofs,
     progress: watch::Sender<Revision>,
     alive_at: Mutex<Instant>,
     max_staleness: Duration,
-    /// Empty once it is closed.
-    charge: Mutex<Option<Charge>>,
+    /// For its store and its log. Empty once it is closed.
+    charges: Mutex<Option<[Charge; 2]>>,
+    /// The bytes that it has lately logged.
+    log_demand: Mutex<DecayingSum>,
     weight_when_filled: usize,
     listings: Arc<OpenListings>,
     /// Cancelled when it must make room for other mirrors.
@@ -45,28 +63,58 @@ pub struct Live {
 
 impl Live {
     pub(super) fn new(
-        schema: Arc<Schema>,
-        store: Store,
+        cache: Cache,
         filled_at: Instant,
+        last_break: Option<Break>,
+        mirror: &Mirror,
         mirrors: &Mirrors,
     ) -> Self {
-        let (settings, history_limit) = (&mirrors.settings, mirrors.history_limit());
-        let mut charge = mirrors.budget.for_live_store();
-        charge.set(store.weight());
-        Self {
-            charge: Mutex::new(Some(charge)),
-            weight_when_filled: store.objects_weight(),
+        let (Mirrors { settings, budget, .. }, schema) = (mirrors, cache.schema().clone());
+        let max_lasting = settings.max_forwarded_resumes;
+        let live = Self {
+            resumes: (max_lasting > 0).then(|| Resumes::new(max_lasting)),
+            verifications: mirror.verifications.clone(),
+            last_break,
+            apiserver: Mutex::default(),
+            charges: Mutex::new(Some([budget.for_live_store(), budget.for_log()])),
+            log_demand: Mutex::new(DecayingSum::new(DEMAND_HORIZON, filled_at)),
+            weight_when_filled: cache.store().objects_weight(),
             listings: mirrors.listings.clone(),
             evicted: CancellationToken::new(),
             indexing: Arc::default(),
-            forwarded_watches: Slots::new(settings.max_forwarded_resumes),
             proofs: Proofs::new(&schema, filled_at, settings),
-            progress: watch::Sender::new(store.revision),
+            progress: watch::Sender::new(cache.revision()),
             alive_at: Mutex::new(Instant::now()),
             max_staleness: settings.max_staleness,
-            cache: Mutex::new(Cache::new(schema.clone(), store, history_limit)),
+            cache: Mutex::new(cache),
             schema,
+        };
+        live.update(|_| ());
+        live
+    }
+
+    pub fn apiserver(&self) -> Option<Target> {
+        self.apiserver.lock().clone()
+    }
+
+    pub(super) fn set_apiserver(&self, apiserver: Target) {
+        *self.apiserver.lock() = Some(apiserver);
+    }
+
+    /// Whether a watcher at `revision` may hold what was wrong with the history that this one replaced.
+    /// It was not connected when the others got 410, and the apiserver would resume it.
+    pub async fn is_from_a_lost_history(&self, revision: Revision) -> bool {
+        let Some(Break { old_end, new_start }) = self.last_break else { return false };
+        // After a restore of etcd, the old history's revisions are ones that etcd has yet to reach.
+        let is_ahead = || self.revision() < revision.min(old_end);
+        if is_ahead() {
+            Box::pin(self.catch_up()).await;
         }
+        revision < new_start || is_ahead()
+    }
+
+    pub(super) fn log_demand(&self) -> f64 {
+        self.log_demand.lock().sum(Instant::now())
     }
 
     pub fn cache(&self) -> MutexGuard<'_, Cache> {
@@ -99,12 +147,16 @@ impl Live {
     /// Changes the cache, then wakes those whom the change concerns.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut cache = self.cache();
-        let released = cache.released_bytes();
+        let (released, logged) = (cache.released_bytes(), cache.logged_bytes());
         let result = change(&mut cache);
-        let released = cache.released_bytes().wrapping_sub(released);
-        let (revision, wakers) = (cache.revision(), cache.take_wakers(Instant::now().into()));
+        let (released, now) = (cache.released_bytes().wrapping_sub(released), Instant::now());
+        self.log_demand.lock().add(cache.logged_bytes().wrapping_sub(logged) as f64, now);
+        let (revision, wakers) = (cache.revision(), cache.take_wakers(now.into()));
         self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
-        self.charge.lock().iter_mut().for_each(|charge| charge.set(cache.store().weight()));
+        if let Some([store, log]) = &mut *self.charges.lock() {
+            store.set(cache.store().weight());
+            log.set(cache.log_bytes());
+        }
         drop(cache);
         wakers.into_iter().for_each(Waker::wake);
         self.listings.note_released(released);
@@ -123,7 +175,7 @@ impl Live {
     pub(super) fn close(&self, ending: Ending) {
         self.update(|cache| cache.close(ending));
         self.proofs.close();
-        self.charge.lock().take();
+        self.charges.lock().take();
     }
 
     /// How much it has gained since it was filled. `None` once it is on its way out.
@@ -135,7 +187,7 @@ impl Live {
 
     pub(super) fn evict(&self) {
         self.evicted.cancel();
-        self.charge.lock().take();
+        self.charges.lock().take();
     }
 
     /// Builds one index that `selector` lacks, if there is room. Only those who lack one wait.

@@ -2,15 +2,21 @@
 
 mod budget;
 mod discovery;
+mod fill;
 mod fill_wait;
 mod follower;
 mod freshness;
 mod listings;
 mod live;
+mod memory;
+mod pages;
 mod policy;
+mod resumes;
+mod session;
 mod source;
 #[cfg(test)]
 mod tests;
+mod verification;
 mod warm;
 
 use std::{
@@ -30,17 +36,20 @@ use prometheus_client::{
 };
 use serde::Serialize;
 use tokio::{
-    sync::watch,
+    sync::{self, watch},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{budget::Budget, fill_wait::FillWait, listings::OpenListings};
+use self::{
+    budget::Budget, fill_wait::FillWait, listings::OpenListings, verification::Verifications,
+};
 pub use self::{
     freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
     listings::{OpenListing, TooSlow},
     live::{Live, Subscription},
     policy::Policy,
+    resumes::{HeldBridge, NoBridge, Resumes},
     warm::Warm,
 };
 use crate::{
@@ -62,6 +71,8 @@ pub struct Settings {
     pub warm: Vec<Warm>,
     pub max_staleness: Duration,
     pub probe_interval: Duration,
+    /// Zero is never.
+    pub verify_interval: Duration,
     pub idle_timeout: Duration,
     pub max_cache_bytes: usize,
     pub max_history_bytes: usize,
@@ -88,6 +99,7 @@ struct Mirror {
     key: MirrorKey,
     phase: watch::Sender<Phase>,
     fill_wait: FillWait,
+    verifications: Arc<Verifications>,
     used_at: Mutex<Instant>,
     /// Named by `--warm`: it never expires, and refills without being asked.
     pinned: AtomicBool,
@@ -115,6 +127,7 @@ pub struct Mirrors {
     table: RwLock<HashMap<MirrorKey, Arc<Mirror>>>,
     budget: Budget,
     listings: Arc<OpenListings>,
+    verification_turn: sync::Mutex<()>,
     warmed: AtomicBool,
     metrics: Metrics,
 }
@@ -124,6 +137,8 @@ struct Metrics {
     fills: Family<[(&'static str, &'static str); 1], Counter>,
     proofs: Family<[(&'static str, &'static str); 1], Counter>,
     events: Counter,
+    verifications: verification::Findings,
+    resume_bridges: Counter,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -139,11 +154,23 @@ pub struct Report {
     pub staleness_seconds: Option<f64>,
     #[serde(flatten)]
     pub usage: Usage,
+    #[serde(flatten)]
+    pub verified: verification::Report,
 }
 
 impl Mirrors {
     pub fn new(settings: Settings, upstream: OwnClient, registry: &mut Registry) -> Arc<Self> {
-        let metrics = Metrics::default();
+        let metrics = Metrics { verifications: verification::findings(), ..Metrics::default() };
+        registry.register(
+            "mirror_verifications",
+            "Comparisons of a mirror with an apiserver, by what they found",
+            metrics.verifications.clone(),
+        );
+        registry.register(
+            "resume_bridges",
+            "Lists at an earlier revision, made for watches that resume from there",
+            metrics.resume_bridges.clone(),
+        );
         registry.register(
             "mirror_fills",
             "Complete reads of a resource, by what came of them",
@@ -163,6 +190,7 @@ impl Mirrors {
             upstream,
             table: RwLock::default(),
             budget,
+            verification_turn: sync::Mutex::default(),
             warmed: AtomicBool::new(false),
             metrics,
         })
@@ -228,34 +256,10 @@ impl Mirrors {
         self.warmed.load(Relaxed)
     }
 
-    /// Frees what has gone unused for some calls.
-    pub fn sweep(&self) {
-        self.segments.sweep();
-        self.all()
-            .iter()
-            .filter_map(|mirror| mirror.live())
-            .for_each(|live| live.update(|cache| cache.sweep()));
-    }
-
     pub fn reports(&self) -> Vec<Report> {
         let mut mirrors = self.all();
         mirrors.sort_by(|a, b| a.key.cmp(&b.key));
         mirrors.iter().map(|mirror| mirror.report()).collect()
-    }
-
-    /// Brings the stores back within their budget: first without their indexes, and then without the
-    /// mirror that has grown most, which need not be the one whose event was the last straw.
-    fn make_room(&self) {
-        if !self.budget.is_exceeded() {
-            return;
-        }
-        let all = Vec::from_iter(self.all().iter().filter_map(|mirror| mirror.live()));
-        all.iter().for_each(|live| live.update(|cache| cache.drop_indexes()));
-        while self.budget.is_exceeded() {
-            let grown = all.iter().filter_map(|live| Some((live.growth()?, live)));
-            let Some((_, most)) = grown.max_by_key(|(growth, _)| *growth) else { break };
-            most.evict();
-        }
     }
 
     fn count_proof(&self, method: &'static str) {
@@ -286,6 +290,10 @@ impl Mirrors {
                 key: key.clone(),
                 phase: watch::Sender::new(Phase::Filling),
                 fill_wait: FillWait::started(),
+                verifications: Arc::new(Verifications::new(
+                    self.settings.verify_interval,
+                    self.metrics.verifications.clone(),
+                )),
                 used_at: Mutex::new(Instant::now()),
                 pinned: AtomicBool::new(false),
                 expired: CancellationToken::new(),
@@ -299,11 +307,10 @@ impl Mirrors {
     }
 
     fn maintain(&self) {
-        let history_limit = self.history_limit();
+        self.share_history();
         for mirror in self.all() {
             if let Some(live) = mirror.live() {
                 let watchers = live.update(|cache| {
-                    cache.set_history_limit(history_limit);
                     if live.is_stale() {
                         cache.end_watches();
                     }
@@ -326,11 +333,6 @@ impl Mirrors {
                 mirror.expired.cancel();
             }
         }
-    }
-
-    fn history_limit(&self) -> usize {
-        let table = self.table.read();
-        self.budget.history_bytes(table.values().filter(|mirror| mirror.live().is_some()).count())
     }
 }
 
@@ -381,6 +383,7 @@ impl Mirror {
             problem,
             revision: live.as_ref().map_or(0, |live| live.revision()),
             staleness_seconds: live.as_ref().map(|live| live.staleness().as_secs_f64()),
+            verified: self.verifications.report(),
             usage: live.map(|live| live.cache().usage()).unwrap_or_default(),
         }
     }

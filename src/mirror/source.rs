@@ -4,31 +4,27 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::budget::OverBudget;
+use super::{budget::OverBudget, pages::MAX_PAGE_BYTES};
 use crate::{
     api::{
         Malformed, Revision,
-        accept::Form,
+        accept::{Encoding, Form, Projection},
         event::{Event, EventType, Framer},
         list::Page,
-        object::Object,
-        protobuf,
+        parse_revision, protobuf,
         resource::Resource,
         schema::Schema,
     },
-    cache::{Inconsistent, Rebuild, Store},
+    cache::{Difference, Inconsistent, Rebuild, Store, Version},
     http::Body,
     upstream::{Answer, Link, SendError},
 };
 
-const MAX_PAGE_ITEMS: usize = 500;
-/// We ask for pages of about this size, and give up on one that turns out to be over the next.
-const PAGE_BYTES: usize = 4 << 20;
-const MAX_PAGE_BYTES: usize = 16 << 20;
 /// The apiserver gives up on a request after a minute.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// Why a mirror's session with upstream ended.
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +41,9 @@ pub enum Failure {
     /// What we hold cannot be continued.
     #[error(transparent)]
     Inconsistent(#[from] Inconsistent),
+    /// What we hold, or have just read, is not what etcd holds.
+    #[error("etcd disagrees about {:?}", .0.key)]
+    Wrong(Difference),
     /// The resource cannot be mirrored.
     #[error("{0}")]
     Refused(String),
@@ -68,7 +67,7 @@ impl From<Malformed> for Failure {
 }
 
 impl Failure {
-    fn timed_out<E>(_: E) -> Self {
+    pub fn timed_out<E>(_: E) -> Self {
         Self::Transient("upstream did not answer in time".into())
     }
 
@@ -118,6 +117,14 @@ impl<'a> Source<'a> {
         Self { link, resource: &schema.resource, namespaced: schema.namespaced, form }
     }
 
+    /// For a schema from [`Schema::of_metadata`].
+    pub fn of_metadata(self) -> Self {
+        Self {
+            form: Form { encoding: Encoding::Protobuf, projection: Projection::Metadata },
+            ..self
+        }
+    }
+
     /// A path that selects one unused name. Any wider selector makes older apiservers scan etcd.
     pub fn probe_path(&self, more: &str) -> String {
         let path = self.resource.path(self.namespaced.then_some("default"));
@@ -139,45 +146,27 @@ impl<'a> Source<'a> {
         Ok(Page::parse(self.form.encoding, &body)?.revision)
     }
 
-    /// Reads the whole collection in pages, at the latest revision. `charge` is told all that it holds.
-    pub async fn list(
-        &self,
-        schema: &Schema,
-        mut rebuild: Rebuild,
-        mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
-    ) -> Result<Store, Failure> {
-        let (mut position, mut revision, mut most) = (String::new(), None, MAX_PAGE_ITEMS);
-        loop {
-            let limit = (PAGE_BYTES / rebuild.typical_weight().unwrap_or(1).max(1)).clamp(1, most);
-            let path = format!("{}?limit={limit}{position}", self.resource.path(None));
-            let response = get(self.link, &path, &self.form.accept(false)).await?;
-            let page =
-                read_page(response.into_body(), |bytes| charge(rebuild.new_weight() + bytes));
-            let body = match timeout(REQUEST_TIMEOUT, page).await.map_err(Failure::timed_out)? {
-                Err(Failure::OverBudget(_)) if limit > 1 => {
-                    most = limit.div_ceil(8);
-                    continue;
-                }
-                body => body?,
-            };
-            if body.len() < PAGE_BYTES / 2 {
-                most = (2 * most).min(MAX_PAGE_ITEMS);
+    /// An object's version in etcd. No list reads etcd itself on every apiserver, but a GET does.
+    pub async fn version_in_etcd(&self, key: &str) -> Result<Option<Version>, Failure> {
+        let (namespace, name) =
+            key.split_once('/').map_or((None, key), |(ns, name)| (Some(ns), name));
+        let path = format!(
+            "{}/{}",
+            self.resource.path(namespace),
+            utf8_percent_encode(name, NON_ALPHANUMERIC)
+        );
+        let accept =
+            Form { encoding: Encoding::Json, projection: Projection::Metadata }.accept(true);
+        let exchange = async { Answer::read(self.link.get(&path, &accept).await?).await };
+        let answer = timeout(REQUEST_TIMEOUT, exchange).await.map_err(Failure::timed_out)??;
+        let object = answer.json();
+        let text = |name: &str| object["metadata"][name].as_str().unwrap_or_default().as_bytes();
+        match (answer.status, parse_revision(text("resourceVersion"))) {
+            (StatusCode::OK, Some(revision)) => {
+                Ok(Some(Version { uid: text("uid").into(), revision }))
             }
-            let page = Page::parse(self.form.encoding, &body)?;
-            if *revision.get_or_insert(page.revision) != page.revision {
-                return Err(Failure::Transient("the pages of a list differ in revision".into()));
-            }
-            for item in page.items {
-                rebuild.push(Object::parse(schema, item)?);
-            }
-            charge(rebuild.new_weight())?;
-            if page.continue_token.is_empty() {
-                return Ok(rebuild.finish(page.revision));
-            }
-            position = format!(
-                "&continue={}",
-                String::from_iter(form_urlencoded::byte_serialize(page.continue_token.as_bytes()))
-            );
+            (StatusCode::NOT_FOUND, _) => Ok(None),
+            _ => Err(Failure::from_answer(&answer)),
         }
     }
 
@@ -268,22 +257,6 @@ pub async fn get(link: &Link, path: &str, accept: &str) -> Result<Response<Body>
 pub async fn read(response: Response<Body>) -> Result<Bytes, Failure> {
     let body = timeout(REQUEST_TIMEOUT, response.into_body().read_to_end(MAX_PAGE_BYTES)).await;
     Ok(body.map_err(Failure::timed_out)?.map_err(|error| SendError::maybe_sent(&*error))?)
-}
-
-/// Stops as soon as the page is too large, on its own or for the budget.
-async fn read_page(
-    mut body: Body,
-    mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
-) -> Result<Vec<u8>, Failure> {
-    let mut page = Vec::new();
-    while let Some(chunk) = body.chunk().await.map_err(|error| SendError::maybe_sent(&*error))? {
-        if page.len() + chunk.len() > MAX_PAGE_BYTES {
-            return Err(OverBudget.into());
-        }
-        page.extend_from_slice(&chunk);
-        charge(page.len())?;
-    }
-    Ok(page)
 }
 
 pub struct Watch {

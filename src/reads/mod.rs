@@ -1,8 +1,10 @@
 //! A LIST or WATCH becomes a response from a mirror, or a reason to forward it.
 
 mod list;
+mod resume;
 mod scans;
 mod watch;
+mod watch_body;
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,7 +12,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Response, header};
 use tokio::time::{Instant, timeout};
 
-pub use self::{scans::Scans, watch::MIN_WATCH_TIME};
+pub use self::{resume::Resume, scans::Scans, watch_body::MIN_WATCH_TIME};
 use crate::{
     api::{
         options::{Freshness, Verb},
@@ -20,7 +22,7 @@ use crate::{
     },
     cache::{Store, View},
     http::Body,
-    limit::{Client, Shed, Slot},
+    limit::{Client, Shed},
     mirror::{ConsistentList, ConsistentRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
 };
 
@@ -39,20 +41,20 @@ pub struct WithinMaxAge;
 pub struct Terms<'a> {
     pub arrived: Instant,
     pub max_age: Option<MaxAge>,
-    pub client: &'a Client,
+    pub client: &'a Arc<Client>,
 }
 
 /// Why a mirror did not answer.
-#[derive(Debug)]
 pub enum Miss {
-    /// The slot, if any, is to be held for as long as the forwarded response lasts.
-    Forward(Bypass, Option<Slot>),
+    Forward(Bypass),
+    /// A watch that must be forwarded for its start.
+    Resume(Box<Resume>),
     Shed(Shed),
 }
 
 impl From<Bypass> for Miss {
     fn from(why: Bypass) -> Self {
-        Self::Forward(why, None)
+        Self::Forward(why)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
     auth::{Authenticator, Caller},
     http::Body,
     limit::{Buffers, Client, Cost, Permit, Shed, Signal, Slot, Slots, UpstreamLimiter},
-    upstream::{ForwardError, Forwarder, SendError},
+    upstream::{ForwardError, Forwarder, Preference, SendError},
 };
 
 /// What a response that is not being read can make us hold: the window that we give the apiserver,
@@ -50,7 +50,11 @@ pub struct Forwarding {
 impl Forwarding {
     pub const ANONYMOUS_PRIORITY_SLOTS: usize = 16;
 
-    pub(super) async fn forward(&self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
+    pub(super) async fn forward(
+        &self,
+        admitted: Admitted,
+        preference: Preference<'_>,
+    ) -> Result<Response<Body>, Refusal> {
         let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
         let (mut request, class) = (call.request, call.class);
         if paid == Cost::Read {
@@ -87,7 +91,8 @@ impl Forwarding {
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
         let stream = (class == Class::Stream).then(|| call.peer.streams.take());
         let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
-        let answer = self.forwarder.forward(request, sender, peer, call.for_object).await;
+        let answer =
+            self.forwarder.forward(request, sender, peer, call.for_object, preference).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;
         // From here on, the response goes only as fast as its caller reads.
         if let Some(permit) = permit {

@@ -18,8 +18,8 @@ use crate::{
     auth::{Access, Authorizer, Caller},
     http::Body,
     limit::Client,
-    reads::{Miss, Reads, Terms},
-    upstream::{Endpoints, Health},
+    reads::{Miss, Reads, Resume, Terms},
+    upstream::{Endpoints, Health, Preference},
 };
 
 /// A watch that was allowed on an expired review is closed within this time after the apiserver
@@ -43,22 +43,32 @@ impl Router {
             Ok(cacheable) => self.read_from_mirror(call, cacheable, caller, client).await,
             Err(why) => Err((*why).into()),
         };
-        let (why, slot) = match answer {
+        let why = match answer {
             Ok(response) => {
                 client.note_hit();
                 return Ok(Served(Outcome::Hit, response));
             }
             Err(Miss::Shed(why)) => return Err(why.into()),
-            Err(Miss::Forward(why, slot)) => (why, slot),
+            Err(Miss::Forward(why)) => why,
+            Err(Miss::Resume(resume)) => return Box::pin(self.resume(admitted, *resume)).await,
         };
         let counted = self.read_stats.as_ref().and_then(|stats| {
             Some((stats, ReadKind::of(&caller.identity()?.user.username, call.read.as_ref().ok()?)))
         });
-        let response = self.forwarding.forward(admitted).await?;
+        let response = self.forwarding.forward(admitted, Preference::Any).await?;
         if let Some((stats, kind)) = counted.filter(|_| response.status().is_success()) {
             stats.count(kind, why == Bypass::Observe);
         }
-        Ok(Served(Outcome::Forwarded(why), response.map(|body| body.holding_any(slot))))
+        Ok(Served(Outcome::Forwarded(why), response))
+    }
+
+    /// The apiserver starts the watch, as its caller, and the mirror goes on with it.
+    async fn resume(&self, mut admitted: Admitted, resume: Resume) -> Result<Served, Refusal> {
+        resume.adapt(&mut admitted.call.request);
+        let apiserver = resume.apiserver();
+        let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
+        let response = self.forwarding.forward(admitted, preference).await?;
+        Ok(Served(Outcome::Forwarded(Bypass::Revision), resume.go_on_from(response)))
     }
 
     /// The only way to a mirror: no cached byte leaves before the caller is authorised.
@@ -68,7 +78,7 @@ impl Router {
         call: &mut Call,
         Cacheable { read, identity, max_age }: &Cacheable,
         caller: &Caller,
-        client: &Client,
+        client: &Arc<Client>,
     ) -> Result<Response<Body>, Miss> {
         let on_grace = match self.authorizer.authorize(identity, client, read).await {
             Access::Denied => return Err(Bypass::Denied.into()),

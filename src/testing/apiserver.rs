@@ -26,8 +26,12 @@ pub enum Asked {
     AccessReview,
     Discovery,
     Probe,
-    /// The whole collection: a fill in pages, or a re-read.
+    /// The whole collection: a fill in pages, a re-read, or an earlier state.
     List,
+    /// The metadata of the whole collection.
+    Verification,
+    /// One object, from etcd.
+    Get,
     /// A mirror's watch, with or without initial events.
     Watch,
     Witness,
@@ -52,6 +56,8 @@ pub struct Apiserver {
     pub(super) state: Mutex<State>,
     /// While true, the watches of mirrors deliver nothing. Witnesses go on.
     pub(super) events_held: watch::Sender<bool>,
+    /// Each that is open holds a reference.
+    pub(super) forwarded_watches: Arc<()>,
 }
 
 #[derive(Default)]
@@ -60,6 +66,10 @@ pub(super) struct State {
     accepted: usize,
     /// As 1.30: no streaming lists, and a probe does not move the watch cache.
     pub old: bool,
+    /// It writes this into each object, as each version has its own ways.
+    pub build: u32,
+    /// The writes that its cache never saw.
+    pub missed: Vec<Revision>,
     /// A watch from before this gets 410.
     pub history_from: Revision,
     /// By resource, how far probes have moved the watch cache.
@@ -85,6 +95,7 @@ impl Apiserver {
             started: Instant::now(),
             state: Mutex::default(),
             events_held: watch::Sender::new(false),
+            forwarded_watches: Arc::default(),
         })
     }
 
@@ -105,6 +116,10 @@ impl Apiserver {
         asked.map(|asked| self.count(asked))
     }
 
+    pub fn open_forwarded_watches(&self) -> usize {
+        Arc::strong_count(&self.forwarded_watches) - 1
+    }
+
     pub fn connections_ever(&self) -> usize {
         self.state.lock().accepted
     }
@@ -115,6 +130,17 @@ impl Apiserver {
 
     pub fn behave_as_1_30(&self) {
         self.state.lock().old = true;
+    }
+
+    /// It comes back as a later version, which has streaming lists.
+    pub fn start_upgraded(&self) {
+        self.start();
+        let mut state = self.state.lock();
+        (state.old, state.build) = (false, state.build + 1);
+    }
+
+    pub fn miss_the_next_write(&self) {
+        self.state.lock().missed.push(self.etcd.revision() + 1);
     }
 
     /// Its token stays valid, but it may read nothing.
@@ -158,6 +184,7 @@ impl Apiserver {
         let mut state = self.state.lock();
         (state.stopped, state.history_from) = (false, self.etcd.revision());
         state.progress.clear();
+        state.missed.clear();
     }
 
     pub(super) async fn accept(

@@ -89,10 +89,17 @@ impl Proxy {
     /// A watch from the cache, from its present state on.
     pub async fn watch(&self, path: &str) -> Watch {
         let revision = self.get(&format!("{path}?resourceVersion=0")).await.revision();
-        let path = format!("{path}?watch=1&allowWatchBookmarks=true&resourceVersion={revision}");
+        let watch = self.resume(&format!("{path}?allowWatchBookmarks=true"), revision).await;
+        assert_eq!(watch.served, "hit");
+        watch
+    }
+
+    /// `path` must have a query.
+    pub async fn resume(&self, path: &str, revision: u64) -> Watch {
+        let path = format!("{path}&watch=1&resourceVersion={revision}");
         let response = self.start(Method::GET, &path, Body::empty()).await;
-        assert_eq!(served(&response), "hit");
-        Watch { body: response.into_body(), framer: Framer::new(Encoding::Json) }
+        let (served, framer) = (served(&response), Framer::new(Encoding::Json));
+        Watch { served, revision, body: response.into_body(), framer }
     }
 
     pub async fn start(&self, method: Method, path: &str, body: Body) -> Response<Body> {
@@ -132,7 +139,7 @@ fn served(response: &Response<Body>) -> String {
 pub struct Reply {
     pub status: u16,
     pub served: String,
-    json: Value,
+    pub json: Value,
 }
 
 impl Reply {
@@ -165,6 +172,9 @@ impl Reply {
 }
 
 pub struct Watch {
+    pub served: String,
+    /// Where its caller would resume.
+    pub revision: u64,
     body: Body,
     framer: Framer,
 }
@@ -173,21 +183,27 @@ impl Watch {
     /// The next thing that is not a bookmark: `ADDED a`, `ERROR 410`, or `END`.
     pub async fn next(&mut self) -> String {
         loop {
-            let Some(frame) = self.framer.next_frame().unwrap() else {
-                match self.body.chunk().await.unwrap() {
-                    Some(chunk) => self.framer.push(&chunk),
-                    None => return "END".into(),
-                }
-                continue;
-            };
-            let event: Value = serde_json::from_slice(&frame).unwrap();
-            match (event["type"].as_str().unwrap(), &event["object"]) {
-                ("BOOKMARK", _) => {}
-                ("ERROR", status) => return format!("ERROR {}", status["code"]),
-                (name, object) => {
-                    return format!("{name} {}", object["metadata"]["name"].as_str().unwrap());
-                }
+            match self.next_or_bookmark().await {
+                bookmark if bookmark == "BOOKMARK" => {}
+                other => return other,
             }
         }
+    }
+
+    pub async fn next_or_bookmark(&mut self) -> String {
+        let frame = loop {
+            if let Some(frame) = self.framer.next_frame().unwrap() {
+                break frame;
+            }
+            let Some(chunk) = self.body.chunk().await.unwrap() else { return "END".into() };
+            self.framer.push(&chunk);
+        };
+        let event: Value = serde_json::from_slice(&frame).unwrap();
+        let (name, metadata) = (event["type"].as_str().unwrap(), &event["object"]["metadata"]);
+        if name == "ERROR" {
+            return format!("ERROR {}", event["object"]["code"]);
+        }
+        self.revision = metadata["resourceVersion"].as_str().unwrap().parse().unwrap();
+        format!("{name} {}", metadata["name"].as_str().unwrap_or_default()).trim().into()
     }
 }

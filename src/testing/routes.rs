@@ -78,7 +78,9 @@ impl Call {
             _ if query.contains("kube-levee-probe") => Asked::Probe,
             _ if query.contains("watch") && accept.contains("Metadata") => Asked::Witness,
             _ if query.contains("watch") => Asked::Watch,
+            _ if query.contains("limit") && accept.contains("Metadata") => Asked::Verification,
             _ if query.contains("limit") => Asked::List,
+            _ if accept.contains("Metadata") => Asked::Get,
             _ => Asked::Discovery,
         };
         let body = Body::new(body).read_to_end(usize::MAX).await.unwrap_or_default();
@@ -108,7 +110,7 @@ impl Apiserver {
             let info = |name| json!({ "name": name, "namespaced": false, "kind": kind, "verbs": ["list", "watch"], "storageVersionHash": "h" });
             respond(200, json!({ "resources": Vec::from_iter(names.iter().map(info)) }))
         };
-        let (spec, path) = (&call.body["spec"], call.path.clone());
+        let (spec, path, build) = (&call.body["spec"], call.path.clone(), self.state.lock().build);
         match Vec::from_iter(path.split('/').skip(1))[..] {
             [.., "tokenreviews"] => {
                 let (user, _) = spec["token"].as_str().unwrap().split_once('.').unwrap_or_default();
@@ -124,7 +126,14 @@ impl Apiserver {
             ["api", "v1"] => resources("Node", &["nodes"]),
             ["apis", "a.test", "v1"] => resources("Widget", &["widgets", "gadgets"]),
             ["apis", "a.test"] => respond(200, json!({ "versions": [{ "version": "v1" }] })),
-            ["api", "v1", "nodes"] => self.collection("nodes", Shape::Builtin, call),
+            ["version"] => respond(200, json!({ "gitVersion": build })),
+            ["api", "v1", "nodes"] => self.collection("nodes", Shape::Builtin(build), call),
+            ["apis", "a.test", "v1", plural, name] if call.asked == Asked::Get => {
+                match self.etcd.objects(plural).iter().find(|object| object.name == name) {
+                    Some(object) => respond(200, Shape::Custom.get(object)),
+                    None => respond(404, "not found"),
+                }
+            }
             ["apis", "a.test", "v1", plural @ ("widgets" | "gadgets")] => {
                 self.collection(plural, Shape::Custom, call)
             }
@@ -155,13 +164,24 @@ impl Apiserver {
         if !old && !cached && (streaming || !watching) {
             self.state.lock().progress.insert(plural.into(), self.etcd.revision());
         }
-        let mut objects = self.etcd.objects(plural);
-        objects.retain(|object| call.selects(object));
-        if !watching {
-            let revision = if cached { self.cache_revision(plural) } else { self.etcd.revision() };
-            return respond(200, shape.list(&objects, revision));
+        let exact = call
+            .number("resourceVersion")
+            .filter(|_| call.query.get("resourceVersionMatch").is_some_and(|how| how == "Exact"));
+        if exact.is_some_and(|revision| !self.etcd.has_state_at(revision)) {
+            return respond(410, "too old");
         }
-        let shape = if call.asked == Asked::Witness { Shape::ProtobufMetadata } else { shape };
+        let missed = self.state.lock().missed.clone();
+        let objects = self.etcd.objects_by(plural, |write| {
+            call.selects(write)
+                && !missed.contains(&write.revision)
+                && exact.is_none_or(|at| write.revision <= at)
+        });
+        let is_metadata = matches!(call.asked, Asked::Witness | Asked::Verification);
+        let shape = if is_metadata { Shape::ProtobufMetadata } else { shape };
+        if !watching {
+            let latest = if cached { self.cache_revision(plural) } else { self.etcd.revision() };
+            return Response::new(Body::full(shape.list(&objects, exact.unwrap_or(latest))));
+        }
         let (frames, mut queued) = mpsc::unbounded_channel();
         let from = call.number("resourceVersion").filter(|from| *from > 0 && !streaming);
         if from.is_none() {
@@ -188,6 +208,7 @@ impl Apiserver {
         if from < oldest {
             return drop(frames.send(shape.error(&Status::too_old(from, oldest))));
         }
+        let _open = (call.asked == Asked::Forwarded).then(|| self.forwarded_watches.clone());
         let deadline = Instant::now() + seconds(call.number("timeoutSeconds").unwrap_or(1800));
         let (mut writes, mut held) = (self.etcd.subscribe(), self.events_held.subscribe());
         let (mut sent, mut bookmark_at) = (from, self.next_bookmark(deadline));
@@ -198,12 +219,15 @@ impl Apiserver {
             }
             for write in self.etcd.writes_after(&plural, sent) {
                 sent = write.revision;
-                if call.selects(&write) {
+                if call.selects(&write) && !self.state.lock().missed.contains(&write.revision) {
                     drop(frames.send(shape.event(write.event_type.name(), &write)));
                 }
             }
             let reached = self.cache_revision(&plural);
-            if std::mem::take(&mut bookmark_due) && reached > from {
+            if std::mem::take(&mut bookmark_due)
+                && reached > from
+                && call.query.contains_key("allowWatchBookmarks")
+            {
                 drop(frames.send(shape.bookmark(reached, false)));
             }
             tokio::select! {

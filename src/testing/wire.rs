@@ -14,12 +14,15 @@ use crate::api::{
 /// An object of this name has 600 KB, which makes its collection dear to read.
 pub const BIG: &str = "big";
 
+const PARTIAL: &str = "PartialObjectMetadata";
+
 /// Nodes are built in. Every other resource is a custom one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    Builtin,
+    /// With the apiserver's build.
+    Builtin(u32),
     Custom,
-    /// What a witness asks for.
+    /// What a witness or a verification asks for.
     ProtobufMetadata,
 }
 
@@ -33,28 +36,45 @@ fn metadata(write: &Write) -> String {
 }
 
 impl Shape {
-    pub fn list(self, objects: &[Write], revision: Revision) -> String {
+    pub fn list(self, objects: &[Write], revision: Revision) -> Vec<u8> {
+        if self == Self::ProtobufMetadata {
+            let (mut list, mut list_metadata) = (Vec::new(), Vec::new());
+            list_metadata.put_bytes(2, revision.to_string());
+            list.put_bytes(1, list_metadata);
+            objects.iter().for_each(|write| {
+                list.put_bytes(2, partial(&write.name, write.uid, write.revision))
+            });
+            return enveloped("PartialObjectMetadataList", list);
+        }
         let item = |write| match self {
-            Self::Builtin => format!(r#"{{"metadata":{}}}"#, metadata(write)),
+            Self::Builtin(build) => {
+                format!(r#"{{"metadata":{},"build":{build}}}"#, metadata(write))
+            }
             _ => self.object(&metadata(write)),
         };
         let items = Vec::from_iter(objects.iter().map(item)).join(",");
         let (api_version, kind) = self.names();
         format!(
             r#"{{"apiVersion":"{api_version}","items":[{items}],"kind":"{kind}List","metadata":{{"continue":"","resourceVersion":"{revision}"}}}}"#
-        )
+        ).into()
+    }
+
+    pub fn get(self, write: &Write) -> String {
+        self.object(&metadata(write))
     }
 
     pub fn event(self, name: &str, write: &Write) -> Vec<u8> {
         match self {
-            Self::ProtobufMetadata => frame(name, partial(&write.name, write.revision)),
+            Self::ProtobufMetadata => {
+                frame(name, enveloped(PARTIAL, partial(&write.name, write.uid, write.revision)))
+            }
             _ => line(name, &self.object(&metadata(write))),
         }
     }
 
     pub fn bookmark(self, revision: Revision, ends_initial_events: bool) -> Vec<u8> {
         if self == Self::ProtobufMetadata {
-            return frame("BOOKMARK", partial("", revision));
+            return frame("BOOKMARK", enveloped(PARTIAL, partial("", 0, revision)));
         }
         let mut metadata = json!({ "resourceVersion": revision.to_string() });
         if ends_initial_events {
@@ -71,14 +91,16 @@ impl Shape {
     }
 
     fn names(self) -> (&'static str, &'static str) {
-        if self == Self::Builtin { ("v1", "Node") } else { ("a.test/v1", "Widget") }
+        if matches!(self, Self::Builtin(_)) { ("v1", "Node") } else { ("a.test/v1", "Widget") }
     }
 
     fn object(self, metadata: &str) -> String {
         let (api_version, kind) = self.names();
         match self {
-            Self::Builtin => {
-                format!(r#"{{"kind":"{kind}","apiVersion":"{api_version}","metadata":{metadata}}}"#)
+            Self::Builtin(build) => {
+                format!(
+                    r#"{{"kind":"{kind}","apiVersion":"{api_version}","metadata":{metadata},"build":{build}}}"#
+                )
             }
             _ => {
                 format!(r#"{{"apiVersion":"{api_version}","kind":"{kind}","metadata":{metadata}}}"#)
@@ -91,14 +113,19 @@ fn line(name: &str, object: &str) -> Vec<u8> {
     format!("{{\"type\":\"{name}\",\"object\":{object}}}\n").into()
 }
 
-fn partial(name: &str, revision: Revision) -> Vec<u8> {
-    let (mut metadata, mut object, mut body) = (Vec::new(), Vec::new(), Vec::new());
+fn partial(name: &str, uid: Revision, revision: Revision) -> Vec<u8> {
+    let (mut metadata, mut object) = (Vec::new(), Vec::new());
     metadata.put_bytes(1, name);
-    metadata.put_bytes(5, "uid");
+    metadata.put_bytes(5, uid.to_string());
     metadata.put_bytes(6, revision.to_string());
     object.put_bytes(1, metadata);
-    body.put_envelope_start("meta.k8s.io/v1", "PartialObjectMetadata", object.len());
-    [&body, &object, ENVELOPE_END].concat()
+    object
+}
+
+fn enveloped(kind: &str, message: Vec<u8>) -> Vec<u8> {
+    let mut start = Vec::new();
+    start.put_envelope_start("meta.k8s.io/v1", kind, message.len());
+    [&start, &message, ENVELOPE_END].concat()
 }
 
 fn frame(name: &str, body: Vec<u8>) -> Vec<u8> {

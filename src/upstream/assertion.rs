@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use super::{
-    Answer, ConnectionKind, Credentials, Endpoints, ForwardError, SendError,
+    Answer, ConnectionKind, Credentials, Endpoints, ForwardError, Preference, SendError,
     credential_store::CredentialStore, json_request,
 };
 use crate::{api::identity::UserInfo, http::Body};
@@ -173,7 +173,10 @@ impl Asserter {
         let mut request = json_request(Method::POST, path, Some(&review))?;
         names.write(request.headers_mut(), &user);
         let exchange = async {
-            Answer::read(self.endpoints.send(ConnectionKind::Asserted, request).await?).await
+            Answer::read(
+                self.endpoints.send(ConnectionKind::Asserted, Preference::Any, request).await?,
+            )
+            .await
         };
         let answer = exchange.await.map_err(|error| SendError::not_sent(&error))?;
         if answer.status.is_server_error() || answer.status == StatusCode::TOO_MANY_REQUESTS {

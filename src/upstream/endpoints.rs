@@ -8,7 +8,7 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use super::{
-    Connection, ConnectionKind, Health, SendError,
+    Connection, ConnectionKind, Health, SendError, Target,
     connection::send_http1_on,
     connector::Connector,
     endpoint::{Endpoint, Report},
@@ -22,6 +22,24 @@ const MAX_CHECK_WAIT: Duration = Duration::from_secs(2);
 
 /// Beyond one for each endpoint. With `--goaway-chance`, one request can meet several GOAWAYs.
 const RESENDS: usize = 8;
+
+/// Among the apiservers that are equally healthy, which to use if there is a choice.
+#[derive(Clone, Copy, Debug)]
+pub enum Preference<'a> {
+    Any,
+    For(&'a Target),
+    Against(&'a Target),
+}
+
+impl Preference<'_> {
+    fn dislikes(self, target: &Target) -> bool {
+        match self {
+            Self::Any => false,
+            Self::For(wanted) => target != wanted,
+            Self::Against(unwanted) => target == unwanted,
+        }
+    }
+}
 
 pub struct Endpoints {
     connector: Connector,
@@ -69,12 +87,13 @@ impl Endpoints {
     pub(super) async fn send(
         &self,
         kind: ConnectionKind,
+        preference: Preference<'_>,
         request: Request<Body>,
     ) -> Result<Response<Body>, SendError> {
         let (mut request, mut attempts_left) =
             (Resendable::new(request), self.all.load().len() + RESENDS);
         loop {
-            let endpoint = self.choose().await?;
+            let endpoint = self.choose(preference).await?;
             let open = || self.open(&endpoint, kind);
             let error = match endpoint.pool(kind).slot(|| self.connector.credentials(), open).await
             {
@@ -102,7 +121,7 @@ impl Endpoints {
     ) -> Result<Response<Body>, SendError> {
         let mut attempts_left = self.all.load().len();
         loop {
-            let endpoint = self.choose().await?;
+            let endpoint = self.choose(Preference::Any).await?;
             match self.connector.route(&endpoint.target, kind).connect(false).await {
                 Ok(transport) => {
                     let response = send_http1_on(transport, &endpoint.target, request).await?;
@@ -117,8 +136,11 @@ impl Endpoints {
     }
 
     /// A connection outside the pools, for the proxy's own requests.
-    pub(super) async fn open_own(&self) -> Result<(Connection, Arc<Endpoint>), SendError> {
-        let endpoint = self.choose().await?;
+    pub(super) async fn open_own(
+        &self,
+        preference: Preference<'_>,
+    ) -> Result<(Connection, Arc<Endpoint>), SendError> {
+        let endpoint = self.choose(preference).await?;
         Ok((self.open(&endpoint, ConnectionKind::Own).await?, endpoint))
     }
 
@@ -199,20 +221,28 @@ impl Endpoints {
         self.checked.send_replace(());
     }
 
-    async fn choose(&self) -> Result<Arc<Endpoint>, SendError> {
-        if let Some(endpoint) = self.least_loaded() {
+    async fn choose(&self, preference: Preference<'_>) -> Result<Arc<Endpoint>, SendError> {
+        if let Some(endpoint) = self.least_loaded(preference) {
             return Ok(endpoint);
         }
         self.until_checked().await;
-        self.least_loaded().ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
+        self.least_loaded(preference)
+            .ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
     }
 
     /// Of the endpoints that are ready or, if none is, of those that still answer.
-    fn least_loaded(&self) -> Option<Arc<Endpoint>> {
+    fn least_loaded(&self, preference: Preference<'_>) -> Option<Arc<Endpoint>> {
         let all = self.all.load();
         let usable = all.iter().filter(|endpoint| endpoint.health().is_usable());
         usable
-            .min_by_key(|endpoint| (endpoint.health(), endpoint.in_flight(), fastrand::u32(..)))
+            .min_by_key(|endpoint| {
+                (
+                    endpoint.health(),
+                    preference.dislikes(&endpoint.target),
+                    endpoint.in_flight(),
+                    fastrand::u32(..),
+                )
+            })
             .cloned()
     }
 }

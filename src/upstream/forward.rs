@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
 
-use super::{Asserter, ConnectionKind, Endpoints, SendError};
+use super::{Asserter, ConnectionKind, Endpoints, Preference, SendError};
 use crate::{api::identity::UserInfo, http::Body};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -51,6 +51,7 @@ impl Forwarder {
         sender: Sender<'_>,
         peer: Option<&HeaderValue>,
         for_object: bool,
+        preference: Preference<'_>,
     ) -> Result<Response<Body>, ForwardError> {
         *request.uri_mut() =
             request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -81,7 +82,7 @@ impl Forwarder {
             restore_upgrade(headers, upgrade);
             Box::pin(self.endpoints.send_unshared(kind, request)).await?
         } else {
-            let mut response = self.endpoints.send(kind, request).await?;
+            let mut response = self.endpoints.send(kind, preference, request).await?;
             if for_object {
                 let gathered = response.body_mut().gather(GATHERED_BYTES).await;
                 gathered.map_err(|error| SendError::maybe_sent(&*error))?;

@@ -38,7 +38,7 @@ pub use self::{
     credentials::{ConnectionKind, Credentials},
     dial::{Network, Target, TlsOverTcp},
     endpoint::Health,
-    endpoints::Endpoints,
+    endpoints::{Endpoints, Preference},
     forward::{ForwardError, Forwarder, Sender},
     own::{Link, OwnClient},
 };

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Answer, Connection, ConnectionKind, Endpoints, SendError,
+    Answer, Connection, ConnectionKind, Endpoints, Preference, SendError, Target,
     credential_store::CredentialStore,
     endpoint::{Endpoint, Load},
     json_request,
@@ -43,7 +43,10 @@ impl OwnClient {
             let exchange = async {
                 let mut request = json_request(method.clone(), path, json)?;
                 self.credentials.current().sign(request.headers_mut()).await?;
-                Answer::read(self.endpoints.send(ConnectionKind::Own, request).await?).await
+                Answer::read(
+                    self.endpoints.send(ConnectionKind::Own, Preference::Any, request).await?,
+                )
+                .await
             };
             timeout(self.timeout, exchange)
                 .await
@@ -58,8 +61,8 @@ impl OwnClient {
     }
 
     /// A new connection to an apiserver that has finished starting.
-    pub async fn link(&self) -> Result<Link, SendError> {
-        let (connection, endpoint) = self.endpoints.open_own().await?;
+    pub async fn link(&self, preference: Preference<'_>) -> Result<Link, SendError> {
+        let (connection, endpoint) = self.endpoints.open_own(preference).await?;
         Ok(Link { client: self.clone(), connection, _load: endpoint.load(), endpoint })
     }
 }
@@ -74,6 +77,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn apiserver(&self) -> &Target {
+        &self.endpoint.target
+    }
+
     pub fn is_http2(&self) -> bool {
         self.connection.is_http2()
     }

@@ -28,4 +28,5 @@ mod replicas;
 mod rules;
 mod shedding;
 mod startup;
+mod staying_right;
 mod visibility;

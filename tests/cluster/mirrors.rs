@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::{
-    ControlPlane,
+    ControlPlane, PROTOBUF,
     fixtures::{everything, named, pod, revision, rule},
     until,
 };
@@ -102,27 +102,33 @@ async fn a_watch_from_the_future_waits_for_it() {
 }
 
 #[tokio::test]
-async fn a_resume_from_before_our_history_is_forwarded_up_to_a_cap() {
+async fn a_resume_from_before_our_history_starts_upstream_and_goes_on_from_the_cache() {
     let plane = ControlPlane::shared().await;
-    let (crd, proxy) = (plane.crd(false).await, plane.proxy("--max-forwarded-resumes 1").await);
-    let client = proxy.client(&plane.account(&[crd.readable()]).await);
-    let old = revision(&plane.admin().create(&crd.path(), crd.plain("a")).await);
-    plane.admin().create(&crd.path(), crd.plain("b")).await;
+    let (admin, path) =
+        (plane.admin(), format!("/api/v1/namespaces/{}/serviceaccounts", plane.namespace().await));
+    let old = revision(&admin.create(&path, named("a")).await);
+    admin.create(&path, named("b")).await;
+    plane.unrelated_write().await;
+    let proxy = plane.proxy("").await;
+    let client = proxy.client(&plane.account(&[everything()]).await);
 
-    let path = format!("{}?resourceVersion={old}", crd.path());
-    let mut first = client.watch(&path).await;
-    assert_eq!(
-        (first.change().await.summary(), first.head.served()),
-        ("ADDED b".into(), "revision")
-    );
-    let refusal = client.watch(&path).await.hit().rest().await;
-    assert_eq!(refusal.iter().map(|event| event.summary()).collect::<Vec<_>>(), ["ERROR 410"]);
-    assert_eq!(refusal[0].item.json()["reason"], "Expired");
-    drop(first);
-    until("its place is free again", async || {
-        client.watch(&path).await.head.served() == "revision"
-    })
-    .await;
+    let mut watches = Vec::new();
+    let metadata = format!("{PROTOBUF};as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
+    for (accept, bookmarks) in [("application/json", false), (PROTOBUF, true), (&metadata, false)] {
+        let query = format!("{path}?resourceVersion={old}&allowWatchBookmarks={bookmarks}");
+        watches.push((client.accept(accept).watch(&query).await, bookmarks));
+    }
+    proxy.until_metric("levee_watchers", &[], 3.0).await;
+    proxy.until_metric("levee_upstream_streams", &[], 0.0).await;
+    admin.create(&path, named("c")).await;
+    for (mut watch, bookmarks) in watches {
+        assert_eq!(
+            (watch.change().await.summary(), watch.head.served()),
+            ("ADDED b".into(), "revision")
+        );
+        let next = if bookmarks { watch.change().await } else { watch.next().await.unwrap() };
+        assert_eq!(next.summary(), "ADDED c");
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! The apiserver goes away, and comes back.
 
-use std::{process::Command, time::Duration};
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -8,7 +8,6 @@ use crate::harness::{
     ControlPlane, Options, Proxy, Scratch,
     fixtures::{PROXIES, everything, named, revision},
     informer::{Counts, Informers, amid_churn, churn},
-    process::run,
     proxy::{can_mount, command_with_mount},
     relay::Relay,
     until,
@@ -202,23 +201,15 @@ async fn a_restore_of_etcd_makes_every_informer_list_again() {
     let (crd, proxy, admin) = (plane.crd(false).await, plane.proxy("").await, plane.admin());
     let client = proxy.client(&plane.account(&[crd.readable()]).await);
     admin.create(&crd.path(), crd.plain("w1")).await;
-    let copy_data = async |from: &str, to: &str| {
-        plane.kill_apiserver(plane.address);
-        plane.stop_etcd().await;
-        let mut copy = Command::new("sh");
-        copy.current_dir(plane.folder.root())
-            .args(["-c", &format!("rm -rf {to} && cp -a {from} {to}")]);
-        assert!(run(copy).await.0);
-        plane.start_etcd();
-        plane.start_apiserver(plane.address).await;
-    };
-    copy_data("etcd", "backup").await;
+    plane.back_up_etcd().await;
     let informers = Informers::start(&client, &crd.path(), 8).await;
     churn(&admin, &crd, 100).await;
     admin.create("/api/v1/nodes", named("later")).await;
     informers.until_right(&admin).await;
 
-    copy_data("backup", "etcd").await;
+    plane.kill_apiserver(plane.address);
+    plane.restore_etcd(false).await;
+    plane.start_apiserver(plane.address).await;
     informers.until_right(&admin.fresh()).await;
     until("all have listed again", async || informers.counts().lists == 16).await;
     assert_eq!(

@@ -142,7 +142,6 @@ impl ControlPlane {
             Some(Process::spawn(&mut etcd, self.folder.path("etcd.log").into()));
     }
 
-    /// Stops it cleanly, so that its folder can be copied.
     pub async fn stop_etcd(&self) {
         let mut etcd = self.etcd.lock().unwrap().take().unwrap();
         etcd.signal(rustix::process::Signal::TERM);
@@ -158,11 +157,21 @@ impl ControlPlane {
     }
 
     pub async fn start_apiserver(&self, address: SocketAddr) {
-        self.start_apiserver_with(address, self.etcd_address()).await;
+        self.start_apiserver_with(&self.programs, address, self.etcd_address()).await;
     }
 
-    async fn start_apiserver_with(&self, address: SocketAddr, etcd: SocketAddr) {
-        let mut command = self.programs.command("kube-apiserver");
+    /// Another version than the one that the control plane started with.
+    pub async fn start_apiserver_of(&self, programs: &Programs, address: SocketAddr) {
+        self.start_apiserver_with(programs, address, self.etcd_address()).await;
+    }
+
+    async fn start_apiserver_with(
+        &self,
+        programs: &Programs,
+        address: SocketAddr,
+        etcd: SocketAddr,
+    ) {
+        let mut command = programs.command("kube-apiserver");
         command.current_dir(self.folder.root());
         command.arg(format!("--etcd-servers=http://{etcd}"));
         command.arg(format!("--secure-port={}", address.port()));
@@ -199,7 +208,7 @@ impl ControlPlane {
     /// One that reaches etcd through `link`.
     pub async fn add_apiserver_on(&self, link: &Relay) -> SocketAddr {
         let address = free_address();
-        self.start_apiserver_with(address, link.address).await;
+        self.start_apiserver_with(&self.programs, address, link.address).await;
         address
     }
 

@@ -160,10 +160,7 @@ impl ControlPlane {
             .await;
         }
         admin.create("/api/v1/namespaces", named(PROXIES)).await;
-        let rules = [
-            rule("*", "*", &["list", "watch"]),
-            rule("apiextensions.k8s.io", "customresourcedefinitions", &["get"]),
-        ];
+        let rules = [rule("*", "*", &["get", "list", "watch"])];
         admin
             .create(
                 &format!("{RBAC}/clusterroles"),

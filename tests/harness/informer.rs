@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Client, Crd, until};
+use super::{Client, Crd, Event, Item, Watch, eventually, until};
 
 const SELECTORS: [&str; 4] =
     ["", "labelSelector=tier=x", "labelSelector=tier!=x", "fieldSelector=metadata.name=w1"];
@@ -22,61 +22,121 @@ pub struct Counts {
     pub breaks: usize,
 }
 
+/// The uid and the revision of each object.
+pub type Store = BTreeMap<String, (String, u64)>;
+
+pub fn store_of(items: Vec<Item>) -> Store {
+    items.into_iter().map(|item| (item.key, (item.uid, item.revision))).collect()
+}
+
+/// Why an informer had to list again.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Relist {
+    /// With how the watch was served.
+    Error(u64, String),
+    Refused(u16, String),
+    EndedAtOnce,
+    /// Its connection was lost in the watch's first second, which no server can help.
+    CutAtOnce,
+}
+
 #[derive(Default)]
 struct State {
-    store: BTreeMap<String, u64>,
+    store: Store,
     counts: Counts,
+    relists: Vec<Relist>,
 }
 
 pub struct Informers {
-    path: String,
-    states: Vec<Arc<Mutex<State>>>,
+    /// Each with the path and the selector that it lists.
+    states: Vec<(String, Arc<Mutex<State>>)>,
     _tasks: JoinSet<()>,
 }
 
 impl Informers {
     /// Each has its own connection. They are all watching when this returns.
     pub async fn start(client: &Client, path: &str, count: usize) -> Self {
-        let (states, mut tasks) =
-            (Vec::from_iter((0..count).map(|_| Arc::<Mutex<State>>::default())), JoinSet::new());
-        for (state, selector) in states.iter().zip(SELECTORS.iter().cycle()) {
-            tasks.spawn(reflect(client.fresh(), format!("{path}?{selector}"), state.clone()));
+        Self::start_with(client, Self::queries(path, count), |_| true).await
+    }
+
+    pub fn queries(path: &str, count: usize) -> Vec<String> {
+        SELECTORS.iter().cycle().take(count).map(|selector| format!("{path}?{selector}")).collect()
+    }
+
+    /// One for each path with its query. `bookmarks` says which of them ask for those.
+    pub async fn start_with(
+        client: &Client,
+        queries: Vec<String>,
+        bookmarks: fn(usize) -> bool,
+    ) -> Self {
+        let (mut states, mut tasks) = (Vec::new(), JoinSet::new());
+        for (number, query) in queries.into_iter().enumerate() {
+            let state = Arc::<Mutex<State>>::default();
+            tasks.spawn(reflect(client.fresh(), query.clone(), bookmarks(number), state.clone()));
+            states.push((query, state));
         }
-        until("all are watching", async || {
-            states.iter().all(|state| state.lock().unwrap().counts.watches > 0)
-        })
-        .await;
-        Self { path: path.into(), states, _tasks: tasks }
+        let informers = Self { states, _tasks: tasks };
+        until("all are watching", async || informers.each().iter().all(|one| one.watches > 0))
+            .await;
+        informers
+    }
+
+    pub fn each(&self) -> Vec<Counts> {
+        self.states.iter().map(|(_, state)| state.lock().unwrap().counts).collect()
+    }
+
+    /// How often each cause has come up.
+    pub fn relists(&self) -> BTreeMap<Relist, usize> {
+        let mut causes = BTreeMap::new();
+        for cause in self.states.iter().flat_map(|(_, state)| state.lock().unwrap().relists.clone())
+        {
+            *causes.entry(cause).or_default() += 1;
+        }
+        causes
     }
 
     pub fn counts(&self) -> Counts {
-        self.states.iter().map(|state| state.lock().unwrap().counts).fold(
-            Counts::default(),
-            |sum, one| Counts {
-                lists: sum.lists + one.lists,
-                watches: sum.watches + one.watches,
-                breaks: sum.breaks + one.breaks,
-            },
-        )
+        self.each().into_iter().fold(Counts::default(), |sum, one| Counts {
+            lists: sum.lists + one.lists,
+            watches: sum.watches + one.watches,
+            breaks: sum.breaks + one.breaks,
+        })
     }
 
     /// Waits until every store equals a list by `direct`. Nothing may be writing.
     pub async fn until_right(&self, direct: &Client) {
-        for (at, selector) in SELECTORS.iter().enumerate() {
-            let items =
-                direct.insist("GET", &format!("{}?{selector}", self.path), None).await.list().items;
-            let expected: BTreeMap<_, _> =
-                items.into_iter().map(|item| (item.key, item.revision)).collect();
-            let states = || self.states.iter().skip(at).step_by(SELECTORS.len());
-            until("every store is right", async || {
-                states().all(|state| state.lock().unwrap().store == expected)
-            })
-            .await;
+        self.until_right_unless(direct, |_, _| false).await;
+    }
+
+    /// The same, but for those that `is_excused` accepts by their number and counts. Returns how many
+    /// of those are wrong.
+    pub async fn until_right_unless(
+        &self,
+        direct: &Client,
+        is_excused: impl Fn(usize, Counts) -> bool,
+    ) -> usize {
+        let mut expected = BTreeMap::new();
+        for (query, _) in &self.states {
+            if !expected.contains_key(query) {
+                expected
+                    .insert(query, store_of(direct.insist("GET", query, None).await.list().items));
+            }
         }
+        eventually("every store is right", async || {
+            let mut excused = 0;
+            for (number, (query, state)) in self.states.iter().enumerate() {
+                let state = state.lock().unwrap();
+                if state.store != expected[query] {
+                    excused += is_excused(number, state.counts).then_some(1)?;
+                }
+            }
+            Some(excused)
+        })
+        .await
     }
 }
 
-async fn reflect(client: Client, path: String, state: Arc<Mutex<State>>) {
+async fn reflect(client: Client, path: String, bookmarks: bool, state: Arc<Mutex<State>>) {
     let back_off = || sleep(Duration::from_millis(fastrand::u64(200..400)));
     let mut revision = None;
     loop {
@@ -84,8 +144,7 @@ async fn reflect(client: Client, path: String, state: Arc<Mutex<State>>) {
             match client.try_send("GET", &format!("{path}&resourceVersion=0"), None).await {
                 Ok(reply) if reply.status == 200 => {
                     let (list, mut state) = (reply.list(), state.lock().unwrap());
-                    state.store =
-                        list.items.into_iter().map(|item| (item.key, item.revision)).collect();
+                    state.store = store_of(list.items);
                     state.counts.lists += 1;
                     revision = Some(list.revision);
                 }
@@ -93,59 +152,77 @@ async fn reflect(client: Client, path: String, state: Arc<Mutex<State>>) {
             }
             continue;
         };
+        let query = format!("{path}&resourceVersion={from}&allowWatchBookmarks={bookmarks}");
         let started = Instant::now();
-        let mut watch = match client
-            .try_watch(&format!("{path}&resourceVersion={from}&allowWatchBookmarks=true"))
-            .await
-        {
-            Ok(watch) if watch.head.status == 200 => watch,
-            refused => {
-                revision.take_if(|_| refused.is_ok_and(|watch| watch.head.status != 429));
+        let relist = match client.try_watch(&query).await {
+            Ok(watch) if watch.head.status == 200 => {
+                follow(watch, started, &mut revision, &state).await
+            }
+            Ok(Watch { head, .. }) if head.status != 429 => {
+                Some(Relist::Refused(head.status, head.served().into()))
+            }
+            _ => {
                 back_off().await;
-                continue;
+                None
             }
         };
-        state.lock().unwrap().counts.watches += 1;
-        let mut heard = false;
-        let clean = loop {
-            let event = match watch.try_next().await {
-                Ok(Some(event)) => event,
-                ended => break ended.is_ok(),
-            };
-            let store = &mut state.lock().unwrap().store;
-            match &*event.kind {
-                "ERROR" => {
-                    revision.take_if(|_| event.code != 429);
-                    break false;
-                }
-                "DELETED" => drop(store.remove(&event.item.key)),
-                "BOOKMARK" => {}
-                _ => drop(store.insert(event.item.key, event.item.revision)),
-            }
-            (revision, heard) = (Some(event.item.revision), true);
-        };
-        state.lock().unwrap().counts.breaks += usize::from(!clean);
-        revision.take_if(|_| !heard && started.elapsed() < Duration::from_secs(1));
-        if revision.is_none() {
+        if let Some(cause) = relist {
+            state.lock().unwrap().relists.push(cause);
+            revision = None;
             back_off().await;
         }
+    }
+}
+
+async fn follow(
+    mut watch: Watch,
+    started: Instant,
+    revision: &mut Option<u64>,
+    state: &Mutex<State>,
+) -> Option<Relist> {
+    state.lock().unwrap().counts.watches += 1;
+    let mut heard = false;
+    loop {
+        let next = watch.try_next().await;
+        let State { store, counts, .. } = &mut *state.lock().unwrap();
+        let Ok(Some(Event { kind, item, code, .. })) = next else {
+            counts.breaks += usize::from(next.is_err());
+            let cause = if next.is_ok() { Relist::EndedAtOnce } else { Relist::CutAtOnce };
+            return (!heard && started.elapsed() < Duration::from_secs(1)).then_some(cause);
+        };
+        match &*kind {
+            "ERROR" => {
+                counts.breaks += 1;
+                return (code != 429).then(|| Relist::Error(code, watch.head.served().into()));
+            }
+            "DELETED" => drop(store.remove(&item.key)),
+            "BOOKMARK" => {}
+            _ => drop(store.insert(item.key, (item.uid, item.revision))),
+        }
+        (*revision, heard) = (Some(item.revision), true);
     }
 }
 
 /// Creates, relabels and deletes a few objects at random. A write that fails is passed over.
 pub async fn churn(client: &Client, crd: &Crd, writes: usize) {
     for _ in 0..writes {
-        let (name, tier) = (format!("w{}", fastrand::u8(..12)), fastrand::choice(["x", "y"]));
-        let object =
-            crd.object(&name, json!({ "tier": tier }), json!({ "size": fastrand::u32(..) }));
-        let path = format!("{}/{name}", crd.path());
-        drop(match fastrand::u8(..5) {
-            0 => client.try_send("DELETE", &path, None).await,
-            1 | 2 => client.try_send("POST", &crd.path(), Some(&object)).await,
-            _ => client.try_send("PATCH", &path, Some(&object)).await,
-        });
+        write_at_random(client, &crd.path(), crd.plain("")).await;
         sleep(Duration::from_millis(10)).await;
     }
+}
+
+/// One such write. A new object is `template` with other metadata.
+pub async fn write_at_random(client: &Client, collection: &str, mut template: Value) {
+    let (name, tier) = (format!("w{}", fastrand::u8(..12)), fastrand::choice(["x", "y"]));
+    let annotations = json!({ "n": fastrand::u32(..).to_string() });
+    let patch = json!({ "metadata": { "name": name, "labels": { "tier": tier }, "annotations": annotations } });
+    template["metadata"] = patch["metadata"].clone();
+    let path = format!("{collection}/{name}");
+    drop(match fastrand::u8(..5) {
+        0 => client.try_send("DELETE", &format!("{path}?gracePeriodSeconds=0"), None).await,
+        1 | 2 => client.try_send("POST", collection, Some(&template)).await,
+        _ => client.try_send("PATCH", &path, Some(&patch)).await,
+    });
 }
 
 /// Runs `work` while objects change.

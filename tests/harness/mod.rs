@@ -6,6 +6,7 @@
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod agents;
+pub mod backup;
 pub mod client;
 pub mod control_plane;
 pub mod faults;
@@ -13,12 +14,14 @@ pub mod fixtures;
 pub mod h2_client;
 pub mod https;
 pub mod informer;
+pub mod matrix;
 pub mod neighbours;
 pub mod pki;
 pub mod process;
 pub mod programs;
 pub mod proxy;
 pub mod relay;
+pub mod replicas;
 pub mod trial;
 pub mod wire;
 

@@ -10,6 +10,9 @@ use std::{
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// An upgrade from the first of these to the second changes the bytes of objects that nobody wrote.
+pub const UPGRADE: [&str; 2] = ["1.33.4", "1.34.3"];
+
 #[derive(Clone, Debug)]
 pub struct Programs {
     kubernetes: PathBuf,

@@ -199,13 +199,17 @@ impl Proxy {
 }
 
 pub async fn plain_get(address: SocketAddr, host: &str, path: &str) -> (u16, Vec<u8>) {
-    let mut stream = TcpStream::connect(address).await.unwrap();
-    stream
-        .write_all(format!("GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes())
-        .await
-        .unwrap();
-    let mut response = Vec::new();
-    stream.read_to_end(&mut response).await.unwrap();
-    let body = memchr::memmem::find(&response, b"\r\n\r\n").expect("no response") + 4;
-    (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(body))
+    try_plain_get(address, host, path).await.expect("no response")
+}
+
+pub async fn try_plain_get(address: SocketAddr, host: &str, path: &str) -> Option<(u16, Vec<u8>)> {
+    plain_http(address, &format!("GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n")).await
+}
+
+pub async fn plain_http(address: SocketAddr, request: &str) -> Option<(u16, Vec<u8>)> {
+    let (mut stream, mut response) = (TcpStream::connect(address).await.ok()?, Vec::new());
+    stream.write_all(request.as_bytes()).await.ok()?;
+    stream.read_to_end(&mut response).await.ok()?;
+    let body = memchr::memmem::find(&response, b"\r\n\r\n")? + 4;
+    Some((str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(body)))
 }

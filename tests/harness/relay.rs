@@ -33,6 +33,7 @@ struct State {
     accepted: AtomicUsize,
     /// The connections with these numbers swallow their bytes.
     swallowing: Mutex<Range<usize>>,
+    alteration: Mutex<fn(&mut [u8])>,
 }
 
 impl Relay {
@@ -47,6 +48,7 @@ impl Relay {
             delay,
             accepted: 0.into(),
             swallowing: Mutex::default(),
+            alteration: Mutex::new(|_| ()),
         });
         let (address, shared) = (listener.local_addr().unwrap(), state.clone());
         let task = tokio::spawn(async move {
@@ -62,6 +64,11 @@ impl Relay {
 
     pub fn set_backends(&self, backends: &[SocketAddr]) {
         *self.state.backends.lock().unwrap() = backends.into();
+    }
+
+    /// From now on, whatever it carries goes through `alteration`, a piece at a time.
+    pub fn alter(&self, alteration: fn(&mut [u8])) {
+        *self.state.alteration.lock().unwrap() = alteration;
     }
 
     /// It carries nothing more, on old connections or new ones.
@@ -117,6 +124,7 @@ async fn pump(
     let read = async move {
         let mut buffer = vec![0; 16 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer).await {
+            state.alteration.lock().unwrap()(&mut buffer[..len]);
             if state.passes(number)
                 && queue.send((Instant::now() + delay, buffer[..len].to_vec())).await.is_err()
             {

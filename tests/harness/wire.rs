@@ -10,6 +10,7 @@ pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 pub struct Item {
     /// `namespace/name`, or `name`.
     pub key: String,
+    pub uid: String,
     pub revision: u64,
     pub annotations: BTreeMap<String, String>,
     /// As it was sent, but without protobuf's envelope.
@@ -34,12 +35,19 @@ impl Item {
     fn new(
         namespace: &str,
         name: &str,
+        uid: &str,
         revision: &str,
         annotations: BTreeMap<String, String>,
         bytes: &[u8],
     ) -> Self {
         let key = if namespace.is_empty() { name.into() } else { format!("{namespace}/{name}") };
-        Self { key, revision: revision.parse().unwrap_or(0), annotations, bytes: bytes.into() }
+        Self {
+            key,
+            uid: uid.into(),
+            revision: revision.parse().unwrap_or(0),
+            annotations,
+            bytes: bytes.into(),
+        }
     }
 
     fn from_json(json: &str) -> Self {
@@ -54,6 +62,7 @@ impl Item {
         Self::new(
             text("namespace"),
             text("name"),
+            text("uid"),
             text("resourceVersion"),
             annotations,
             json.as_bytes(),
@@ -66,7 +75,14 @@ impl Item {
             .into_iter()
             .map(|entry| (text(entry, 1), text(entry, 2)))
             .collect();
-        Self::new(&text(metadata, 3), &text(metadata, 1), &text(metadata, 6), annotations, message)
+        Self::new(
+            &text(metadata, 3),
+            &text(metadata, 1),
+            &text(metadata, 5),
+            &text(metadata, 6),
+            annotations,
+            message,
+        )
     }
 }
 

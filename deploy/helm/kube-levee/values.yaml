@@ -2,7 +2,7 @@
 # Service or the address that agents connect to, because either may lead back to the proxy.
 upstreams: []
 
-# Enable the agents that will use the proxy. A preset lets the proxy list and watch the resources that
+# Enable the agents that will use the proxy. A preset lets the proxy read the resources that
 # the agent reads, loads them at startup (--warm), and lets the agent's pods share their
 # SubjectAccessReviews (--shared-identity). files/presets.yaml lists the resources and accounts.
 presets:
@@ -11,7 +11,7 @@ presets:
   flannel: false
   kube-proxy: false
 
-# More resources to cache and load at startup. The chart grants list and watch on them. Write them as
+# More resources to cache and load at startup. The chart grants get, list and watch on them. Write them as
 # for --warm: `configmaps`, `ippools.whereabouts.cni.cncf.io`, `nodes:json`.
 extraResources: []
 # More accounts for --shared-identity, as system:serviceaccount:NAMESPACE:NAME. Use this if an agent

@@ -9,7 +9,7 @@ use std::{
 use super::*;
 use crate::{
     api::{list::Page, token::ContinueToken},
-    cache::{Ending, Next, Unresumable, WatcherId},
+    cache::{Ending, Next, WatcherId},
 };
 
 fn encoding(seed: u64) -> Encoding {
@@ -157,9 +157,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                     woken: Arc::default(),
                     asleep: false,
                 }),
-                Err(error) => assert!(
-                    matches!(error, Unresumable::BelowFloor(floor) if at < floor && history != usize::MAX)
-                ),
+                Err(error) => assert!(at < error.oldest && history != usize::MAX),
             }
             watchers.retain_mut(|watcher| {
                 let (selection, at) = (watcher.selection, watcher.at);
@@ -192,7 +190,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                             (watcher.at, delivered) = (pod.revision, delivered + 1);
                         }
                     }
-                    Next::CaughtUp => assert_eq!(
+                    Next::CaughtUp | Next::Bookmark => assert_eq!(
                         (next_owed, cache.position(watcher.id)),
                         (None, at.max(etcd.revision))
                     ),

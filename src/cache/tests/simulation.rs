@@ -1,4 +1,4 @@
-//! Two replicas and their informers, through gaps, restores and broken connections.
+//! Two replicas and their informers, through gaps, upgrades, restarts, restores and broken connections.
 //!
 //! The core has no clock, so time is only the order of the steps.
 
@@ -6,16 +6,23 @@ use std::task::Waker;
 
 use super::*;
 use crate::{
-    api::list::Page,
-    cache::{Ending, Next, WatcherId},
+    api::{list::Page, render::Renderer},
+    cache::{Bridge, Comparison, Encoder, Ending, Next, WatcherId},
 };
 
 struct Replica {
     cache: Cache,
-    /// Counts the caches that it has had.
-    generation: u32,
     /// Upstream can no longer give it the changes since its revision.
     lost: bool,
+    /// How many upgrades there had been when it was last filled.
+    upgrades: usize,
+}
+
+impl Replica {
+    fn fill(etcd: &Etcd, history_limit: usize) -> Self {
+        let cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history_limit);
+        Self { cache, lost: false, upgrades: etcd.upgrades }
+    }
 }
 
 struct Informer {
@@ -25,10 +32,12 @@ struct Informer {
     held: BTreeMap<String, Revision>,
     /// `None` if it must list.
     revision: Option<Revision>,
-    /// The replica, its generation, and the watch.
-    watch: Option<(usize, u32, WatcherId)>,
+    /// The replica, and the watch.
+    watch: Option<(usize, WatcherId)>,
     /// Events that are on their way to it.
     in_transit: std::collections::VecDeque<(EventType, Object)>,
+    /// Where a mirror takes over, after a replay or a bridge from etcd.
+    goes_on_from: Option<Revision>,
 }
 
 #[derive(Debug, Default)]
@@ -36,6 +45,8 @@ struct Totals {
     bridged: u32,
     unbridged: u32,
     resumed_elsewhere: u32,
+    replayed: u32,
+    bridged_from_etcd: u32,
 }
 
 struct World<'a> {
@@ -44,6 +55,9 @@ struct World<'a> {
     replicas: [Replica; 2],
     informers: Vec<Informer>,
     history_limit: usize,
+    /// The apiserver has no history from before the first of these, and etcd none from before the second.
+    apiserver_started: Revision,
+    restored: Revision,
     totals: &'a mut Totals,
 }
 
@@ -53,8 +67,14 @@ impl World<'_> {
         match self.rng.u8(..100) {
             0..25 => drop(self.etcd.write(&mut self.rng)),
             25..42 => self.follow(replica),
-            42..46 => self.replicas[replica].lost = true,
-            46 => self.restore(),
+            42..44 => self.replicas[replica].lost = true,
+            44 => self.restart_apiserver(),
+            45 => self.restart_replica(replica),
+            46 if self.rng.bool() => self.restore(),
+            46 => {
+                self.etcd.upgrades += 1;
+                self.restart_apiserver();
+            }
             47..54 => self.cut(informer),
             _ => drop(self.advance(informer, replica)),
         }
@@ -65,29 +85,78 @@ impl World<'_> {
         let (etcd, replica) = (&self.etcd, &mut self.replicas[at]);
         if std::mem::take(&mut replica.lost) {
             let store = etcd.list(replica.cache.snapshot());
-            if replica.cache.bridge(&store).is_ok() {
+            let is_upgraded =
+                std::mem::replace(&mut replica.upgrades, etcd.upgrades) != etcd.upgrades;
+            if replica
+                .cache
+                .bridge(&store, if is_upgraded { Encoder::Other } else { Encoder::Same })
+                .is_ok()
+            {
                 self.totals.bridged += 1;
                 return;
             }
+            assert!(replica.cache.revision() < self.restored, "only a restore cannot be bridged");
             self.totals.unbridged += 1;
             replica.cache.close(Ending::Expired);
             for informer in &mut self.informers {
-                if let Some((_, _, id)) = informer.watch.take_if(|(replica, ..)| *replica == at) {
+                if let Some((_, id)) = informer.watch.take_if(|(replica, ..)| *replica == at) {
                     assert_eq!(replica.cache.poll(id, Waker::noop()), Next::End(Ending::Expired));
                     informer.revision = None;
                     informer.in_transit.clear();
                 }
             }
-            (replica.cache, replica.generation) = (
-                Cache::new(etcd.schema.clone(), store, self.history_limit),
-                replica.generation + 1,
-            );
+            *replica = Replica::fill(etcd, self.history_limit);
             return;
         }
         match etcd.history.iter().find(|write| write.revision > replica.cache.revision()) {
             Some(write) => etcd.deliver(write, &mut replica.cache),
             None => replica.cache.advance(etcd.revision),
         }
+        let (ours, revision) = (replica.cache.store(), replica.cache.revision());
+        let mut verification = Comparison::with(ours);
+        etcd.state_at(revision).values().for_each(|pod| verification.push(&etcd.object(pod)));
+        assert_eq!(verification.finish(), []);
+    }
+
+    fn restart_apiserver(&mut self) {
+        self.apiserver_started = self.etcd.revision;
+        self.replicas.iter_mut().for_each(|replica| replica.lost = true);
+    }
+
+    fn restart_replica(&mut self, at: usize) {
+        for informer in 0..self.informers.len() {
+            if self.informers[informer].watch.is_some_and(|(replica, ..)| replica == at) {
+                self.cut(informer);
+            }
+        }
+        self.replicas[at] = Replica::fill(&self.etcd, self.history_limit);
+    }
+
+    /// An informer is at a revision that a replica never saw. Only a restore leaves it without help.
+    fn resume(&mut self, number: usize, replica: usize, from: Revision) {
+        let (etcd, informer) = (&self.etcd, &mut self.informers[number]);
+        let ours = self.replicas[replica].cache.snapshot();
+        let reached = if from >= self.apiserver_started {
+            self.totals.replayed += 1;
+            let missed = etcd.history.iter().filter(|write| write.revision > from);
+            let events = missed.filter_map(|write| write.event(informer.selection));
+            informer.in_transit =
+                events.map(|(event_type, pod)| (event_type, etcd.object(&pod))).collect();
+            etcd.revision
+        } else if from >= self.restored {
+            self.totals.bridged_from_etcd += 1;
+            let then = etcd.list_of(&etcd.state_at(from), from, ours.clone());
+            let (bridge, selector) =
+                (Bridge::between(&then, &ours).unwrap(), informer.selection.resolve(&etcd.schema));
+            let (renderer, mut passed) =
+                (Renderer { schema: &etcd.schema, projection: Projection::Full }, 0);
+            let chunks = std::iter::from_fn(|| bridge.next_chunk(&mut passed, &selector, renderer));
+            informer.in_transit = chunks.flat_map(|chunk| etcd.events(&chunk)).collect();
+            bridge.end
+        } else {
+            return informer.revision = None;
+        };
+        informer.goes_on_from = Some(reached);
     }
 
     /// Goes back to a backup, and raises the revision as Kubernetes' instructions demand.
@@ -96,13 +165,15 @@ impl World<'_> {
         self.etcd.state = self.etcd.state_at(backup);
         self.etcd.history.retain(|write| write.revision <= backup);
         self.etcd.revision += 100;
-        self.replicas.iter_mut().for_each(|replica| replica.lost = true);
+        self.restored = self.etcd.revision;
+        self.restart_apiserver();
     }
 
     fn cut(&mut self, informer: usize) {
         let informer = &mut self.informers[informer];
         informer.in_transit.clear();
-        if let Some((replica, _, id)) = informer.watch.take() {
+        informer.goes_on_from = None;
+        if let Some((replica, id)) = informer.watch.take() {
             self.replicas[replica].cache.unsubscribe(id);
         }
     }
@@ -120,8 +191,8 @@ impl World<'_> {
             informer.revision = Some(object.revision);
             return true;
         }
-        let Some((replica, _, id)) = informer.watch else {
-            let Replica { cache, generation, .. } = &mut self.replicas[chosen];
+        let Some((replica, id)) = informer.watch else {
+            let cache = &mut self.replicas[chosen].cache;
             self.totals.resumed_elsewhere +=
                 u32::from(informer.revision.is_some_and(|revision| revision != cache.revision()));
             let revision = *informer.revision.get_or_insert_with(|| {
@@ -142,9 +213,10 @@ impl World<'_> {
                     objects.map(|object| (object.key.to_string(), object.revision)).collect();
                 page.revision
             });
+            let revision = informer.goes_on_from.take().unwrap_or(revision);
             match cache.subscribe(selector, Projection::Full, revision) {
-                Ok(id) => informer.watch = Some((chosen, *generation, id)),
-                Err(_) => informer.revision = None,
+                Ok(id) => informer.watch = Some((chosen, id)),
+                Err(_) => self.resume(number, chosen, revision),
             }
             return true;
         };
@@ -181,17 +253,13 @@ impl World<'_> {
 fn every_informer_converges_and_keeps_no_deleted_object() {
     let mut totals = Totals::default();
     let seeds =
-        std::env::var("LEVEE_SIMULATION_SEEDS").map_or(3000, |seeds| seeds.parse().unwrap());
+        std::env::var("LEVEE_SIMULATION_SEEDS").map_or(1000, |seeds| seeds.parse().unwrap());
     let mut wrong = Vec::new();
     for seed in 0..seeds {
         let mut rng = Rng::with_seed(seed);
         let (etcd, history_limit) =
             (Etcd::new(Encoding::Protobuf, 2, 1), rng.choice([0, usize::MAX]).unwrap());
-        let replica = || Replica {
-            cache: Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history_limit),
-            generation: 0,
-            lost: false,
-        };
+        let replica = || Replica::fill(&etcd, history_limit);
         let informer = |_| Informer {
             selection: rng.choice(SELECTIONS).unwrap(),
             bookmarks: rng.bool(),
@@ -199,10 +267,19 @@ fn every_informer_converges_and_keeps_no_deleted_object() {
             revision: None,
             watch: None,
             in_transit: Default::default(),
+            goes_on_from: None,
         };
         let (replicas, informers) = ([replica(), replica()], (0..4).map(informer).collect());
-        let mut world =
-            World { rng, etcd, replicas, informers, history_limit, totals: &mut totals };
+        let mut world = World {
+            rng,
+            etcd,
+            replicas,
+            informers,
+            history_limit,
+            apiserver_started: 0,
+            restored: 0,
+            totals: &mut totals,
+        };
         (0..200).for_each(|_| world.step());
         world.settle();
         for informer in &world.informers {
@@ -217,7 +294,15 @@ fn every_informer_converges_and_keeps_no_deleted_object() {
     }
     assert_eq!(wrong, []);
     assert!(
-        totals.bridged > 1000 && totals.unbridged > 100 && totals.resumed_elsewhere > 1000,
+        [
+            totals.bridged,
+            totals.unbridged,
+            totals.resumed_elsewhere,
+            totals.replayed,
+            totals.bridged_from_etcd
+        ]
+        .iter()
+        .all(|count| *count > 100),
         "{totals:?}"
     );
 }

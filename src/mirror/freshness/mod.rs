@@ -17,7 +17,7 @@
 //! | A busy resource falls quiet, or a witness shows nothing | chooses again without that way |
 //! | Its batch is re-read | gets that state, and the mirror stays where it is |
 //! | Its batch is too small to be worth a re-read | is forwarded |
-//! | The session with upstream ends | goes on waiting, for the next session |
+//! | The session with upstream ends | goes on waiting, for the next session to verify the mirror |
 //! | Upstream answers with an error, or time runs out | has no proof |
 
 mod batches;
@@ -115,6 +115,8 @@ struct Outcome {
     probed_at: Option<Instant>,
     probe_failed_at: Option<Instant>,
     witness: WitnessRecord,
+    /// The mirror must be verified, and that is taking too long to wait for.
+    in_doubt: bool,
     closed: bool,
 }
 
@@ -133,6 +135,7 @@ impl Proofs {
             probed_at: None,
             probe_failed_at: None,
             witness: WitnessRecord::default(),
+            in_doubt: false,
             closed: false,
         };
         let limited =
@@ -155,6 +158,10 @@ impl Proofs {
     /// The mirror now includes every write that finished before `at`.
     pub fn note_proven(&self, at: Instant) {
         self.outcome.send_modify(|outcome| outcome.proven_at = outcome.proven_at.max(at));
+    }
+
+    pub fn set_in_doubt(&self, in_doubt: bool) {
+        self.outcome.send_modify(|outcome| outcome.in_doubt = in_doubt);
     }
 
     pub fn close(&self) {
@@ -215,7 +222,7 @@ impl Proofs {
         let (mut outcome, failures) = (self.outcome.subscribe(), self.outcome().witness.failures());
         self.wanted.send_modify(|wanted| wanted.ask(since, witness));
         let ended = move |outcome: &Outcome| match outcome {
-            Outcome { closed: true, .. } => Some(Waited::Failed),
+            Outcome { closed: true, .. } | Outcome { in_doubt: true, .. } => Some(Waited::Failed),
             _ if outcome.proven_at > since => Some(Waited::Proven),
             _ if outcome.probe_failed_at > Some(since) && outcome.probed_at <= Some(since) => {
                 Some(Waited::Failed)
@@ -236,8 +243,9 @@ impl Live {
         let (proofs, now) = (&self.proofs, Instant::now());
         let snapshot = || self.cache().snapshot();
         // In this order, so that the state is at least as recent as the proof.
-        let (Outcome { proven_at, witness, closed, .. }, store) = (proofs.outcome(), snapshot());
-        if closed {
+        let (Outcome { proven_at, witness, in_doubt, closed, .. }, store) =
+            (proofs.outcome(), snapshot());
+        if closed || in_doubt {
             return Proof::Failed;
         }
         if proven_at > read.arrived {

@@ -225,9 +225,11 @@ impl<'a> Prover<'a> {
 
     async fn reread(&self) -> Result<Store, Failure> {
         let (earlier, started) = (self.live.cache().snapshot(), Instant::now());
-        let (complete_to, mut charge) = (earlier.revision, self.mirrors.budget.for_fill());
-        let store = self.source.list(&self.live.schema, Rebuild::new(earlier), &mut charge).await?;
-        not_before(complete_to, store.revision)?;
+        let (rebuild, mut charge) = (Rebuild::new(earlier.clone()), self.mirrors.budget.for_fill());
+        let store =
+            self.source.list(&self.live.schema, None, rebuild, |bytes| charge.set(bytes)).await?;
+        not_before(earlier.revision, store.revision)?;
+        self.live.verifications.note_reread(&earlier, &store);
         self.live.proofs.costs().note_read(
             store.objects_weight(),
             started.elapsed(),

@@ -11,12 +11,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    api::{
-        Revision,
-        accept::{Encoding, Form, Projection},
-        event::Event,
-        schema::{Schema, TypeNames, Types},
-    },
+    api::{Revision, event::Event, schema::Schema},
     mirror::{
         Live,
         source::{Failure, Source},
@@ -69,18 +64,9 @@ pub struct Witness<'a> {
 }
 
 impl<'a> Witness<'a> {
-    /// It asks only for metadata, in protobuf, which every resource has and which costs least.
     pub fn new(live: &'a Live, source: Source<'a>) -> Self {
-        let TypeNames { api_version, kind, list_kind } = TypeNames::METADATA;
-        let types = Types {
-            api_version: api_version.into(),
-            kind: kind.into(),
-            list_kind: list_kind.into(),
-        };
-        let encoding = Encoding::Protobuf;
-        let schema = Schema { encoding, types, fields: Vec::new(), ..Schema::clone(&live.schema) };
-        let form = Form { encoding, projection: Projection::Metadata };
-        Self { live, source: Source { form, ..source }, schema: Arc::new(schema), from: None }
+        let schema = Arc::new(live.schema.of_metadata());
+        Self { live, source: source.of_metadata(), schema, from: None }
     }
 
     /// Watches until a bookmark at or above `target`, and until the mirror has applied every change

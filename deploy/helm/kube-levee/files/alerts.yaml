@@ -13,6 +13,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The mirror of {{ $labels.resource }} on {{ $labels.instance }} has lost its watch."
+      - alert: KubeLeveeFoundDifference
+        expr: increase(levee_mirror_verifications_total{result=~"mirror-wrong|apiserver-wrong"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} found a cache that differs from etcd. Its log names the object."
       - alert: KubeLeveeShedding
         expr: sum by (instance) (rate(levee_requests_total{outcome="shed"}[5m])) > 0.05 * sum by (instance) (rate(levee_requests_total[5m]))
         for: 10m

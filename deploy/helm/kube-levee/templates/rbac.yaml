@@ -16,7 +16,7 @@ rules:
   {{- end }}
   {{- range uniq $names }}
   {{- $parts := splitList "." . }}
-  - {apiGroups: [{{ rest $parts | join "." | quote }}], resources: [{{ first $parts | quote }}], verbs: [list, watch]}
+  - {apiGroups: [{{ rest $parts | join "." | quote }}], resources: [{{ first $parts | quote }}], verbs: [get, list, watch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

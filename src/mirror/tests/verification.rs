@@ -1,0 +1,185 @@
+//! A mirror is checked against the apiservers and etcd, and repaired.
+
+use std::sync::Arc;
+
+use tokio::time::sleep;
+
+use crate::{
+    mirror::verification::Finding::{self, *},
+    testing::{
+        Apiserver, Asked, Cluster, Etcd, Fault, Proxy, WIDGETS, millis, seconds, timed, until,
+    },
+};
+
+const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
+
+/// A mirror of the widget `a`, the apiserver that feeds it, and another.
+async fn two_apiservers(flags: &str) -> (Arc<Etcd>, [Arc<Apiserver>; 2], Proxy) {
+    let cluster = Cluster::with_apiservers(2);
+    let other = cluster.apiservers[1].clone();
+    other.kill();
+    let (etcd, feeding, proxy) = cluster.into_mirrored(flags, "[]").await;
+    other.start();
+    sleep(seconds(2)).await;
+    (etcd, [feeding, other], proxy)
+}
+
+fn found(proxy: &Proxy, finding: Finding) -> u64 {
+    proxy.counter("mirror_verifications", &format!("\"{}\"", <&str>::from(finding)))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_missed_deletion_is_in_no_consistent_list_once_its_apiserver_is_gone() {
+    let (etcd, [faulty, sound], proxy) = two_apiservers("--lone-list-qps 0").await;
+    let mut watch = proxy.watch(WIDGETS).await;
+    faulty.miss_the_next_write();
+    etcd.delete("widgets", "a");
+    let missed_it = etcd.put("widgets", "b");
+    assert_eq!(watch.next().await, "ADDED b");
+    etcd.unrelated_write();
+
+    sound.fail(Asked::Verification, Fault::Slow(seconds(3)));
+    faulty.kill();
+    sleep(seconds(1)).await;
+    assert_eq!(proxy.get(ANY).await.hit(), ["a", "b"], "it has yet to find out");
+    assert_eq!(proxy.get(WIDGETS).await.names(), ["b"]);
+    assert_eq!(watch.next().await, "ERROR 410");
+    assert_eq!(proxy.get(ANY).await.hit(), ["b"]);
+    let report = proxy.mirror().unwrap().verified;
+    assert_eq!(
+        (report.verification, report.differing_object.as_deref()),
+        (Some(MirrorWrong), Some("a"))
+    );
+    let mut absent_at_the_time = proxy.resume(&format!("{WIDGETS}?"), missed_it).await;
+    assert_eq!(absent_at_the_time.next().await, "ERROR 410");
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_missed_write_is_found_within_the_interval_and_repaired_from_the_sound_apiserver() {
+    let writes: [fn(&Etcd) -> u64; 3] = [
+        |etcd| etcd.delete("widgets", "a"),
+        |etcd| etcd.put("widgets", "a"),
+        |etcd| etcd.put("widgets", "new"),
+    ];
+    for write in writes {
+        let (etcd, [faulty, sound], proxy) = two_apiservers("--verify-interval 20s").await;
+        let mut watch = proxy.watch(WIDGETS).await;
+        faulty.miss_the_next_write();
+        write(&etcd);
+        etcd.put("widgets", "z");
+        assert_eq!(watch.next().await, "ADDED z");
+        let (event, took) = timed(watch.next()).await;
+        assert!(event == "ERROR 410" && took <= seconds(25), "{event} {took:?}");
+        proxy.get(ANY).await.hit();
+        assert_eq!([faulty.count(Asked::Watch), sound.count(Asked::Watch)], [0, 1]);
+
+        until("it is verified again", || found(&proxy, ApiserverWrong) == 1).await;
+        assert_eq!((found(&proxy, MirrorWrong), proxy.counter("mirror_fills", "")), (1, 2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_source_that_agrees_with_etcd_requests_are_forwarded() {
+    let (etcd, [faulty, sound], proxy) = two_apiservers("--verify-interval 10s").await;
+    faulty.miss_the_next_write();
+    etcd.delete("widgets", "a");
+    etcd.put("widgets", "b");
+    sound.fail(Asked::Get, Fault::Slow(seconds(1)));
+    until("etcd is being asked", || sound.count(Asked::Get) == 1).await;
+    sound.fail(Asked::Readyz, Fault::Status(500));
+    until("it has given up", || proxy.mirror_state() == "dropped").await;
+    assert_eq!(proxy.get(ANY).await.served, "no-mirror");
+
+    faulty.start();
+    sleep(seconds(10)).await;
+    assert_eq!(proxy.get(ANY).await.hit(), ["b"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_in_flight_are_no_difference() {
+    for is_compacted in [false, true] {
+        let (etcd, [feeding, _], proxy) = two_apiservers("--verify-interval 4s").await;
+        etcd.put("widgets", "b");
+        sleep(millis(10)).await;
+        let mut watch = proxy.watch(WIDGETS).await;
+        feeding.hold_events(true);
+        etcd.delete("widgets", "a");
+        etcd.put("widgets", "b");
+        etcd.put("widgets", "c");
+        if is_compacted {
+            etcd.compact();
+        }
+        until("it is verified", || proxy.counter("mirror_verifications", "") == 1).await;
+        feeding.hold_events(false);
+        for event in ["DELETED a", "MODIFIED b", "ADDED c"] {
+            assert_eq!(watch.next().await, event);
+        }
+        assert_eq!(found(&proxy, if is_compacted { Unsettled } else { Equal }), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_right_to_get_a_difference_is_mended_by_a_fill() {
+    let (etcd, [faulty, sound], proxy) = two_apiservers("").await;
+    let mut watch = proxy.watch(WIDGETS).await;
+    sound.fail(Asked::Get, Fault::Status(403));
+    faulty.miss_the_next_write();
+    etcd.delete("widgets", "a");
+    etcd.put("widgets", "b");
+    assert_eq!(watch.next().await, "ADDED b");
+    faulty.kill();
+    etcd.unrelated_write();
+    assert_eq!((watch.next().await, found(&proxy, Unsettled)), ("DELETED a".into(), 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_it_cannot_be_verified_watches_go_on_and_consistent_reads_are_forwarded() {
+    for fault in [Fault::Status(500), Fault::Silent] {
+        let (etcd, apiserver, proxy) = Cluster::with_mirror("--lone-list-qps 0").await;
+        let mut watch = proxy.watch(WIDGETS).await;
+        apiserver.fail(Asked::Verification, fault);
+        apiserver.close_connections();
+        etcd.put("widgets", "b");
+        assert_eq!(watch.next().await, "ADDED b");
+        sleep(seconds(9)).await;
+        let (reply, took) = timed(proxy.get(WIDGETS)).await;
+        assert_eq!((reply.outcome(), took), ((200, "no-proof"), seconds(0)));
+        apiserver.mend(Asked::Verification);
+        until("it is verified", || found(&proxy, Equal) == 1).await;
+        assert_eq!(proxy.get(WIDGETS).await.hit(), ["a", "b"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn mirrors_take_turns_and_an_interval_of_zero_is_never() {
+    for (interval, expected) in [("4s", 1), ("0", 0)] {
+        let (_, apiserver, proxy) =
+            Cluster::with_mirror(&format!("--verify-interval {interval}")).await;
+        proxy.get("/apis/a.test/v1/gadgets?resourceVersion=0").await.hit();
+        apiserver.fail(Asked::Verification, Fault::Slow(seconds(20)));
+        sleep(seconds(20)).await;
+        assert_eq!(apiserver.count(Asked::Verification), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reread_counts_as_a_verification_and_one_that_differs_has_one_follow() {
+    let (etcd, apiserver, proxy) =
+        Cluster::with_mirror("--lone-list-qps 0 --verify-interval 10s").await;
+    for _ in 0..10 {
+        etcd.unrelated_write();
+        proxy.get(WIDGETS).await.hit();
+        sleep(seconds(3)).await;
+    }
+    assert_eq!((found(&proxy, Equal), apiserver.count(Asked::Verification)), (10, 0));
+
+    let (etcd, apiserver, proxy) =
+        Cluster::with_mirror("--lone-list-qps 0 --verify-interval 0").await;
+    apiserver.miss_the_next_write();
+    etcd.delete("widgets", "a");
+    etcd.put("widgets", "b");
+    sleep(seconds(1)).await;
+    apiserver.start();
+    proxy.get(WIDGETS).await.hit();
+    assert!(until("it finds out", || found(&proxy, MirrorWrong) == 1).await < seconds(1));
+}
