@@ -46,6 +46,7 @@ data:
     - system:serviceaccount:kube-flannel:flannel
     - system:serviceaccount:kube-system:calico-cni-plugin
     - system:serviceaccount:kube-system:calico-node
+    - system:serviceaccount:kube-system:canal
     - system:serviceaccount:kube-system:cilium
     - system:serviceaccount:kube-system:kube-proxy
     tls-cert-file: /var/run/kube-levee/tls/tls.crt
@@ -89,6 +90,7 @@ rules:
   - {apiGroups: [""], resources: ["serviceaccounts"], verbs: [get, list, watch]}
   - {apiGroups: ["networking.k8s.io"], resources: ["servicecidrs"], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: ["services"], verbs: [get, list, watch]}
+  - {apiGroups: ["projectcalico.org"], resources: ["*"], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -154,21 +156,25 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: kube-levee
         app.kubernetes.io/instance: kube-levee
+        app.kubernetes.io/name: kube-levee
       annotations:
-        checksum/config: be68eaf44176196c5fb93de752d58cf427a69a61add4e84a3a194a5056fb0857
+        checksum/config: 4f838ed3ca8e076bdf41a3840a4ab2141474472abb4cb4c5ba6476c4de8fb4b0
     spec:
-      # The proxy must work before the pod network and the cluster's DNS do.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      priorityClassName: system-cluster-critical
-      tolerations:
-        - {operator: Exists, effect: NoSchedule}
-        - {operator: Exists, effect: NoExecute}
-        - {operator: Exists, key: CriticalAddonsOnly}
+      imagePullSecrets: []
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      priorityClassName: "system-cluster-critical"
+      tolerations: [{"effect":"NoSchedule","operator":"Exists"},{"effect":"NoExecute","operator":"Exists"},{"key":"CriticalAddonsOnly","operator":"Exists"}]
       nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity: {}
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
@@ -178,18 +184,15 @@ spec:
               app.kubernetes.io/name: kube-levee
               app.kubernetes.io/instance: kube-levee
       serviceAccountName: kube-levee
-      imagePullSecrets: []
       terminationGracePeriodSeconds: 135
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: kube-levee
           image: kube-levee:0.1.0
           imagePullPolicy: IfNotPresent
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           args: [serve]
           env:
             # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
@@ -206,10 +209,6 @@ spec:
             timeoutSeconds: 5
             periodSeconds: 5
           resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"500m","memory":"512Mi"}}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}

@@ -4,10 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use prometheus_client::registry::Registry;
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::sleep,
-};
+use tokio::time::sleep;
 use tracing::info;
 
 use crate::{
@@ -19,7 +16,7 @@ use crate::{
     rules::{Rule, Rules},
     server::{
         self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding,
-        Lifecycle, Limit, RequestMetrics, Router, Screen, Stack, Steps,
+        Lifecycle, Limit, RequestMetrics, Router, Screen, Stack, Steps, StopSignals,
     },
     tls::{Certificate, Tls},
     upstream::{self, Credentials, Endpoints, TlsOverTcp, Upstream},
@@ -36,6 +33,7 @@ pub struct Settings {
     pub clients: limit::Settings,
     pub rules: Vec<Arc<Rule>>,
     pub certificate: Certificate,
+    pub certificate_for_relays: Option<Certificate>,
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub audit_log_path: Option<PathBuf>,
@@ -57,13 +55,10 @@ pub async fn run(settings: Settings) -> Result<()> {
     let upstream = Upstream::new(settings.upstream.clone(), credentials, Arc::new(TlsOverTcp));
     let mut registry = Registry::with_prefix("levee");
     let app = App::new(&settings, &upstream, &mut registry)?;
-    let tls = Arc::new(Tls::new(settings.certificate)?);
+    let tls = Arc::new(Tls::new(settings.certificate, settings.certificate_for_relays)?);
     let listener = server::bind(settings.listen, "--listen")?;
     let admin_listener = server::bind(settings.admin_listen, "--admin-listen")?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop =
-        async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+    let mut stop = StopSignals::listen()?;
 
     tokio::spawn(upstream.clone().run());
     refuse_untrusted(&upstream.endpoints, &origin).await?;
@@ -72,24 +67,25 @@ pub async fn run(settings: Settings) -> Result<()> {
     tokio::spawn(tls.clone().follow(settings.upstream.reload_interval));
     tokio::spawn(Admin::new(app.parts.clone(), tls.clone(), registry).accept(admin_listener));
 
-    let Parts { connections, lifecycle, .. } = app.parts;
+    let Parts { connections, lifecycle, .. } = app.parts.clone();
     let server = ConnectionServer {
         tls,
         stack: app.stack,
         connections: connections.clone(),
         lifecycle: lifecycle.clone(),
+        is_ready: Box::new(move || app.parts.unreadiness().is_none()),
         handshake_timeout: settings.handshake_timeout,
         stall_timeout: settings.stall_timeout,
         close_timeout: 2 * settings.stall_timeout,
     };
     tokio::select! {
         () = server::accept(listener, Arc::new(server)) => {}
-        () = stop() => {}
+        () = stop.next() => {}
     }
     // A second signal cuts the drain short.
     tokio::select! {
         () = lifecycle.drain(&connections, settings.drain_timeout) => {}
-        () = stop() => {}
+        () = stop.next() => {}
     }
     Ok(())
 }

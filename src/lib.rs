@@ -12,10 +12,12 @@ mod auth;
 pub mod bench;
 mod cache;
 mod cli;
+mod enroll;
 mod http;
 mod limit;
 mod mirror;
 mod reads;
+mod relay;
 mod rules;
 mod server;
 #[cfg(test)]

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::requests::{Operation, Paced};
+use kube_levee::bench::{
+    Meter,
+    requests::{Operation, Paced},
+};
 
 use crate::{
+    harness::{node_relay::NodeRelay, pki::Ca},
     lab::{Lab, Targets, cpu_each, median, middle, runs, show},
     nginx::Nginx,
 };
@@ -32,6 +36,37 @@ pub async fn against_nginx(targets: &mut Targets) {
     if nginx.is_some() {
         targets.note("forwarded GET: CPU, to nginx's", middle(cpu));
     }
+}
+
+/// The same GETs to a replica, with and without a relay before it.
+pub async fn through_a_relay(targets: &mut Targets) {
+    let (lab, ca) = (Lab::start(LOAD.agents).await, Ca::new("ours"));
+    let replica = lab.plane.replica(&ca, "").await;
+    let relay = NodeRelay::start(&ca, &lab.plane.ca, &[replica.address], &[lab.plane.address])
+        .await
+        .program;
+    let (url, meter) =
+        (relay.anonymous().url().parse().unwrap(), Meter::Process(relay.process.id()));
+    let sides = [
+        lab.side("replica", replica.address, replica.process.id()),
+        lab.direct.through("relay", url, &ca.pem(), meter).unwrap(),
+    ];
+    let (load, mut added) =
+        (Paced { agents: 8, duration: Duration::from_secs(10), ..LOAD }, Vec::new());
+    for _ in 0..runs() {
+        let samples =
+            load.compare(&lab.fixture, &sides.each_ref(), Operation::Forwarded).await.unwrap();
+        show(&samples);
+        assert!(samples.iter().all(|sample| sample.failed == 0), "a side failed requests");
+        added.push(samples[1].median_ms - samples[0].median_ms);
+    }
+    assert_eq!(relay.metric("levee_relay_fallback", &[]).await, 0.0);
+    targets.at_most("a relay: ms added at the median", middle(added), 0.3);
+    targets.at_most(
+        "a relay: MiB when idle again",
+        relay.process.memory("VmRSS") as f64 / f64::from(1 << 20),
+        16.0,
+    );
 }
 
 /// Fifty agents, while one more of the same account sends a hundred times its quota.

@@ -68,6 +68,7 @@ async fn main() {
         "ipam" => lists::ipam,
         "lists" => lists::storms,
         "forwarding" => forwarding::against_nginx,
+        "relay" => forwarding::through_a_relay,
         "fairness" => forwarding::beside_a_flood,
         "scans" => isolation::beside_long_scans,
         "large-pages" => isolation::large_pages,

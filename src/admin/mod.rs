@@ -7,37 +7,28 @@ mod profile;
 mod status;
 
 use std::{
-    convert::Infallible,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Duration,
 };
 
 use http::{HeaderValue, Request, Response, StatusCode, header};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use prometheus_client::{encoding::prometheus_text, registry::Registry};
-use tokio::{
-    net::TcpListener,
-    time::{Instant, sleep, timeout},
-};
+use hyper::body::Incoming;
+use prometheus_client::registry::Registry;
+use tokio::{net::TcpListener, time::Instant};
 
 pub use self::client::fetch;
 use self::profile::Format;
 use crate::{
-    http::Body,
+    http::{
+        Body,
+        simple::{TEXT, metrics_page, respond, serve_plain},
+    },
     limit::Clients,
     mirror::Mirrors,
     server::{Connections, Forwarding, Lifecycle, LifecycleState, ReadStats, RequestMetrics},
     tls::Tls,
     upstream::{Endpoints, Health},
 };
-
-const MAX_CONNECTIONS: usize = 128;
-const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_CONNECTION_TIME: Duration = Duration::from_secs(120);
-
-const TEXT: &str = "text/plain; charset=utf-8";
 
 const PAGE_POLICY: &str = "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'";
 
@@ -55,6 +46,21 @@ pub struct Parts {
     pub read_stats: Option<Arc<ReadStats>>,
 }
 
+impl Parts {
+    /// An outage alone does not count: every replica would fail together, with good data in hand.
+    pub fn unreadiness(&self) -> Option<&'static str> {
+        match self.lifecycle.state() {
+            LifecycleState::Draining(_) => Some("draining"),
+            LifecycleState::CutOff => Some("cut off from every apiserver"),
+            LifecycleState::Serving if self.mirrors.is_warm() => None,
+            LifecycleState::Serving if self.endpoints.health() != Health::Up => {
+                Some("waiting for an apiserver")
+            }
+            LifecycleState::Serving => Some("warming"),
+        }
+    }
+}
+
 pub struct Admin {
     parts: Parts,
     registry: Registry,
@@ -68,50 +74,21 @@ impl Admin {
     }
 
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let mut open = std::collections::VecDeque::<tokio::task::JoinHandle<()>>::new();
-        loop {
-            let Ok((tcp, peer)) = listener.accept().await else {
-                sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            // The oldest is closed, so that idle connections cannot fail the kubelet's probes.
-            open.retain(|task| !task.is_finished());
-            if open.len() >= MAX_CONNECTIONS {
-                open.pop_front().inspect(|oldest| oldest.abort());
-            }
+        serve_plain(listener, move |request, peer| {
             let admin = self.clone();
-            open.push_back(tokio::spawn(async move {
-                let service = service_fn(|request| async {
-                    Ok::<_, Infallible>(admin.route(request, peer).await)
-                });
-                let mut http = http1::Builder::new();
-                http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(false);
-                drop(
-                    timeout(MAX_CONNECTION_TIME, http.serve_connection(TokioIo::new(tcp), service))
-                        .await,
-                );
-            }));
-        }
+            async move { admin.route(request, peer).await }
+        })
+        .await;
     }
 
     async fn route(&self, request: Request<Incoming>, peer: SocketAddr) -> Response<Body> {
         match request.uri().path() {
             "/livez" => respond(StatusCode::OK, TEXT, "ok\n"),
-            "/readyz" => match self.unreadiness() {
+            "/readyz" => match self.parts.unreadiness() {
                 None => respond(StatusCode::OK, TEXT, "ok\n"),
                 Some(why) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n")),
             },
-            "/metrics" => {
-                let mut text = String::new();
-                match prometheus_text::encode(&mut text, &self.registry) {
-                    Ok(()) => {
-                        respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
-                    }
-                    Err(error) => {
-                        respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string())
-                    }
-                }
-            }
+            "/metrics" => metrics_page(&self.registry),
             // The rest names users and nodes.
             _ if !is_local(&request, peer) => respond(
                 StatusCode::FORBIDDEN,
@@ -134,19 +111,6 @@ impl Admin {
                 profiled(&request, Format::FlameGraph, "image/svg+xml").await
             }
             _ => respond(StatusCode::NOT_FOUND, TEXT, "not found\n"),
-        }
-    }
-
-    /// An outage alone does not count: every replica would fail together, with good data in hand.
-    fn unreadiness(&self) -> Option<&'static str> {
-        match self.parts.lifecycle.state() {
-            LifecycleState::Draining(_) => Some("draining"),
-            LifecycleState::CutOff => Some("cut off from every apiserver"),
-            LifecycleState::Serving if self.parts.mirrors.is_warm() => None,
-            LifecycleState::Serving if self.parts.endpoints.health() != Health::Up => {
-                Some("waiting for an apiserver")
-            }
-            LifecycleState::Serving => Some("warming"),
         }
     }
 }
@@ -172,18 +136,4 @@ fn is_local(request: &Request<Incoming>, peer: SocketAddr) -> bool {
         |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
     peer.ip().to_canonical().is_loopback()
         && authority.is_none_or(|authority| unrebindable(authority.host()))
-}
-
-fn respond(
-    status: StatusCode,
-    content_type: &'static str,
-    body: impl Into<bytes::Bytes>,
-) -> Response<Body> {
-    let mut response = Response::new(Body::full(body));
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-        .headers_mut()
-        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    response
 }

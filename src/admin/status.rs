@@ -13,7 +13,7 @@ impl Admin {
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "uptimeSeconds": self.started.elapsed().as_secs(),
-            "state": self.unreadiness().unwrap_or("ready"),
+            "state": self.parts.unreadiness().unwrap_or("ready"),
             "cpuSeconds": usage.map(|usage| usage.cpu.as_secs_f64()),
             "residentBytes": usage.map(|usage| usage.resident_bytes),
             "connections": parts.connections.open(),

@@ -1,6 +1,7 @@
 //! `kube-levee doctor`: checks a deployment, and says what to do about each fault.
 
 mod certificate;
+mod enrolment;
 
 use std::{fmt::Display, path::PathBuf, sync::Arc};
 
@@ -11,8 +12,9 @@ use serde_json::json;
 use super::flags::{Flags, parse_server};
 use crate::{
     api::{accept::Form, list::Page},
+    enroll::{Api, Installation},
     mirror::{MirrorKey, Warm},
-    upstream::{Answer, Credentials, Target, cluster::Cluster},
+    upstream::{Answer, Credentials, Target, cluster::Cluster, directory::Directory},
 };
 
 const SAMPLED_RESOURCES: usize = 8;
@@ -20,12 +22,13 @@ const SAMPLED_OBJECTS: usize = 100;
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "Give it the settings and the credentials that `serve` has, or run it in the proxy's pod."
+    after_help = "Give it the settings and the credentials that `serve` has, or run it in the proxy's pod. \
+                  On a cluster with enrolment, and without --server, it checks the enrolment instead."
 )]
 pub struct Args {
-    /// The proxy's address, as agents reach it
-    #[arg(long, value_name = "URL", default_value = "https://127.0.0.1:7443", value_parser = parse_server)]
-    server: Uri,
+    /// The proxy's address, as agents reach it [default: https://127.0.0.1:7443]
+    #[arg(long, value_name = "URL", value_parser = parse_server)]
+    server: Option<Uri>,
 
     /// The CA that agents trust [default: the cluster's]
     #[arg(long, value_name = "FILE")]
@@ -41,6 +44,11 @@ struct Findings {
 }
 
 impl Findings {
+    fn conclude(&self) -> Result<()> {
+        ensure!(self.failures == 0, "{} of the checks failed", self.failures);
+        Ok(())
+    }
+
     fn pass(&self, what: impl Display) {
         println!("ok    {what}");
     }
@@ -58,11 +66,26 @@ impl Findings {
 pub async fn run(args: Args) -> Result<()> {
     let (settings, mut findings) = (args.serve.upstream_settings()?, Findings::default());
     let credentials = Arc::new(Credentials::load(&settings.source)?);
+    let enrolled = Installation::find_all(&Api::connect(settings.clone())?).await;
+    if args.server.is_none() && !enrolled.is_empty() {
+        for installation in &enrolled {
+            findings.check_enrolment(installation, &installation.survey().await?);
+        }
+        return findings.conclude();
+    }
+    let mut targets = Vec::from_iter(settings.urls.iter().cloned().map(Target::new));
+    match &settings.directory {
+        Some(path) => targets.extend(Directory::read(path)?.targets()?),
+        None if targets.is_empty() => targets.push(Target::new(credentials.server.clone())),
+        None => {}
+    }
     let mut apiserver = None;
-    for url in
-        if settings.urls.is_empty() { vec![credentials.server.clone()] } else { settings.urls }
-    {
-        apiserver = findings.check_upstream(&Target::new(url), &credentials).await.or(apiserver);
+    for target in &targets {
+        apiserver = findings.check_upstream(target, &credentials).await.or(apiserver);
+        // A relay has its own way back to the apiservers.
+        if let Some(server) = args.server.as_ref().filter(|_| settings.directory.is_none()) {
+            findings.check_fallback(target, server, &credentials).await;
+        }
     }
     let readable = match &apiserver {
         Some(apiserver) => findings.check_rights(apiserver, &args.serve).await?,
@@ -74,8 +97,7 @@ pub async fn run(args: Args) -> Result<()> {
             findings.compare(key, &apiserver, &proxy, args.serve.observe).await?;
         }
     }
-    ensure!(findings.failures == 0, "{} of the checks failed", findings.failures);
-    Ok(())
+    findings.conclude()
 }
 
 fn cache_status(answer: &Answer) -> Option<&str> {

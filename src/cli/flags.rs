@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use clap::{ArgAction, ValueEnum, value_parser};
+use clap::{ArgAction, value_parser};
 use http::Uri;
-use tracing::Level;
 
+use super::logging::LogFlags;
 use crate::{
     api::{
         resource::{Pattern, is_dns_label, is_dns_subdomain},
@@ -32,13 +32,8 @@ pub struct Flags {
     #[arg(action = ArgAction::Set, num_args = 0..=1)]
     pub observe: bool,
 
-    /// error, warn, info or debug, which logs each request
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
-    pub log_level: Level,
-
-    /// The form of log lines
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
-    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub log: LogFlags,
 
     /// Log each read served from the cache here, as Kubernetes audit events; `-` is standard output
     #[arg(long, value_name = "FILE")]
@@ -66,12 +61,6 @@ pub struct Flags {
     pub rules: Vec<Arc<Rule>>,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
 #[derive(Debug, clap::Args)]
 pub struct UpstreamFlags {
     #[command(flatten)]
@@ -80,6 +69,10 @@ pub struct UpstreamFlags {
     /// An apiserver; each address of its name is used [default: the kubeconfig's server]
     #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = parse_server)]
     pub upstream: Vec<Uri>,
+
+    /// A file of further apiservers, as `kube-levee enroll` publishes it
+    #[arg(long, value_name = "FILE")]
+    pub upstream_file: Option<PathBuf>,
 
     /// How often a quiet link is checked; at most a third of --max-staleness
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
@@ -107,6 +100,10 @@ pub struct ServingFlags {
     /// The serving certificate's key
     #[arg(long, value_name = "FILE")]
     pub tls_private_key_file: Option<PathBuf>,
+
+    /// A folder with another tls.crt and tls.key, which only relays are shown
+    #[arg(long, value_name = "FOLDER")]
+    pub relay_tls_dir: Option<PathBuf>,
 
     /// A further name or address for the generated certificate
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = pki::parse_name)]
@@ -253,7 +250,7 @@ pub fn parse_server(text: &str) -> Result<Uri, &'static str> {
     check_server(&url).map(|()| url)
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let text = match text.split_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),

@@ -4,8 +4,11 @@ mod bench;
 mod certs;
 mod config_file;
 mod doctor;
+mod enroll;
 mod flags;
 mod kubeconfig;
+mod logging;
+mod relay;
 mod serve;
 mod status;
 
@@ -16,6 +19,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tokio::runtime::Builder;
 
 /// A load-shedding proxy for the Kubernetes API
 #[derive(Debug, Parser)]
@@ -29,6 +33,10 @@ struct Cli {
 enum Command {
     /// Run the proxy
     Serve(Box<flags::Flags>),
+    /// Carry one node's agents to the proxy, or to the apiservers while it is away
+    Relay(Box<relay::Args>),
+    /// Point new agent pods at their node's relay, or give them back
+    Enroll(Box<enroll::Args>),
     /// Write a kubeconfig that points at the proxy
     Kubeconfig(Box<kubeconfig::Args>),
     /// Issue a serving certificate that agents trust
@@ -65,10 +73,17 @@ pub fn main() -> ExitCode {
 fn run() -> Result<()> {
     crate::tls::files::install_provider();
     let Cli { command } = parse()?;
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // These two do little, and a thread for each core of a large node would only cost memory.
+    let mut runtime = match command {
+        Command::Relay(_) | Command::Enroll(_) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
             Command::Serve(flags) => serve::run(*flags).await,
+            Command::Relay(args) => relay::run(*args).await,
+            Command::Enroll(args) => enroll::run(*args).await,
             Command::Kubeconfig(args) => kubeconfig::run(*args).await,
             Command::Certs(args) => certs::run(*args).await,
             Command::Doctor(args) => doctor::run(*args).await,

@@ -1,40 +1,23 @@
 //! `kube-levee serve`: from its flags to the proxy's settings.
 
-use std::{io::IsTerminal, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing::Level;
-use tracing_subscriber::{
-    Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
-};
 
-use super::flags::{Flags, LogFormat};
+use super::flags::Flags;
 use crate::{
     admin::process,
     app, auth,
     limit::{self, Limits},
     mirror::{self, Policy},
     tls::{Certificate, pki},
-    upstream::{self, credentials::Source},
+    upstream::{self, credentials::Source, directory::Directory},
 };
 
 pub async fn run(flags: Flags) -> Result<()> {
-    start_logging(flags.log_format, flags.log_level);
+    flags.log.start_logging();
     app::run(flags.settings()?).await
-}
-
-/// Only our own events are logged in detail: those of libraries can hold headers.
-fn start_logging(format: LogFormat, level: Level) {
-    let output = fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let output = match format {
-        LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => output.json().flatten_event(true).with_span_list(false).boxed(),
-    };
-    tracing_subscriber::registry()
-        .with(output)
-        .with(Targets::new().with_target("kube_levee", level))
-        .init();
 }
 
 impl Flags {
@@ -48,6 +31,12 @@ impl Flags {
             clients: self.limit_settings(),
             rules: self.rules.clone(),
             certificate: self.certificate()?,
+            certificate_for_relays: self.serving.relay_tls_dir.as_ref().map(|folder| {
+                Certificate::Files {
+                    certificate: folder.join("tls.crt"),
+                    key: folder.join("tls.key"),
+                }
+            }),
             listen: self.serving.listen,
             admin_listen: self.serving.admin_listen,
             audit_log_path: self.audit_log_path.clone(),
@@ -73,9 +62,16 @@ impl Flags {
             (&self.identity.proxy_client_cert_file, "--proxy-client-cert-file"),
             (&self.identity.proxy_client_key_file, "--proxy-client-key-file"),
         )?;
+        self.upstream
+            .upstream_file
+            .as_deref()
+            .map(Directory::read)
+            .transpose()
+            .context("--upstream-file")?;
         Ok(upstream::Settings {
             source: Source { kubeconfig: self.upstream.choice.clone(), front_proxy },
             urls: self.upstream.upstream.clone(),
+            directory: self.upstream.upstream_file.clone(),
             probe_interval: self.probe_interval(),
             reload_interval: self.upstream.reload_interval,
         })

@@ -4,6 +4,7 @@ mod batched_tls;
 mod body;
 mod connection_tasks;
 mod server;
+pub mod simple;
 mod stall;
 
 pub use self::{

@@ -107,7 +107,10 @@ impl<'a> Filler<'a> {
         let mut held = self.mirrors.budget.for_fill();
         let charge = |bytes| {
             self.mirror.fill_wait.note_progress();
-            held.set(bytes)
+            held.set(bytes).or_else(|_| {
+                self.mirrors.forget_bridges();
+                held.set(bytes)
+            })
         };
         // Under heavy writes the apiserver can cut a stream before its end. It cannot cut a page.
         if schema.watch_list == WatchList::Refused || self.failures >= 2 {

@@ -8,7 +8,7 @@
 //! | Failure | What is kept | Next session |
 //! |---|---|---|
 //! | `Transient`, `Busy` | Everything | Watches from our revision, on any apiserver, and verifies the mirror |
-//! | `Gap` | The store and the watchers | Fills again, and sends watchers the difference |
+//! | `Gap`, `Unsettled` | The store and the watchers | Fills again, and sends watchers the difference |
 //! | `Inconsistent` | Nothing. Watchers get 410 | Fills again while callers wait |
 //! | `Wrong` | Nothing. Watchers get 410 | The same, from an apiserver that agrees with etcd |
 //! | `Refused`, `Invalid`, `OverBudget` | Nothing. Callers are forwarded | Starts when a caller comes after a back-off |
@@ -47,6 +47,7 @@ pub(super) async fn run(mirrors: Arc<Mirrors>, mirror: Arc<Mirror>) {
         failures: 0,
         filler: Filler::new(&mirrors, &mirror),
         last_apiserver: None,
+        next_apiserver: None,
         drops: 0,
     };
     mirror.expired.run_until_cancelled(follower.run()).instrument(span).await;
@@ -61,6 +62,8 @@ struct Follower<'a> {
     mirror: &'a Mirror,
     filler: Filler<'a>,
     last_apiserver: Option<Target>,
+    /// The apiserver whose list it is to be filled from.
+    next_apiserver: Option<Target>,
     /// The next session starts by reading the whole collection.
     must_fill: bool,
     /// Each counts a run of its kind, and sets a back-off.
@@ -73,7 +76,11 @@ impl Follower<'_> {
         loop {
             self.mirrors.upstream.endpoints.until(Health::Up).await;
             let suspect = self.last_apiserver.as_ref().filter(|_| self.filler.fault.is_some());
-            let preference = suspect.map_or(Preference::Any, Preference::Against);
+            let next = self.next_apiserver.take();
+            let preference = suspect
+                .map(Preference::Against)
+                .or(next.as_ref().map(Preference::For))
+                .unwrap_or(Preference::Any);
             let Ok(link) = self.mirrors.upstream.link(preference).await else {
                 sleep(Duration::from_millis(100)).await;
                 continue;
@@ -116,7 +123,6 @@ impl Follower<'_> {
                 (live, watch, true)
             }
         };
-        live.set_apiserver(link.apiserver().clone());
         Session { mirrors: self.mirrors, live: &live, link }.run(watch, is_filled).await
     }
 
@@ -137,6 +143,9 @@ impl Follower<'_> {
             }
             Failure::Transient(_) | Failure::Busy(_) => {}
             Failure::Gap(_) => self.must_fill = true,
+            Failure::Unsettled(ref other) => {
+                (self.must_fill, self.next_apiserver) = (true, Some(other.clone()))
+            }
             Failure::Inconsistent(_) => self.give_up_history(),
             Failure::Wrong(ref fault) => {
                 self.filler.fault = Some(fault.clone());

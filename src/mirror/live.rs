@@ -97,8 +97,8 @@ impl Live {
         self.apiserver.lock().clone()
     }
 
-    pub(super) fn set_apiserver(&self, apiserver: Target) {
-        *self.apiserver.lock() = Some(apiserver);
+    pub(super) fn replace_apiserver(&self, apiserver: Target) -> Option<Target> {
+        self.apiserver.lock().replace(apiserver)
     }
 
     /// Whether a watcher at `revision` may hold what was wrong with the history that this one replaced.
@@ -106,11 +106,10 @@ impl Live {
     pub async fn is_from_a_lost_history(&self, revision: Revision) -> bool {
         let Some(Break { old_end, new_start }) = self.last_break else { return false };
         // After a restore of etcd, the old history's revisions are ones that etcd has yet to reach.
-        let is_ahead = || self.revision() < revision.min(old_end);
-        if is_ahead() {
-            Box::pin(self.catch_up()).await;
-        }
-        revision < new_start || is_ahead()
+        let is_unreached = |reached: Revision| reached < revision.min(old_end);
+        revision < new_start
+            || (is_unreached(self.revision())
+                && Box::pin(self.etcd_revision()).await.is_some_and(is_unreached))
     }
 
     pub(super) fn log_demand(&self) -> f64 {

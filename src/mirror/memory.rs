@@ -8,10 +8,13 @@ impl Mirrors {
     /// Frees what has gone unused for some calls.
     pub fn sweep(&self) {
         self.segments.sweep();
-        for live in self.all_live() {
-            live.update(|cache| cache.sweep());
-            live.resumes.iter().for_each(|resumes| resumes.sweep());
-        }
+        self.all_live().iter().for_each(|live| live.update(|cache| cache.sweep()));
+        self.forget_bridges();
+    }
+
+    /// They share the stores' part of the budget, and can be made again.
+    pub(super) fn forget_bridges(&self) {
+        self.all_live().iter().flat_map(|live| &live.resumes).for_each(|resumes| resumes.sweep());
     }
 
     /// To be called after a mirror has grown.

@@ -29,6 +29,9 @@ const MAX_REVISIONS: usize = 1024;
 const MAX_LISTING_TIME: Duration = Duration::from_secs(3);
 const LISTING_HORIZON: Duration = Duration::from_secs(300);
 
+/// What a failure counts as, however long it took. A few are retried, and a run of them ends in 410.
+const FAILURE_TIME: Duration = Duration::from_millis(250);
+
 pub struct Resumes {
     /// The replays that stay on the apiserver for as long as their callers ask.
     pub lasting: Slots,
@@ -105,11 +108,13 @@ impl Mirrors {
         // It is made and counted even if this caller hangs up.
         let make = async move {
             let made = self.make_bridge(&live, revision).await;
-            bridges.listing_seconds.add(started.elapsed().as_secs_f64(), Instant::now());
+            let is_worth_retrying = matches!(made, Err(Failure::Transient(_) | Failure::Busy(_)));
+            let took = if is_worth_retrying { FAILURE_TIME } else { started.elapsed() };
+            bridges.listing_seconds.add(took.as_secs_f64(), Instant::now());
             let made = match made
                 .inspect_err(|failure| debug!(%failure, revision, "cannot bridge a resume"))
             {
-                Err(Failure::Transient(_)) => return Err(NoBridge::Unreachable),
+                Err(_) if is_worth_retrying => return Err(NoBridge::Unreachable),
                 made => made.ok().map(Arc::new),
             };
             bridges.from.insert(revision, made.clone());

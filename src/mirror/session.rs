@@ -29,17 +29,17 @@ impl Session<'_> {
     /// Unless the mirror `is_filled` over this link, nothing proves it fresh until it is verified.
     pub async fn run(&self, watch: Option<Watch>, is_filled: bool) -> Result<Infallible, Failure> {
         let Self { mirrors, live, link } = *self;
-        let (verifier, is_verified) =
-            (Verifier { mirrors, live, fed_by: link.apiserver() }, watch::Sender::new(is_filled));
+        let (verifier, is_verified) = (Verifier { mirrors, live }, watch::Sender::new(is_filled));
+        let was_fed_by = live.replace_apiserver(link.apiserver().clone());
         let is_watching = watch::Sender::new(false);
         let verify = async {
             // A watch that upstream refuses leads to a fill, which makes a verification needless.
             drop(is_watching.subscribe().wait_for(|watching| *watching).await);
             if !is_filled {
-                verifier.after_lost_link().await?;
+                verifier.after_lost_link(was_fed_by.as_ref().unwrap_or(link.apiserver())).await?;
                 is_verified.send_replace(true);
             }
-            Err(verifier.periodically().await)
+            Err(verifier.periodically(link.apiserver()).await)
         };
         tokio::select! {
             ended = verify => ended,

@@ -20,7 +20,7 @@ use crate::{
     },
     cache::{Difference, Inconsistent, Rebuild, Store, Version},
     http::Body,
-    upstream::{Answer, Link, SendError},
+    upstream::{Answer, Link, SendError, Target},
 };
 
 /// The apiserver gives up on a request after a minute.
@@ -44,6 +44,9 @@ pub enum Failure {
     /// What we hold, or have just read, is not what etcd holds.
     #[error("etcd disagrees about {:?}", .0.key)]
     Wrong(Difference),
+    /// What we hold differs from this apiserver's list, and etcd could not say which is right.
+    #[error("it may differ from {0}")]
+    Unsettled(Target),
     /// The resource cannot be mirrored.
     #[error("{0}")]
     Refused(String),

@@ -65,6 +65,8 @@ pub struct Verifications {
     findings: Findings,
     last: Mutex<Option<(Instant, Finding, Option<Key>)>>,
     due: watch::Sender<Option<Instant>>,
+    /// A re-read asks only the mirror's own apiserver, so it can put the next one off only until then.
+    due_at_the_latest: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -77,15 +79,24 @@ pub struct Report {
 
 impl Verifications {
     pub fn new(interval: Duration, findings: Findings) -> Self {
-        Self { interval, findings, last: Mutex::default(), due: watch::Sender::default() }
+        Self {
+            interval,
+            findings,
+            last: Mutex::default(),
+            due: watch::Sender::default(),
+            due_at_the_latest: Mutex::default(),
+        }
     }
 
     /// The mirror has just been filled or verified.
     pub fn start_interval(&self) {
-        let jittered = self.interval.mul_f64(0.75 + fastrand::f64() / 2.0);
-        self.due.send_replace(
-            Instant::now().checked_add(jittered).filter(|_| !self.interval.is_zero()),
-        );
+        *self.due_at_the_latest.lock() = self.after_intervals(2.0);
+        self.due.send_replace(self.after_intervals(0.75 + fastrand::f64() / 2.0));
+    }
+
+    fn after_intervals(&self, count: f64) -> Option<Instant> {
+        let time = Duration::try_from_secs_f64(self.interval.as_secs_f64() * count).ok()?;
+        Instant::now().checked_add(time).filter(|_| !time.is_zero())
     }
 
     /// `reread` was asked for after the mirror held `before`.
@@ -93,6 +104,7 @@ impl Verifications {
         let mut comparison = Comparison::with(before);
         reread.iter().for_each(|object| comparison.push(object));
         if comparison.finish().is_empty() {
+            self.due.send_replace(self.after_intervals(1.0).min(*self.due_at_the_latest.lock()));
             return self.record(Finding::Equal, None);
         }
         let soon =
@@ -111,7 +123,6 @@ impl Verifications {
     fn record(&self, finding: Finding, key: Option<Key>) {
         self.findings.get_or_create(&[("result", finding.into())]).inc();
         *self.last.lock() = Some((Instant::now(), finding, key));
-        self.start_interval();
     }
 
     async fn until_due(&self) {
@@ -126,11 +137,10 @@ impl Verifications {
     }
 }
 
-/// Verifies one mirror, for as long as one apiserver feeds it. Its errors end that session.
+/// Verifies one mirror. Its errors end the mirror's session.
 pub struct Verifier<'a> {
     pub mirrors: &'a Mirrors,
     pub live: &'a Live,
-    pub fed_by: &'a Target,
 }
 
 enum Verdict {
@@ -142,10 +152,10 @@ enum Verdict {
 
 impl Verifier<'_> {
     /// Tries until it has a verdict. It takes no turn, as callers may be waiting.
-    pub async fn after_lost_link(&self) -> Result<(), Failure> {
+    pub async fn after_lost_link(&self, was_fed_by: &Target) -> Result<(), Failure> {
         let attempts = async {
             let mut failures = 0;
-            while !self.verify().await? {
+            while !self.verify(was_fed_by).await? {
                 sleep(backoff(Duration::from_secs(1), failures)).await;
                 failures += 1;
             }
@@ -163,19 +173,19 @@ impl Verifier<'_> {
         }
     }
 
-    pub async fn periodically(&self) -> Failure {
+    pub async fn periodically(&self, fed_by: &Target) -> Failure {
         loop {
             self.live.verifications.until_due().await;
             let _turn = self.mirrors.verification_turn.lock().await;
-            if let Err(failure) = self.verify().await {
+            if let Err(failure) = self.verify(fed_by).await {
                 return failure;
             }
         }
     }
 
     /// Returns whether the mirror was found right, as opposed to nothing being found.
-    async fn verify(&self) -> Result<bool, Failure> {
-        let (finding, key, result) = match self.compare().await {
+    async fn verify(&self, fed_by: &Target) -> Result<bool, Failure> {
+        let (finding, key, result) = match self.compare(fed_by).await {
             Ok((Verdict::Equal, _)) => (Finding::Equal, None, Ok(true)),
             Ok((Verdict::ApiserverWrong(key), apiserver)) => {
                 warn!(object = ?key, %apiserver, "an apiserver's cache differs from etcd; restart that apiserver");
@@ -191,11 +201,7 @@ impl Verifier<'_> {
             }
             Ok((Verdict::Unsettled(key), apiserver)) => {
                 warn!(object = ?key, %apiserver, "the mirror may differ from an apiserver; filling it again");
-                (
-                    Finding::Unsettled,
-                    Some(key),
-                    Err(Failure::Gap("a difference could not be settled")),
-                )
+                (Finding::Unsettled, Some(key), Err(Failure::Unsettled(apiserver)))
             }
             Err(failure) => {
                 debug!(%failure, "a verification failed");
@@ -203,12 +209,13 @@ impl Verifier<'_> {
             }
         };
         self.live.verifications.record(finding, key);
+        self.live.verifications.start_interval();
         result
     }
 
     /// With the apiserver that was asked.
-    async fn compare(&self) -> Result<(Verdict, Target), Failure> {
-        let link = self.mirrors.upstream.link(Preference::Against(self.fed_by)).await?;
+    async fn compare(&self, fed_by: &Target) -> Result<(Verdict, Target), Failure> {
+        let link = self.mirrors.upstream.link(Preference::Against(fed_by)).await?;
         let (source, ours) = (Source::new(&link, &self.live.schema), self.live.cache().snapshot());
         let (differences, listed_at) =
             match self.differences(source, &ours, Some(ours.revision)).await {

@@ -44,6 +44,8 @@ pub struct Resume {
     /// The revision that the caller would give if it had to watch again.
     known: Revision,
     brought_changes: bool,
+    /// The mirror would not take its selector. Its next watch is forwarded for that.
+    is_refused: bool,
     /// Its place among the replays that have no time limit.
     lasting: Option<Slot>,
 }
@@ -64,7 +66,14 @@ impl Resume {
     pub(super) fn new(plan: Plan, after: Revision) -> Option<Self> {
         let resumes = plan.live.resumes.as_ref()?;
         let lasting = if resumes.is_stuck(after) { Some(resumes.lasting.take()?) } else { None };
-        Some(Self { plan, at: after, known: after, brought_changes: false, lasting })
+        Some(Self {
+            plan,
+            at: after,
+            known: after,
+            brought_changes: false,
+            is_refused: false,
+            lasting,
+        })
     }
 
     /// Another apiserver's cache of a quiet resource may be behind the mirror's oldest revision.
@@ -132,7 +141,7 @@ impl Resume {
     async fn after_replay(self) -> Transition {
         let (now, plan) = (Instant::now(), &self.plan);
         let ran_its_time = now >= plan.started + REPLAY_TIME && now < plan.deadline;
-        if ran_its_time && !self.brought_changes && self.lasting.is_none() {
+        if ran_its_time && !self.brought_changes && !self.is_refused && self.lasting.is_none() {
             match (self.bridge().await, &self.plan.live.resumes) {
                 (Ok(bridge), _) => return (None, Stage::Bridging(self, bridge, 0)),
                 (Err(NoBridge::Impossible), Some(resumes)) => resumes.note_stuck(self.known),
@@ -175,9 +184,13 @@ impl Resume {
     }
 
     /// Hands over to the mirror, if that can vouch for where we are.
-    fn follow(self) -> Result<Stage, Box<Self>> {
-        let Ok(subscription) = self.plan.subscribe(self.at) else { return Err(Box::new(self)) };
-        let Ok(crowding) = self.plan.charge(&subscription) else { return Err(Box::new(self)) };
+    fn follow(mut self) -> Result<Stage, Box<Self>> {
+        let subscription = (!self.is_refused).then(|| self.plan.subscribe(self.at));
+        let Some(Ok(subscription)) = subscription else { return Err(Box::new(self)) };
+        let Ok(crowding) = self.plan.charge(&subscription) else {
+            self.is_refused = true;
+            return Err(Box::new(self));
+        };
         Ok(Stage::Following(self.plan.into_body(subscription, self.at, None).holding_any(crowding)))
     }
 

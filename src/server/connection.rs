@@ -7,6 +7,7 @@ use http::Request;
 use hyper::{body::Incoming, service::service_fn};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     time::{Instant, sleep, sleep_until, timeout_at},
 };
@@ -17,7 +18,10 @@ use super::{Connections, Lifecycle, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
 use crate::{
     auth::PeerCertificate,
     http::{Body, ServerConnection, Stall, StallDetector},
-    tls::Tls,
+    tls::{
+        Tls,
+        relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
+    },
 };
 
 /// Up to here an oversized request gets a `Status`. Beyond it, hyper answers a bare 431.
@@ -38,6 +42,7 @@ pub struct ConnectionServer {
     pub stack: Stack,
     pub connections: Arc<Connections>,
     pub lifecycle: Arc<Lifecycle>,
+    pub is_ready: Box<dyn Fn() -> bool + Send + Sync>,
     pub handshake_timeout: Duration,
     pub stall_timeout: Duration,
     /// How long a connection may last after GOAWAY.
@@ -57,6 +62,9 @@ impl ConnectionServer {
                 Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
                 Err(_) => return self.connections.note_cut("handshake"),
             };
+        if tls.get_ref().1.alpn_protocol() == Some(CHECK_PROTOCOL) {
+            return drop(Box::pin(self.send_heartbeats(tls)).await);
+        }
         let chain = tls.get_ref().1.peer_certificates();
         let certificate = chain.map(|chain| PeerCertificate::new(chain.to_vec()));
         let peer = Arc::new(Peer::new(id, address, certificate));
@@ -114,6 +122,16 @@ impl ConnectionServer {
                 Alarm::Stalled => return self.connections.note_cut("stalled"),
             }
         }
+    }
+
+    /// Answers a relay's check.
+    async fn send_heartbeats(&self, mut tls: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+        while (self.is_ready)() {
+            tls.write_all(b".").await?;
+            tls.flush().await?;
+            sleep(HEARTBEAT_INTERVAL).await;
+        }
+        tls.shutdown().await
     }
 
     /// The kernel finds dead peers, at no cost to us for idle ones.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
     sync::watch,
     time::{sleep, timeout},
 };
@@ -103,5 +104,19 @@ impl Lifecycle {
             () = connections.until_all_closed() => {}
             () = sleep(limit) => warn!(connections = connections.open(), "the drain timed out"),
         }
+    }
+}
+
+/// SIGTERM and SIGINT.
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
     }
 }

@@ -15,9 +15,19 @@ use super::ConnectionServer;
 const BACKLOG: u32 = 65_535;
 
 pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    listen(address, flag, false)
+}
+
+/// The same, for a program whose successor must listen there before it leaves.
+pub fn bind_shared(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    listen(address, flag, true)
+}
+
+fn listen(address: SocketAddr, flag: &str, is_shared: bool) -> Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        socket.set_reuseport(is_shared)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };

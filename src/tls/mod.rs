@@ -2,6 +2,7 @@
 
 pub mod files;
 pub mod pki;
+pub mod relay_link;
 mod serving;
 
-pub use self::serving::{Certificate, Tls};
+pub use self::serving::{Certificate, Tls, plain_server};

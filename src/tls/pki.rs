@@ -15,7 +15,7 @@ use rcgen::{
 };
 use rustls::{
     client::verify_server_name,
-    pki_types::{CertificateDer, ServerName},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     server::ParsedCertificate,
     sign::CertifiedKey,
 };
@@ -32,9 +32,32 @@ pub const RENEW_BEFORE: Duration = Duration::from_secs(30 * 86_400);
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
 /// A certificate and its key, in PEM.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Issued {
     pub certificate: String,
     pub key: String,
+}
+
+impl Issued {
+    pub fn new_authority() -> Result<Self> {
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: authority_for(&key)?, key: key.serialize_pem() })
+    }
+
+    pub fn parse(&self) -> Result<CertifiedKey> {
+        let (chain, key) = (
+            files::parse_certificates(&self.certificate)?,
+            PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
+        );
+        Ok(CertifiedKey::from_der(chain, key, &files::provider())?)
+    }
+}
+
+fn authority_for(key: &KeyPair) -> Result<String> {
+    let mut params = params("kube-levee CA", &[], SystemTime::now() + 10 * LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    Ok(params.self_signed(key)?.pem())
 }
 
 pub struct Authority {
@@ -48,7 +71,15 @@ pub struct Authority {
 impl Authority {
     pub fn load(certificate: &Path, key: &Path) -> Result<Self> {
         let pair = files::read_key_pair(certificate, key)?;
-        let (der, name) = (pair.end_entity_cert()?, certificate.display());
+        Self::new(&pair, &files::read_private_key(key)?, &certificate.display().to_string())
+    }
+
+    pub fn parse(pem: &Issued, name: &str) -> Result<Self> {
+        Self::new(&pem.parse()?, &PrivateKeyDer::from_pem_slice(pem.key.as_bytes())?, name)
+    }
+
+    fn new(pair: &CertifiedKey, key: &PrivateKeyDer<'_>, name: &str) -> Result<Self> {
+        let der = pair.end_entity_cert()?;
         ensure!(
             parse_x509_certificate(der)?.1.is_ca(),
             "{name} is not a CA's certificate; give the cluster's ca.crt"
@@ -56,10 +87,7 @@ impl Authority {
         let expires = not_after(der).filter(|end| *end > SystemTime::now());
         Ok(Self {
             expires: expires.with_context(|| format!("{name} has expired; renew the CA"))?,
-            issuer: Issuer::from_ca_cert_der(
-                der,
-                KeyPair::try_from(&files::read_private_key(key)?)?,
-            )?,
+            issuer: Issuer::from_ca_cert_der(der, KeyPair::try_from(key)?)?,
             // Not the text of the file, which may hold the key too.
             pem: to_pem(&pair.cert),
             is_root: is_signed_by(der, der),
@@ -76,14 +104,11 @@ impl Authority {
     fn keep_locked(folder: &Path) -> Result<Self> {
         let (certificate, key) = (folder.join("ca.crt"), folder.join("ca.key"));
         if !certificate.exists() {
-            let mut params = params("kube-levee CA", &[], SystemTime::now() + 10 * LIFETIME)?;
-            params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            params.key_usages.push(KeyUsagePurpose::KeyCertSign);
             if !key.exists() {
                 files::write_private(&key, &KeyPair::generate()?.serialize_pem())?;
             }
             let pair = KeyPair::try_from(&files::read_private_key(&key)?)?;
-            files::write_private(&certificate, &params.self_signed(&pair)?.pem())?;
+            files::write_private(&certificate, &authority_for(&pair)?)?;
         }
         Self::load(&certificate, &key)
     }

@@ -13,13 +13,16 @@ use rustls::{
         ClientHello, NoServerSessionStorage, ResolvesServerCert,
         danger::{ClientCertVerified, ClientCertVerifier},
     },
-    sign::CertifiedKey,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
-use super::{files, pki};
+use super::{
+    files, pki,
+    relay_link::{CHECK_PROTOCOL, REPLICA_NAME},
+};
 
 /// Where the serving certificate comes from.
 #[derive(Clone, Debug)]
@@ -50,54 +53,96 @@ impl Certificate {
 
 pub struct Tls {
     pub acceptor: TlsAcceptor,
-    source: Certificate,
-    current: Arc<Current>,
+    certificates: Arc<Certificates>,
 }
 
 impl Tls {
-    pub fn new(source: Certificate) -> Result<Self> {
-        let (current, provider) =
-            (Arc::new(Current(ArcSwap::from_pointee(source.load()?))), files::provider());
+    /// Relays get `for_relays`, if there is one, and everybody else `usual`.
+    pub fn new(usual: Certificate, for_relays: Option<Certificate>) -> Result<Self> {
+        let (usual, for_relays) =
+            (Current::load(usual)?, for_relays.map(Current::load).transpose()?);
+        let (certificates, provider) =
+            (Arc::new(Certificates { usual, for_relays }), files::provider());
         let verifier = Arc::new(AnyClient(provider.signature_verification_algorithms));
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
-            .with_cert_resolver(current.clone());
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+            .with_cert_resolver(certificates.clone());
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), CHECK_PROTOCOL.into()];
         // client-go never resumes a session, so tickets would be work for nothing.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(Self { acceptor: Arc::new(config).into(), source, current })
+        Ok(Self { acceptor: Arc::new(config).into(), certificates })
     }
 
     pub fn expires_at(&self) -> Option<std::time::SystemTime> {
-        self.current.0.load().cert.first().and_then(pki::not_after)
+        let end = |current: &Current| current.pair.load().cert.first().and_then(pki::not_after);
+        self.certificates.all().filter_map(end).min()
     }
 
-    /// Follows the certificate's files, for ever.
+    /// Follows the certificates' files, for ever.
     pub async fn follow(self: Arc<Self>, interval: Duration) {
         loop {
             sleep(interval).await;
-            let source = self.source.clone();
-            match files::off_thread(move || source.load()).await {
-                Ok(pair) if pair.cert == self.current.0.load().cert => {}
-                Ok(pair) => {
-                    info!("reloaded the serving certificate");
-                    self.current.0.store(Arc::new(pair));
-                }
-                Err(error) => warn!("keeping the old serving certificate: {error:#}"),
+            for current in self.certificates.all() {
+                current.reload().await;
             }
         }
     }
 }
 
 #[derive(Debug)]
-struct Current(ArcSwap<CertifiedKey>);
+struct Certificates {
+    usual: Current,
+    for_relays: Option<Current>,
+}
 
-impl ResolvesServerCert for Current {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.load_full())
+impl Certificates {
+    fn all(&self) -> impl Iterator<Item = &Current> {
+        [&self.usual].into_iter().chain(&self.for_relays)
     }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let for_relays =
+            self.for_relays.as_ref().filter(|_| hello.server_name() == Some(REPLICA_NAME));
+        Some(for_relays.unwrap_or(&self.usual).pair.load_full())
+    }
+}
+
+#[derive(Debug)]
+struct Current {
+    source: Certificate,
+    pair: ArcSwap<CertifiedKey>,
+}
+
+impl Current {
+    fn load(source: Certificate) -> Result<Self> {
+        Ok(Self { pair: ArcSwap::from_pointee(source.load()?), source })
+    }
+
+    async fn reload(&self) {
+        let source = self.source.clone();
+        match files::off_thread(move || source.load()).await {
+            Ok(pair) if pair.cert == self.pair.load().cert => {}
+            Ok(pair) => {
+                info!("reloaded the serving certificate");
+                self.pair.store(Arc::new(pair));
+            }
+            Err(error) => warn!("keeping the old serving certificate: {error:#}"),
+        }
+    }
+}
+
+/// For a server that asks for no client certificate.
+pub fn plain_server(pair: CertifiedKey) -> Result<ServerConfig> {
+    let builder = ServerConfig::builder_with_provider(files::provider())
+        .with_safe_default_protocol_versions()?;
+    let mut config =
+        builder.with_no_client_auth().with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    Ok(config)
 }
 
 /// Asks for a certificate and checks that the client holds its key, as the apiserver does.

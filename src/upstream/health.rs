@@ -1,17 +1,19 @@
 //! Finding the apiservers' addresses, and checking the health of each.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use http::{StatusCode, Uri};
 use tokio::{
     net::lookup_host,
     time::{Instant, sleep, sleep_until},
 };
+use tracing::debug;
 
 use super::{
-    Connection, Credentials, Endpoints, Health, Target, connector::Connector, endpoint::Endpoint,
-    readiness::Readiness,
+    Connection, Credentials, Endpoints, Health, Target, connector::Connector, directory::Directory,
+    endpoint::Endpoint, readiness::Readiness,
 };
+use crate::tls::files;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(1);
@@ -20,18 +22,32 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 pub struct HealthChecker {
     pub endpoints: Arc<Endpoints>,
     pub connector: Connector,
-    /// Empty for the kubeconfig's server.
     pub urls: Vec<Uri>,
+    pub directory: Option<PathBuf>,
     pub probe_interval: Duration,
 }
 
 impl HealthChecker {
     /// Resolves the URLs again. Each new address gets a task that checks it until it is removed.
     pub async fn refresh_endpoints(&self, credentials: &Credentials) {
-        let (old, default) = (self.endpoints.all(), std::slice::from_ref(&credentials.server));
+        let (old, mut given) =
+            (self.endpoints.all(), Vec::from_iter(self.urls.iter().cloned().map(Target::new)));
+        match self.directory.clone() {
+            Some(path) => {
+                match files::off_thread(move || Directory::read(&path)?.targets()).await {
+                    Ok(listed) => given.extend(listed),
+                    Err(error) => {
+                        debug!("keeping the known apiservers: {error:#}");
+                        given.extend(old.iter().map(|endpoint| endpoint.target.clone()));
+                    }
+                }
+            }
+            None if given.is_empty() => given.push(Target::new(credentials.server.clone())),
+            None => {}
+        }
         let mut targets = Vec::new();
-        for url in if self.urls.is_empty() { default } else { &self.urls } {
-            for target in resolve(url, credentials, &old).await {
+        for given in given {
+            for target in resolve(given, credentials, &old).await {
                 if !targets.contains(&target) {
                     targets.push(target);
                 }
@@ -109,9 +125,13 @@ impl HealthChecker {
 }
 
 /// A target for each address of a URL. While DNS fails, the known addresses stand.
-async fn resolve(url: &Uri, credentials: &Credentials, known: &[Arc<Endpoint>]) -> Vec<Target> {
-    let unresolved = Target::new(url.clone());
-    if credentials.proxy.is_some() {
+async fn resolve(
+    unresolved: Target,
+    credentials: &Credentials,
+    known: &[Arc<Endpoint>],
+) -> Vec<Target> {
+    let url = &unresolved.url.clone();
+    if credentials.proxy.is_some() || unresolved.address.is_some() {
         return vec![unresolved];
     }
     let mut targets: Vec<_> = match lookup_host(unresolved.host_and_port()).await {

@@ -12,6 +12,7 @@ mod connector;
 mod credential_store;
 pub mod credentials;
 mod dial;
+pub mod directory;
 mod endpoint;
 mod endpoints;
 mod forward;
@@ -25,7 +26,7 @@ mod resend;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use http::Uri;
 
@@ -47,8 +48,9 @@ use self::{connector::Connector, credential_store::CredentialStore, health::Heal
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub source: credentials::Source,
-    /// Empty for the kubeconfig's server.
+    /// With neither of these, the kubeconfig's server is used.
     pub urls: Vec<Uri>,
+    pub directory: Option<PathBuf>,
     /// How often links are checked, and how long a check may take.
     pub probe_interval: Duration,
     /// How often files are read and names resolved.
@@ -69,7 +71,7 @@ pub struct Upstream {
 impl Upstream {
     /// Nothing is dialled until [`Self::run`].
     pub fn new(settings: Settings, credentials: Credentials, network: Arc<dyn Network>) -> Self {
-        let Settings { source, urls, probe_interval, reload_interval } = settings;
+        let Settings { source, urls, directory, probe_interval, reload_interval } = settings;
         let credentials = Arc::new(CredentialStore::new(source, credentials, reload_interval));
         let connector = Connector::new(network, credentials.clone(), probe_interval);
         let endpoints = Arc::new(Endpoints::new(connector.clone()));
@@ -81,6 +83,7 @@ impl Upstream {
                 endpoints: endpoints.clone(),
                 connector,
                 urls,
+                directory,
                 probe_interval,
             },
             endpoints,

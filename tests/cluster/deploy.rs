@@ -180,6 +180,38 @@ async fn the_chart_checks_its_values_and_the_plain_manifest_is_current() {
 }
 
 #[tokio::test]
+async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
+    let values = "upstreams={https://a},enroll.enabled=true,ipv6=true,fullnameOverride=dyke,image.digest=sha256:0123,\
+                  tolerations[0].key=t,affinity.podAffinity.x=y,topologySpreadConstraints[0].maxSkew=7,priorityClassName=p,\
+                  podAnnotations.a=b,podLabels.c=d,extraEnv[0].name=E,extraVolumes[0].name=v,\
+                  config.cache={leases.coordination.k8s.io},config.warm=configmaps:json,enroll.nodeSelector.gone=null";
+    let manifest = output_of(helm("kube-levee", values)).await;
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&manifest).unwrap();
+    let of = |kind: &str, name: &str| {
+        documents.iter().find(|one| one["kind"] == kind && one["metadata"]["name"] == name).unwrap()
+    };
+    let pod = &of("Deployment", "dyke")["spec"]["template"];
+    for (pointer, expected) in [
+        ("/spec/tolerations", json!([{ "key": "t" }])),
+        ("/spec/affinity/podAffinity/x", json!("y")),
+        ("/spec/topologySpreadConstraints", json!([{ "maxSkew": 7 }])),
+        ("/spec/priorityClassName", json!("p")),
+        ("/metadata/annotations/a", json!("b")),
+        ("/metadata/labels/c", json!("d")),
+        ("/spec/containers/0/env/3/name", json!("E")),
+        ("/spec/volumes/5/name", json!("v")),
+    ] {
+        assert_eq!(pod.pointer(pointer), Some(&expected), "{pointer}");
+    }
+    let mut images = manifest.lines().filter(|line| line.trim_start().starts_with("image: "));
+    assert!(images.clone().count() >= 3 && images.all(|line| line.ends_with("@sha256:0123")));
+    assert!(manifest.contains("[::]:7443") && !manifest.contains("0.0.0.0"));
+    assert!(!of("ConfigMap", "dyke-enroll").to_string().contains("gone"));
+    let rights = of("ClusterRole", "dyke")["rules"].to_string();
+    assert!(rights.contains(r#""leases""#) && rights.contains(r#""configmaps""#), "{rights}");
+}
+
+#[tokio::test]
 async fn kubectl_accepts_a_certificate_from_each_mode() {
     let plane = ControlPlane::shared().await;
     if !plane.programs.has("kube-controller-manager") {
@@ -264,7 +296,8 @@ async fn kubectl_accepts_a_certificate_from_each_mode() {
 #[tokio::test(flavor = "multi_thread")]
 async fn haproxy_keeps_agents_working_when_every_replica_is_stopped() {
     let Some(haproxy) = on_path("haproxy") else { return skip("HAProxy", "it is not installed") };
-    let plane = ControlPlane::shared().await;
+    let flags = vec!["--anonymous-auth=false".into()];
+    let plane = ControlPlane::start(Options { flags, ..Options::default() }).await;
     let (crd, folder, address) = (plane.crd(false).await, Scratch::new(), free_address());
     let mut replicas = join_all((0..3).map(|_| plane.proxy(""))).await;
     let mut config = fs::read_to_string(format!("{ROOT}/deploy/haproxy.cfg"))

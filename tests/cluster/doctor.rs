@@ -65,6 +65,10 @@ async fn each_fault_is_named() {
     ] {
         fails(&healthy, &flags, cause, remedy).await;
     }
+    // The apiserver's certificate does not have this address, as it does not have a new balancer's.
+    let (_, output) = doctor(&healthy, "--server https://127.0.0.9:1").await;
+    assert!(output.contains("warn  agents cannot fall back"), "{output}");
+
     let year = Duration::from_secs(365 * 86_400);
     for (pair, cause, remedy) in [
         (

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::{
     ControlPlane, Options, Proxy, Scratch, agents,
     fixtures::{create_all, everything, pod},
+    node_relay::NodeRelay,
     process::{output_of, run},
     programs::{ROOT, on_path},
     proxy::{command, plain_get},
@@ -116,8 +117,9 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         proxy.metric("levee_connections_cut_total", &[]).await > 0.0
     })
     .await;
-    let (metrics, alerts) =
-        (proxy.admin("/metrics").await.1, "deploy/helm/kube-levee/files/alerts.yaml");
+    let relay = NodeRelay::start(&plane.ca, &plane.ca, &[], &[plane.address]).await.program;
+    let metrics = proxy.admin("/metrics").await.1.replace("# EOF\n", "") + &relay.admin("/metrics").await.1;
+    let alerts = "deploy/helm/kube-levee/files/alerts.yaml";
     let mut lint = Command::new(&promtool);
     let linted = lint
         .args(["check", "metrics"])

@@ -16,6 +16,8 @@ pub mod https;
 pub mod informer;
 pub mod matrix;
 pub mod neighbours;
+pub mod node_relay;
+pub mod nodes;
 pub mod pki;
 pub mod process;
 pub mod programs;

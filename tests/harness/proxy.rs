@@ -15,7 +15,7 @@ use super::{
 };
 
 /// `LEVEE_TEST_PROGRAM` names an installed copy to test instead.
-fn program() -> String {
+pub fn program() -> String {
     std::env::var("LEVEE_TEST_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_kube-levee").into())
 }
 

@@ -1,6 +1,30 @@
-# Required: the apiservers' own addresses, such as https://192.0.2.1:6443. Do not use the `kubernetes`
-# Service or the address that agents connect to, because either may lead back to the proxy.
+# The apiservers' own addresses, such as https://192.0.2.1:6443. Do not use the address that agents
+# connect to, because it may lead back to the proxy. With enroll.enabled you can leave this empty, and
+# the addresses behind the `kubernetes` Service are used. Otherwise it is required.
 upstreams: []
+
+# Enrolment points the presets' agents at the proxy as their pods are created, through a relay on each
+# node. It needs no load balancer and no certificate of yours. See docs/deploying.md.
+enroll:
+  enabled: false
+  # Enrol only the agents on nodes with these labels. The relay runs on every Linux node in any case.
+  nodeSelector: {}
+  # Ports on the host network. The control plane must be able to reach the webhook's. The relay itself
+  # always listens on 127.0.0.1:7442.
+  webhookPort: 7445
+  relayAdminPort: 7441
+  relayResources:
+    requests: {cpu: 10m, memory: 32Mi}
+  webhookResources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # Go on serving the certificate of tls.secretName to agents that come through your own load balancer.
+  # This is implied if Helm finds that Secret, or if tls.certManager is enabled.
+  keepCertificate: false
+  # When you turn enrolment off, give the agents back first. This is implied if Helm finds the relays,
+  # so you need it only with `helm template` or a GitOps tool.
+  giveBack: false
+  # How long giving back may take. Helm's --timeout must be longer.
+  giveBackSeconds: 270
 
 # Enable the agents that will use the proxy. A preset lets the proxy read the resources that
 # the agent reads, loads them at startup (--warm), and lets the agent's pods share their
@@ -28,6 +52,7 @@ rules: []
 observe: false
 
 # More settings for the proxy's config file (see docs/configuration.md). They override the chart's.
+# The chart grants get, list and watch on what `cache` and `warm` name, except for `*`.
 config: {}
 
 image:
@@ -35,10 +60,18 @@ image:
   repository: kube-levee
   # Defaults to the chart's appVersion.
   tag: ""
+  # Such as sha256:0123... It takes precedence over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# Replaces the name that the chart gives its objects.
+fullnameOverride: ""
+
+# With enrolment, 0 sends every agent to the apiservers without a restart.
 replicas: 3
+# Listen on IPv6 as well as IPv4. This is implied if Helm finds that the apiservers have IPv6 addresses.
+ipv6: false
 # These are ports on the host network, so each node can run only one replica.
 port: 7443
 adminPort: 7444
@@ -47,7 +80,7 @@ drainSeconds: 120
 
 tls:
   # The Secret with the serving certificate (tls.crt, tls.key). Create it with `kube-levee certs --secret`,
-  # or enable certManager.
+  # or enable certManager. Enrolment does not need it.
   secretName: kube-levee-tls
   certManager:
     enabled: false
@@ -67,8 +100,22 @@ resources:
   limits:
     memory: 2Gi
 
+# These apply to the replicas' pods.
 nodeSelector:
   kubernetes.io/os: linux
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+  - {operator: Exists, effect: NoExecute}
+  - {operator: Exists, key: CriticalAddonsOnly}
+affinity: {}
+# If empty, the replicas are spread over zones where possible.
+topologySpreadConstraints: []
+priorityClassName: system-cluster-critical
+podAnnotations: {}
+podLabels: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # Gives the proxy's own lists, watches and reviews this priority level on the apiserver, so that they do
 # not queue behind other workloads.

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use anyhow::{Context, Result};
+use http::Uri;
 use rustls::{
     RootCertStore,
     client::verify_server_cert_signed_by_trust_anchor,
@@ -20,6 +21,30 @@ use crate::{
 };
 
 impl Findings {
+    /// When a balancer falls back, agents reach an apiserver under the proxy's address.
+    pub(super) async fn check_fallback(
+        &self,
+        apiserver: &Target,
+        server: &Uri,
+        credentials: &Credentials,
+    ) {
+        let Ok(tls) = apiserver.dial(credentials, ConnectionKind::NoCertificate, &["h2"]).await
+        else {
+            return;
+        };
+        let (server, chain) = (Target::new(server.clone()), tls.get_ref().1.peer_certificates());
+        let host = server.host_and_port().0;
+        match chain.and_then(<[_]>::first).is_some_and(|leaf| pki::covers(leaf, host)) {
+            true => self.pass(format!("agents can fall back to {apiserver}")),
+            false => self.warn(
+                format!(
+                    "agents cannot fall back to {apiserver}, whose certificate does not name {host}"
+                ),
+                "add that name to it (with kubeadm, apiServer.certSANs), or use enrolment",
+            ),
+        }
+    }
+
     /// Returns a connection to the proxy if agents would trust it. Only then do we send it credentials.
     pub(super) async fn check_certificate(&mut self, args: &Args) -> Result<Option<Cluster>> {
         let mut config = args.serve.upstream.choice.load()?.config;
@@ -27,8 +52,9 @@ impl Findings {
             Some(path) => files::read_certificates(path).context("--certificate-authority")?,
             None => config.root_cert.iter().flatten().cloned().map(Into::into).collect(),
         };
-        let target = Target::new(args.server.clone());
-        let mut anyone = kube::Config::new(args.server.clone());
+        let target =
+            Target::new(args.server.clone().unwrap_or(Uri::from_static("https://127.0.0.1:7443")));
+        let mut anyone = kube::Config::new(target.url.clone());
         (anyone.accept_invalid_certs, anyone.root_cert) = (true, Some(Vec::new()));
         let tls = match target
             .dial(

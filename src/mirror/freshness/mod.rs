@@ -45,7 +45,7 @@ use self::{
 };
 use super::{Live, Settings};
 use crate::{
-    api::{schema::Schema, selector::Selector},
+    api::{Revision, schema::Schema, selector::Selector},
     cache::{Extent, Store},
     limit::{Rate, Waits},
 };
@@ -114,6 +114,8 @@ struct Outcome {
     /// When the last probe that was answered was sent, and the last that failed.
     probed_at: Option<Instant>,
     probe_failed_at: Option<Instant>,
+    /// What the last answered probe found.
+    etcd_revision: Revision,
     witness: WitnessRecord,
     /// The mirror must be verified, and that is taking too long to wait for.
     in_doubt: bool,
@@ -135,6 +137,7 @@ impl Proofs {
             probed_at: None,
             probe_failed_at: None,
             witness: WitnessRecord::default(),
+            etcd_revision: 0,
             in_doubt: false,
             closed: false,
         };
@@ -317,6 +320,14 @@ impl Live {
                 drop(timeout(MAX_CATCH_UP_TIME, wait).await);
             }
         }
+    }
+
+    /// etcd's revision at some time from now on, unless the probe fails.
+    pub async fn etcd_revision(&self) -> Option<Revision> {
+        let (now, mut outcome) = (Instant::now(), self.proofs.outcome.subscribe());
+        self.proofs.wanted.send_modify(|wanted| wanted.ask(now, false));
+        let probed = outcome.wait_for(|outcome| outcome.probed_at > Some(now));
+        Some(timeout(MAX_CATCH_UP_TIME, probed).await.ok()?.ok()?.etcd_revision)
     }
 
     /// A caller has asked for a page after the first.

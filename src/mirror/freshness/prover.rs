@@ -95,7 +95,9 @@ impl<'a> Prover<'a> {
             last = now;
             match unless_session_ends(self.probe().await)? {
                 Some(revision) => {
-                    proofs.outcome.send_modify(|outcome| outcome.probed_at = Some(now));
+                    proofs.outcome.send_modify(|outcome| {
+                        (outcome.probed_at, outcome.etcd_revision) = (Some(now), revision)
+                    });
                     self.unreached.send_modify(|unreached| {
                         unreached.truncate(MAX_UNREACHED - 1);
                         unreached.push_back(Unreached { sent_at: now, revision });

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use crate::testing::{
-    Apiserver, Asked, Cluster, Etcd, NODES, Proxy, WIDGETS, seconds, timed, until,
+    Apiserver, Asked, Cluster, Etcd, Fault, NODES, Proxy, WIDGETS, seconds, timed, until,
 };
 
 const PLAIN: &str = "/apis/a.test/v1/widgets?";
@@ -89,9 +89,24 @@ async fn where_nobody_has_the_history_or_we_may_not_use_it_the_watch_gets_410() 
 async fn lists_from_etcd_take_only_so_much_time() {
     let (_, apiserver, proxy, before) =
         late_replica("", |etcd, apiserver| (changes(etcd), apiserver.start()).0).await;
-    apiserver.fail(Asked::List, crate::testing::Fault::Slow(seconds(4)));
+    apiserver.fail(Asked::List, Fault::Slow(seconds(4)));
     assert_eq!(proxy.resume(PLAIN, before).await.next().await, "DELETED old");
     assert_eq!(proxy.resume(PLAIN, before + 1).await.next().await, "ERROR 410");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_from_etcd_that_fails_is_tried_again_for_a_while() {
+    let (_, apiserver, proxy, before) =
+        late_replica("", |etcd, apiserver| (changes(etcd), apiserver.start()).0).await;
+    apiserver.fail(Asked::List, Fault::Status(500));
+    assert_eq!(proxy.resume(PLAIN, before).await.next().await, "END");
+    apiserver.mend(Asked::List);
+    assert_eq!(proxy.resume(PLAIN, before).await.next().await, "DELETED old");
+
+    apiserver.fail(Asked::List, Fault::Status(500));
+    while proxy.resume(PLAIN, before + 1).await.next().await != "ERROR 410" {
+        assert!(apiserver.count(Asked::List) < 20);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -158,6 +173,8 @@ async fn a_watcher_from_before_a_restore_is_not_taken_for_one_that_is_ahead() {
     while watch.next().await != "ERROR 410" {}
     assert_eq!(proxy.resume(PLAIN, lost).await.next().await, "ERROR 410");
 
+    // There is no witness to take the mirror that far.
+    apiserver.fail(Asked::Witness, Fault::Status(500));
     let mut ahead = proxy.resume(PLAIN, etcd.unrelated_write()).await;
     etcd.put("widgets", "b");
     assert_eq!(ahead.next().await, "ADDED b");

@@ -166,12 +166,15 @@ async fn mirrors_take_turns_and_an_interval_of_zero_is_never() {
 async fn a_reread_counts_as_a_verification_and_one_that_differs_has_one_follow() {
     let (etcd, apiserver, proxy) =
         Cluster::with_mirror("--lone-list-qps 0 --verify-interval 10s").await;
-    for _ in 0..10 {
-        etcd.unrelated_write();
-        proxy.get(WIDGETS).await.hit();
-        sleep(seconds(3)).await;
+    // They ask only the mirror's own apiserver, so they cannot stand in for ever.
+    for (equal, lists) in [(6, 0), (13, 1)] {
+        for _ in 0..6 {
+            etcd.unrelated_write();
+            proxy.get(WIDGETS).await.hit();
+            sleep(seconds(3)).await;
+        }
+        assert_eq!((found(&proxy, Equal), apiserver.count(Asked::Verification)), (equal, lists));
     }
-    assert_eq!((found(&proxy, Equal), apiserver.count(Asked::Verification)), (10, 0));
 
     let (etcd, apiserver, proxy) =
         Cluster::with_mirror("--lone-list-qps 0 --verify-interval 0").await;
@@ -182,4 +185,18 @@ async fn a_reread_counts_as_a_verification_and_one_that_differs_has_one_follow()
     apiserver.start();
     proxy.get(WIDGETS).await.hit();
     assert!(until("it finds out", || found(&proxy, MirrorWrong) == 1).await < seconds(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_lost_link_the_apiserver_that_fed_it_does_not_vouch_for_it() {
+    let (etcd, [faulty, _], proxy) = two_apiservers("").await;
+    faulty.miss_the_next_write();
+    etcd.delete("widgets", "a");
+    etcd.put("widgets", "b");
+    sleep(seconds(1)).await;
+    // It is back by the time that the mirror, now on the other one, is verified.
+    faulty.fail(Asked::Readyz, Fault::Slow(millis(50)));
+    faulty.close_connections();
+    until("it is verified", || proxy.counter("mirror_verifications", "") == 1).await;
+    assert_eq!(found(&proxy, MirrorWrong), 1);
 }

@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} can reach no apiserver. Run `kube-levee doctor` in its pod."
+      - alert: KubeLeveeNodesFellBack
+        expr: sum(levee_relay_fallback) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes reach no ready replica, so their agents use the apiservers. Check the replicas, and any firewall before their port."
       - alert: KubeLeveeMirrorStale
         expr: levee_mirror_staleness_seconds > 60
         for: 1m

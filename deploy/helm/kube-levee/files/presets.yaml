@@ -11,7 +11,12 @@ calico:
     - networkpolicies.networking.k8s.io
     - "*.crd.projectcalico.org"
     - "*.policy.networking.k8s.io"
+  # From 3.32, Calico can keep its CRDs here. Usually this group is an aggregated API, which is never
+  # cached, so it is loaded only when an agent asks for it.
+  onDemand:
+    - "*.projectcalico.org"
   accounts:
+    - kube-system:canal
     - kube-system:calico-node
     - kube-system:calico-cni-plugin
     - calico-system:calico-node
@@ -23,6 +28,8 @@ calico:
       match:
         resources: [blockaffinities.crd.projectcalico.org]
       max-age: 3s
+# Cilium also watches a few ConfigMaps. They are left out, because a mirror holds a whole resource: every
+# replica would get to read and keep all the ConfigMaps of the cluster. Those watches are forwarded.
 cilium:
   resources:
     - pods

@@ -1,5 +1,5 @@
 {{- define "kube-levee.name" -}}
-{{ ternary .Release.Name (printf "%s-kube-levee" .Release.Name) (contains "kube-levee" .Release.Name) | trunc 63 | trimSuffix "-" }}
+{{ .Values.fullnameOverride | default (ternary .Release.Name (printf "%s-kube-levee" .Release.Name) (contains "kube-levee" .Release.Name)) | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
 {{- define "kube-levee.labels" -}}
@@ -20,14 +20,61 @@ namespace: {{ .Release.Namespace }}
 {{ include "kube-levee.clusterMetadata" . }}
 {{- end }}
 
+{{- define "kube-levee.image" -}}
+{{- with .Values.image -}}
+image: {{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+imagePullPolicy: {{ .pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+{{- end }}
+
+{{/* What every pod of ours has. Each must work before the pod network and the cluster's DNS do. */}}
+{{- define "kube-levee.pod" -}}
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* The `kubernetes` Service's EndpointSlice, as YAML. It is empty where Helm cannot see the cluster. */}}
+{{- define "kube-levee.apiserverSlice" -}}
+{{- if (.Values.enroll).enabled }}
+{{- lookup "discovery.k8s.io/v1" "EndpointSlice" "default" "kubernetes" | toYaml }}
+{{- end }}
+{{- end }}
+
+{{/* The address for a port on the host network. */}}
+{{- define "kube-levee.host" -}}
+{{- $slice := include "kube-levee.apiserverSlice" . | fromYaml }}
+{{- if or .Values.ipv6 (eq ($slice.addressType | default "") "IPv6") }}[::]{{ else }}0.0.0.0{{ end }}
+{{- end }}
+
+{{/* Not empty if the replicas serve the certificate of tls.secretName. */}}
+{{- define "kube-levee.hasOwnCertificate" -}}
+{{- if or (not (.Values.enroll).enabled) .Values.enroll.keepCertificate .Values.tls.certManager.enabled (lookup "v1" "Secret" .Release.Namespace .Values.tls.secretName) }}yes{{ end }}
+{{- end }}
+
 {{/* The resources and users of the enabled presets, plus extraResources and extraSharedIdentities, as YAML. */}}
 {{- define "kube-levee.wanted" -}}
 {{- $resources := .Values.extraResources }}
 {{- $users := .Values.extraSharedIdentities }}
+{{- $onDemand := list }}
+{{- $agents := list }}
 {{- $rules := .Values.rules | default list }}
 {{- range $name, $preset := .Files.Get "files/presets.yaml" | fromYaml }}
 {{- if get $.Values.presets $name }}
 {{- $resources = concat $resources $preset.resources }}
+{{- $onDemand = concat $onDemand ($preset.onDemand | default list) }}
+{{- $agents = concat $agents $preset.accounts }}
 {{- $accounts := list }}
 {{- range $preset.accounts }}
 {{- $accounts = append $accounts (printf "system:serviceaccount:%s" .) }}
@@ -41,15 +88,19 @@ namespace: {{ .Release.Namespace }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- dict "resources" (uniq $resources | sortAlpha) "users" (uniq $users | sortAlpha) "rules" $rules | toYaml }}
+{{- range list .Values.config.cache .Values.config.warm | compact }}
+{{- $onDemand = concat $onDemand (kindIs "slice" . | ternary . (list .) | join "," | nospace | splitList ",") }}
+{{- end }}
+{{- dict "resources" (uniq $resources | sortAlpha) "onDemand" (without $onDemand "*") "agents" $agents "users" (uniq $users | sortAlpha) "rules" $rules | toYaml }}
 {{- end }}
 
 {{- define "kube-levee.config" -}}
 {{- $wanted := include "kube-levee.wanted" . | fromYaml }}
+{{- $host := include "kube-levee.host" . }}
 {{- $config := dict
   "upstream" .Values.upstreams
-  "listen" (printf "0.0.0.0:%d" (int .Values.port))
-  "admin-listen" (printf "0.0.0.0:%d" (int .Values.adminPort))
+  "listen" (printf "%s:%d" $host (int .Values.port))
+  "admin-listen" (printf "%s:%d" $host (int .Values.adminPort))
   "tls-cert-file" "/var/run/kube-levee/tls/tls.crt"
   "tls-private-key-file" "/var/run/kube-levee/tls/tls.key"
   "warm" $wanted.resources
@@ -58,6 +109,12 @@ namespace: {{ .Release.Namespace }}
   "drain-timeout" (printf "%ds" (int .Values.drainSeconds))
   "log-format" "json"
 }}
+{{- if (.Values.enroll).enabled }}
+{{- $_ := set $config "upstream-file" "/var/run/kube-levee/directory/endpoints.json" }}
+{{- $_ := set $config "relay-tls-dir" "/var/run/kube-levee/replica-tls" }}
+{{- else if not .Values.upstreams }}
+{{- fail "set upstreams to the apiservers' addresses, or set enroll.enabled=true" }}
+{{- end }}
 {{- if $wanted.rules }}
 {{- $_ := set $config "rules" $wanted.rules }}
 {{- end }}

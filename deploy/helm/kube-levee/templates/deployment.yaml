@@ -1,3 +1,5 @@
+{{- $name := include "kube-levee.name" . }}
+{{- $enrolling := (.Values.enroll).enabled -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,44 +26,43 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kube-levee.labels" . | nindent 8 }}
+        {{- merge (include "kube-levee.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         checksum/config: {{ include "kube-levee.config" . | sha256sum }}
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      # The proxy must work before the pod network and the cluster's DNS do.
-      hostNetwork: true
-      dnsPolicy: Default
-      enableServiceLinks: false
-      priorityClassName: system-cluster-critical
-      tolerations:
-        - {operator: Exists, effect: NoSchedule}
-        - {operator: Exists, effect: NoExecute}
-        - {operator: Exists, key: CriticalAddonsOnly}
+      {{- include "kube-levee.pod" . | nindent 6 }}
+      {{- /* `helm upgrade --reuse-values` leaves out the values that an earlier chart did not have. */}}
+      priorityClassName: {{ hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-cluster-critical" | quote }}
+      tolerations: {{ hasKey .Values "tolerations" | ternary .Values.tolerations (list (dict "operator" "Exists")) | toJson }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ .Values.affinity | default dict | toJson }}
       topologySpreadConstraints:
+        {{- with .Values.topologySpreadConstraints }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
               {{- include "kube-levee.labels" . | nindent 14 }}
+        {{- end }}
       serviceAccountName: {{ include "kube-levee.name" . }}
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: kube-levee
-          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "kube-levee.image" . | nindent 10 }}
           args: [serve]
           env:
             # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
+            {{- if $enrolling }}
+            # `doctor` then goes through this node's relay, as an agent does.
+            - {name: KUBE_LEVEE_SERVER, value: "https://127.0.0.1:7442"}
+            - {name: KUBE_LEVEE_CERTIFICATE_AUTHORITY, value: /var/run/kube-levee/directory/ca.crt}
+            {{- end }}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: https, containerPort: {{ .Values.port }}, hostPort: {{ .Values.port }}}
             - {name: admin, containerPort: {{ .Values.adminPort }}, hostPort: {{ .Values.adminPort }}}
@@ -74,10 +75,6 @@ spec:
             timeoutSeconds: 5
             periodSeconds: 5
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}
@@ -85,11 +82,16 @@ spec:
             {{- if .Values.frontProxySecretName }}
             - {name: front-proxy, mountPath: /var/run/kube-levee/front-proxy, readOnly: true}
             {{- end }}
+            {{- if $enrolling }}
+            - {name: directory, mountPath: /var/run/kube-levee/directory, readOnly: true}
+            - {name: replica-tls, mountPath: /var/run/kube-levee/replica-tls, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: config
           configMap: {name: {{ include "kube-levee.name" . }}}
         - name: tls
-          secret: {secretName: {{ .Values.tls.secretName }}, defaultMode: 288}
+          secret: {secretName: {{ if include "kube-levee.hasOwnCertificate" . }}{{ .Values.tls.secretName }}{{ else }}{{ $name }}-replica-tls{{ end }}, defaultMode: 288}
         # The CPU profiler writes one temporary file.
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
@@ -97,6 +99,13 @@ spec:
         - name: front-proxy
           secret: {secretName: {{ . }}, defaultMode: 288}
         {{- end }}
+        {{- if $enrolling }}
+        - name: directory
+          configMap: {name: {{ $name }}-relay}
+        - name: replica-tls
+          secret: {secretName: {{ $name }}-replica-tls, defaultMode: 288}
+        {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -11,6 +11,32 @@ spec:
       {{- include "kube-levee.labels" . | nindent 6 }}
   endpoints:
     - port: admin
+{{- if (.Values.enroll).enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kube-levee.partMetadata" (list . "relay") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "kube-levee.partLabels" (list . "relay") | nindent 4 }}
+  ports:
+    - {name: admin, port: {{ .Values.enroll.relayAdminPort }}}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "kube-levee.partMetadata" (list . "relay") | nindent 2 }}
+    {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "kube-levee.partLabels" (list . "relay") | nindent 6 }}
+  endpoints:
+    - port: admin
+{{- end }}
 {{- end }}
 {{- if .Values.alerts.enabled }}
 ---

@@ -11,7 +11,8 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   {{- $names := list }}
-  {{- range (include "kube-levee.wanted" . | fromYaml).resources }}
+  {{- $wanted := include "kube-levee.wanted" . | fromYaml }}
+  {{- range concat $wanted.resources $wanted.onDemand }}
   {{- $names = append $names (splitList ":" . | first) }}
   {{- end }}
   {{- range uniq $names }}

@@ -1,0 +1,72 @@
+{{/* Each takes the context and a part: `relay`, `enroll` or `give-back`. No part has the replicas' labels. */}}
+{{- define "kube-levee.partLabels" -}}
+app.kubernetes.io/name: kube-levee-{{ last . }}
+app.kubernetes.io/instance: {{ (first .).Release.Name }}
+{{- end }}
+
+{{- define "kube-levee.partClusterMetadata" -}}
+{{- $name := include "kube-levee.name" (first .) }}
+{{- if gt (len $name) 50 }}
+{{- fail "with enrolment, the release's name may have at most 50 characters; set fullnameOverride" }}
+{{- end -}}
+name: {{ $name }}-{{ last . }}
+labels:
+  {{- include "kube-levee.partLabels" . | nindent 2 }}
+{{- end }}
+
+{{- define "kube-levee.partMetadata" -}}
+namespace: {{ (first .).Release.Namespace }}
+{{ include "kube-levee.partClusterMetadata" . }}
+{{- end }}
+
+{{/* A binding of a part's account to its role. The third element is `Role` or `ClusterRole`. */}}
+{{- define "kube-levee.partBinding" -}}
+{{- $name := printf "%s-%s" (include "kube-levee.name" (first .)) (index . 1) -}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ last . }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ (first .).Release.Namespace }}, name: {{ $name }}}
+{{- end }}
+
+{{/*
+The pod of `kube-levee enroll`, less its own arguments. It finds an apiserver at the addresses that it
+last published, at those that Helm saw, or through the `kubernetes` Service, whichever answers.
+*/}}
+{{- define "kube-levee.enrollPod" -}}
+{{- $name := include "kube-levee.name" . }}
+{{- $upstreams := .Values.upstreams }}
+{{- $slice := include "kube-levee.apiserverSlice" . | fromYaml }}
+{{- range not $upstreams | ternary $slice.endpoints list }}
+{{- $host := eq $slice.addressType "IPv6" | ternary (printf "[%s]" (first .addresses)) (first .addresses) }}
+{{- $upstreams = append $upstreams (printf "https://%s:%d" $host (int (first $slice.ports).port)) }}
+{{- end }}
+{{- include "kube-levee.pod" . }}
+priorityClassName: system-cluster-critical
+nodeSelector: {kubernetes.io/os: linux}
+# It runs on a node that has no network yet, and leaves one that is unreachable.
+tolerations:
+  - {operator: Exists, key: node.kubernetes.io/not-ready}
+  - {operator: Exists, key: node.kubernetes.io/network-unavailable}
+  - {operator: Exists, key: node.cloudprovider.kubernetes.io/uninitialized}
+  - {operator: Exists, key: node.cilium.io/agent-not-ready}
+  - {operator: Exists, key: node-role.kubernetes.io/control-plane}
+  - {operator: Exists, key: CriticalAddonsOnly}
+volumes:
+  - name: directory
+    configMap: {name: {{ $name }}-relay, optional: true}
+containers:
+  - name: enroll
+    {{- include "kube-levee.image" . | nindent 4 }}
+    resources: {{ (.Values.enroll).webhookResources | default dict | toJson }}
+    # For `kube-levee doctor`, when you run it in this pod.
+    env:
+      - {name: KUBE_LEVEE_UPSTREAM_FILE, value: /var/run/kube-levee/directory/endpoints.json}
+    volumeMounts:
+      - {name: directory, mountPath: /var/run/kube-levee/directory, readOnly: true}
+    args:
+      - enroll
+      - --installation={{ .Release.Namespace }}/{{ $name }}
+      - --upstream-file=/var/run/kube-levee/directory/endpoints.json
+      {{- range $upstreams }}
+      - --upstream={{ . }}
+      {{- end }}
+{{- end }}

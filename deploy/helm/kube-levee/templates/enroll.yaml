@@ -1,0 +1,130 @@
+{{- if (.Values.enroll).enabled }}
+{{- $name := include "kube-levee.name" . }}
+{{- $part := list . "enroll" }}
+{{- $agents := (include "kube-levee.wanted" . | fromYaml).agents }}
+{{- $nodeSelector := dict }}
+{{- range $key, $value := .Values.enroll.nodeSelector }}
+{{- /* `--set KEY=null` is how a label is taken out again, and Helm passes the null on. */}}
+{{- if not (kindIs "invalid" $value) }}
+{{- $_ := set $nodeSelector $key (toString $value) }}
+{{- end }}
+{{- end -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+data:
+  settings.json: |
+    {{- dict "accounts" $agents "nodeSelector" $nodeSelector "upstreams" .Values.upstreams
+      "replicaSelector" (printf "app.kubernetes.io/name=kube-levee,app.kubernetes.io/instance=%s" .Release.Name)
+      | toPrettyJson | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+spec:
+  # While it is away, running agents are not affected, and new pods use the apiservers.
+  replicas: 1
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels:
+      {{- include "kube-levee.partLabels" $part | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kube-levee.partLabels" $part | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}-enroll
+      {{- include "kube-levee.enrollPod" . | nindent 6 }}
+            - --listen={{ include "kube-levee.host" . }}:{{ .Values.enroll.webhookPort }}
+            - --log-format=json
+          ports:
+            - {name: webhook, containerPort: {{ .Values.enroll.webhookPort }}, hostPort: {{ .Values.enroll.webhookPort }}}
+          readinessProbe:
+            httpGet: {scheme: HTTPS, host: 127.0.0.1, path: /readyz, port: webhook}
+            timeoutSeconds: 5
+            periodSeconds: 3
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+spec:
+  selector:
+    {{- include "kube-levee.partLabels" $part | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+# `kube-levee enroll` fills in each caBundle.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
+webhooks:
+  {{- $common := dict "admissionReviewVersions" (list "v1") "sideEffects" "None" "failurePolicy" "Ignore" "timeoutSeconds" 5
+    "clientConfig" (dict "service" (dict "namespace" .Release.Namespace "name" (printf "%s-enroll" $name))) }}
+  - name: pods.enroll.kube-levee.io
+    {{- toYaml $common | nindent 4 }}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    # The apiserver sends us no other pods, and so none of them ever waits for us.
+    matchConditions:
+      - name: on-the-host-network
+        expression: has(object.spec.hostNetwork) && object.spec.hostNetwork
+      - name: of-a-daemon-set
+        expression: has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(owner, owner.kind == "DaemonSet")
+      - name: of-a-preset
+        expression: >-
+          has(object.spec.serviceAccountName) &&
+          request.namespace + ":" + object.spec.serviceAccountName in {{ append $agents "" | toJson }}
+  # `kube-levee doctor` makes such a ConfigMap in a dry run.
+  - name: check.enroll.kube-levee.io
+    {{- toYaml $common | nindent 4 }}
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [configmaps]}
+    objectSelector:
+      matchLabels: {kube-levee.io/webhook-check: {{ $name }}}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
+rules:
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [{{ $name }}-enroll], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, update]}
+  # Where kube-proxy's usual manifests keep its config and its kubeconfig.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kube-proxy-config], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
+{{ include "kube-levee.partBinding" (append $part "ClusterRole") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca, {{ $name }}-relay-tls, {{ $name }}-replica-tls], verbs: [get, update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll, kube-root-ca.crt], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+{{ include "kube-levee.partBinding" (append $part "Role") }}
+{{- end }}

@@ -1,0 +1,55 @@
+{{- /* Before enrolment goes, a hook gives every enrolled agent back. If it fails, Helm removes nothing. */}}
+{{- $name := include "kube-levee.name" . }}
+{{- $enroll := .Values.enroll | default dict }}
+{{- if or $enroll.enabled $enroll.giveBack (lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-relay" $name)) }}
+{{- $part := list . "give-back" }}
+{{- $hook := dict
+  "helm.sh/hook" ($enroll.enabled | default false | ternary "pre-delete" "pre-delete,pre-install,pre-upgrade")
+  "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded"
+}}
+{{- $seconds := $enroll.giveBackSeconds | default 270 | int -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+  annotations: {{ toJson $hook }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
+  annotations: {{ toJson $hook }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}-relay], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, list, update, delete]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca, {{ $name }}-relay-tls, {{ $name }}-replica-tls], verbs: [delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
+  annotations: {{ toJson $hook }}
+{{ include "kube-levee.partBinding" (append $part "ClusterRole") }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "kube-levee.partMetadata" $part | nindent 2 }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-failed") $hook | toJson }}
+spec:
+  backoffLimit: 0
+  template:
+    metadata:
+      labels:
+        {{- include "kube-levee.partLabels" $part | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}-give-back
+      restartPolicy: Never
+      {{- include "kube-levee.enrollPod" . | nindent 6 }}
+            - --give-back
+            - --timeout={{ $seconds }}s
+          terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

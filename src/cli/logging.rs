@@ -1,0 +1,41 @@
+//! The log of the commands that keep running.
+
+use std::io::IsTerminal;
+
+use clap::ValueEnum;
+use tracing::Level;
+use tracing_subscriber::{
+    Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct LogFlags {
+    /// error, warn, info or debug, which for `serve` logs each request
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: Level,
+
+    /// The form of log lines
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl LogFlags {
+    /// Only our own events are logged in detail: those of libraries can hold headers.
+    pub fn start_logging(&self) {
+        let output = fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let output = match self.log_format {
+            LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => output.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        tracing_subscriber::registry()
+            .with(output)
+            .with(Targets::new().with_target("kube_levee", self.log_level))
+            .init();
+    }
+}
