@@ -1,6 +1,10 @@
 //! Whether to enrol a pod. A wrong yes can leave a node without a network, so any doubt means no.
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::anyhow;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -11,6 +15,9 @@ use super::{
     pod,
 };
 use crate::api::resource::is_dns_subdomain;
+
+/// On an older node, a relay that is still not ready is stuck.
+const NEW_NODE_AGE: Duration = Duration::from_secs(300);
 
 /// Why a pod is left as it is.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +38,7 @@ pub enum Skip {
     NotLinux,
     #[error("the relay on its node is failing")]
     RelayFailing,
-    #[error("no relay is ready yet on a node like its own")]
+    #[error("the relay on its node is not ready yet")]
     RelayUnproven,
     #[error("our CA is not yet published in its namespace")]
     NoBundle,
@@ -110,7 +117,7 @@ impl Installation {
         let query =
             [("labelSelector", &*labels), ("fieldSelector", &fields), ("resourceVersion", "0")];
         let own = self.api.list(&core_path(&self.namespace, "pods", ""), &query).await?;
-        can_run_relay(&node, &relays.ok_or(Skip::TurnedOff)?, &own)
+        can_run_relay(&node, &relays.ok_or(Skip::TurnedOff)?, &own, SystemTime::now())
     }
 
     async fn config_maps_of(&self, namespace: &str, spec: &Value) -> anyhow::Result<Files> {
@@ -126,7 +133,14 @@ impl Installation {
 
 /// `relays` is their DaemonSet, and `own` its pods on this node. On a new node, an agent's pod and the
 /// relay's are made together, so we go by whether the relay has worked elsewhere.
-pub(super) fn can_run_relay(node: &Value, relays: &Value, own: &[Value]) -> Result<(), Skip> {
+pub(super) fn can_run_relay(
+    node: &Value,
+    relays: &Value,
+    own: &[Value],
+    now: SystemTime,
+) -> Result<(), Skip> {
+    let is_new = Time::deserialize(&node["metadata"]["creationTimestamp"])
+        .is_ok_and(|created| now < SystemTime::from(created.0) + NEW_NODE_AGE);
     let label = |key: &str| text(&node["metadata"]["labels"][key]);
     let own = own.iter().filter(|pod| !is_terminating(pod));
     // The image may have been built for one architecture only. It does run on ours.
@@ -136,7 +150,8 @@ pub(super) fn can_run_relay(node: &Value, relays: &Value, own: &[Value]) -> Resu
         () if label("kubernetes.io/os") != "linux" => Err(Skip::NotLinux),
         () if own.clone().any(is_ready) => Ok(()),
         () if !own.clone().all(is_starting) => Err(Skip::RelayFailing),
-        () if relays["status"]["numberReady"].as_u64() > Some(0)
+        () if is_new
+            && relays["status"]["numberReady"].as_u64() > Some(0)
             && label("kubernetes.io/arch") == our_architecture =>
         {
             Ok(())

@@ -77,7 +77,7 @@ fn redirect_container(container: &mut Value) -> Result<Option<String>, Skip> {
         _ => return Err(Skip::OtherCredentials),
     };
     let has = |setting: &&str| match setting.starts_with('-') {
-        true => words(container).any(|word| word.contains(setting)),
+        true => words(container).any(|word| word.contains(setting) && !word.ends_with('=')),
         false => items(&container["env"]).any(|variable| variable["name"] == *setting),
     };
     if let Some(setting) = OWN_ADDRESS.into_iter().find(has) {

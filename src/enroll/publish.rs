@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::try_join_all;
 use http::Method;
@@ -18,7 +18,7 @@ use super::{
     Installation,
     api::{core_path, is_terminating, items, text},
     certificates::{Certificates, Stored},
-    installation::{PUBLISHED, SECRETS, Settings, is_giving_back},
+    installation::{PUBLISHED, RELAY, SECRETS, Settings, is_giving_back},
     pod::ROOT_CA_CONFIG_MAP,
     webhook::Webhook,
 };
@@ -49,9 +49,12 @@ impl<'a> Publisher<'a> {
         // In the reverse of the order in which a give-back deletes them.
         let published = api.get(&self.installation.published_path(namespace)).await?;
         let relays = api.get(&self.installation.relays_path()).await?;
-        let (Some(_), Some(settings)) = (relays, self.installation.settings().await?) else {
+        let (Some(relays), Some(settings)) = (relays, self.installation.settings().await?) else {
             return Ok(());
         };
+        if published.is_none() {
+            self.check_that_no_relays_are_older_than(&relays).await?;
+        }
         self.may_create = !published.as_ref().is_some_and(is_giving_back);
 
         let certificates = self.renew_certificates().await?;
@@ -63,6 +66,7 @@ impl<'a> Publisher<'a> {
         let directory = Directory {
             replicas: self.replicas(&settings).await?,
             apiservers: self.apiservers(&settings, published.as_ref()).await?,
+            departed: self.departed(),
         };
         let own = json!({
             "ca.crt": bundle,
@@ -87,6 +91,26 @@ impl<'a> Publisher<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Two installations' relays would share a port, and show each other's agents the wrong CA. Ours do
+    /// not start until we have published.
+    async fn check_that_no_relays_are_older_than(&self, ours: &Value) -> Result<()> {
+        let all = self
+            .installation
+            .api
+            .list("/apis/apps/v1/daemonsets", &[("labelSelector", RELAY)])
+            .await?;
+        let age = |relays: &Value| {
+            ["creationTimestamp", "namespace", "name"]
+                .map(|key| text(&relays["metadata"][key]).to_owned())
+        };
+        match all.iter().map(age).find(|other| *other < age(ours)) {
+            Some([_, namespace, name]) => bail!(
+                "{namespace}/{name} already has the relays' port; uninstall one of the two releases"
+            ),
+            None => Ok(()),
+        }
     }
 
     async fn renew_certificates(&self) -> Result<Certificates> {
@@ -134,16 +158,15 @@ impl<'a> Publisher<'a> {
                 .map(|url| Apiserver { url: url.clone(), address: None })
                 .collect());
         }
-        let (path, now) =
-            ("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", Instant::now());
+        let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
         if self.last_seen.is_empty() {
             let old = published.and_then(|map| {
                 serde_json::from_str::<Directory>(text(&map["data"][Directory::ENDPOINTS])).ok()
             });
-            self.last_seen.extend(
-                old.into_iter().flat_map(|old| old.apiservers).map(|apiserver| (apiserver, now)),
-            );
+            let old = old.into_iter().flat_map(|old| old.apiservers);
+            self.last_seen.extend(old.map(|apiserver| (apiserver, Instant::now())));
         }
+        let now = Instant::now();
         for slice in self
             .installation
             .api
@@ -166,6 +189,12 @@ impl<'a> Publisher<'a> {
             .context("the `kubernetes` Service has no addresses; set `upstreams`")?;
         self.last_seen.retain(|_, seen| newest - *seen < KEEP_DEPARTED);
         Ok(self.last_seen.keys().cloned().collect())
+    }
+
+    fn departed(&self) -> Vec<SocketAddr> {
+        let newest = self.last_seen.values().max();
+        let departed = self.last_seen.iter().filter(|(_, seen)| Some(*seen) != newest);
+        departed.filter_map(|(apiserver, _)| apiserver.address).collect()
     }
 
     /// Gives the object at `path` the data of `new`, unless it has them. `old` is that object as last read.

@@ -1,6 +1,6 @@
 //! The decisions that need no cluster.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
@@ -56,6 +56,7 @@ fn only_the_address_and_the_ca_change() {
         enrol("/spec/containers/0/args", json!(["--master", "https://other"])).unwrap(),
         expected
     );
+    enrol("/spec/containers/0/args", json!(["--k8s-api-server-urls="])).unwrap();
     let in_cluster = enrol("/spec/containers/0/command", json!(["kube-proxy"])).unwrap();
     assert!(in_cluster["containers"][0]["args"].is_null());
     enrol(
@@ -113,16 +114,17 @@ fn a_node_needs_a_relay_that_works_or_is_likely_to() {
         ("linux", ours, 1, Some(json!({ "phase": "Running" })), "Err(RelayFailing)"),
         ("windows", ours, 1, None, "Err(NotLinux)"),
     ] {
-        let node = json!({ "metadata": { "labels": { "kubernetes.io/os": os, "kubernetes.io/arch": architecture } } });
+        let node = json!({ "metadata": { "creationTimestamp": "1970-01-01T00:00:00Z", "labels": { "kubernetes.io/os": os, "kubernetes.io/arch": architecture } } });
         let (relays, own) = (
             json!({ "status": { "numberReady": ready_elsewhere } }),
             own.map(|status| json!({ "status": status })),
         );
-        assert_eq!(
-            format!("{:?}", can_run_relay(&node, &relays, own.as_slice())),
-            expected,
-            "{own:?}"
-        );
+        let at_age = |seconds| {
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+            can_run_relay(&node, &relays, own.as_slice(), now)
+        };
+        assert_eq!(format!("{:?}", at_age(10)), expected, "{own:?}");
+        assert_eq!(at_age(600).is_ok(), architecture == "s390x" && own.is_some(), "{own:?}");
     }
 }
 

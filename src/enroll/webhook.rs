@@ -12,7 +12,11 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
@@ -40,8 +44,8 @@ pub const MAX_DECISION_TIME: Duration = Duration::from_secs(4);
 /// Anyone who reaches the port can ask, and each decision takes a few requests to the apiserver.
 const MAX_DECISIONS: usize = 16;
 
-/// An object of the apiserver's largest size, and its envelope.
-const MAX_REVIEW_BYTES: usize = 4 << 20;
+/// An agent's pod is a tenth of this. One that is larger starts unchanged.
+const MAX_REVIEW_BYTES: usize = 256 << 10;
 
 pub struct Webhook {
     installation: Installation,
@@ -101,16 +105,21 @@ impl Webhook {
         }
         let body =
             Body::new(request.into_body()).read_to_end(MAX_REVIEW_BYTES).await.unwrap_or_default();
+        // Before parsing, which takes many times the memory.
+        let deadline = Instant::now() + MAX_DECISION_TIME;
+        let Ok(_turn) = timeout_at(deadline, self.decisions.acquire()).await else {
+            return respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "too many reviews at once\n");
+        };
         let review = serde_json::from_slice::<Value>(&body).unwrap_or_default();
         let Some(uid) = review["request"]["uid"].as_str() else {
             return respond(
                 StatusCode::BAD_REQUEST,
                 TEXT,
-                "send an AdmissionReview of at most 4 MiB\n",
+                "send an AdmissionReview of at most 256 KiB\n",
             );
         };
         let mut response = json!({ "uid": uid, "allowed": true });
-        if let Some(patch) = self.patch_for(&review["request"]).await {
+        if let Some(patch) = self.patch_for(&review["request"], deadline).await {
             response["patchType"] = "JSONPatch".into();
             response["patch"] = BASE64_STANDARD.encode(patch.to_string()).into();
         }
@@ -118,18 +127,14 @@ impl Webhook {
         respond(StatusCode::OK, "application/json", review.to_string())
     }
 
-    async fn patch_for(&self, request: &Value) -> Option<Value> {
+    async fn patch_for(&self, request: &Value, deadline: Instant) -> Option<Value> {
         let (object, namespace) = (&request["object"], text(&request["namespace"]));
         let add = |path: &str, value: Value| json!({ "op": "add", "path": path, "value": value });
         if request["kind"]["kind"] == "ConfigMap" {
             return Some(json!([add("/data", json!({ "reached": "true" }))]));
         }
-        let decide = async {
-            let _turn = self.decisions.acquire().await;
-            self.installation.enrolled_spec(namespace, object).await
-        };
         let pod = text(&object["metadata"]["generateName"]);
-        match timeout(MAX_DECISION_TIME, decide)
+        match timeout_at(deadline, self.installation.enrolled_spec(namespace, object))
             .await
             .unwrap_or_else(|elapsed| Err(Skip::Failed(elapsed.into())))
         {

@@ -11,13 +11,13 @@ mod router;
 
 use std::{future::ready, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use http::{Response, StatusCode};
 use prometheus_client::registry::Registry;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
@@ -34,6 +34,9 @@ use crate::{
 
 /// A node has a few agents, and a few short-lived processes for each pod that is starting.
 const MAX_CONNECTIONS: usize = 2048;
+
+/// Less than the chart's minReadySeconds, after which the predecessor is stopped.
+const MAX_TIME_TO_TAKE_OVER: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -60,19 +63,15 @@ struct Relay {
 /// Relays until a signal comes and every connection has had a quiet moment to end in.
 pub async fn run(settings: Settings) -> Result<()> {
     let peers = watch::Sender::new(Arc::new(Peers::load(&settings)?));
-    let listener = server::bind_shared(settings.listen, "--listen")?;
-    let admin_listener = server::bind_shared(settings.admin_listen, "--admin-listen")?;
     let (mut stop, mut registry) = (StopSignals::listen()?, Registry::with_prefix("levee_relay"));
     let metrics = Metrics::new(&mut registry);
     let router = Router::new(settings.node_name.clone(), peers.subscribe(), metrics.clone());
     let relay =
         Arc::new(Relay { settings, peers, router, metrics, stopping: CancellationToken::new() });
-    info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
 
-    let (admin, registry, connections) = (relay.clone(), Arc::new(registry), TaskTracker::new());
+    let connections = TaskTracker::new();
     tokio::select! {
-        () = relay.accept(listener, &connections) => {}
-        () = serve_plain(admin_listener, move |request, _| ready(admin.answer(request.uri().path(), &registry))) => {}
+        ended = relay.listen(registry, &connections) => ended?,
         () = relay.router.run() => {}
         () = relay.follow_files() => {}
         () = stop.next() => {}
@@ -87,6 +86,32 @@ pub async fn run(settings: Settings) -> Result<()> {
 }
 
 impl Relay {
+    async fn listen(self: &Arc<Self>, registry: Registry, connections: &TaskTracker) -> Result<()> {
+        // Beside a working predecessor, we would take half of its new connections, and it would answer
+        // our probes. So we must show that we work, or exit.
+        if TcpStream::connect(self.settings.listen).await.is_ok() {
+            let works = async {
+                while !self.router.reaches_anything() {
+                    sleep(Duration::from_millis(50)).await;
+                }
+            };
+            timeout(MAX_TIME_TO_TAKE_OVER, works).await.ok().context(
+                "this relay reaches no replica and no apiserver, so it leaves the port to the one that is running",
+            )?;
+        }
+        let listener = server::bind_shared(self.settings.listen, "--listen")?;
+        let admin_listener = server::bind_shared(self.settings.admin_listen, "--admin-listen")?;
+        info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
+        let (admin, registry) = (self.clone(), Arc::new(registry));
+        tokio::join!(
+            self.accept(listener, connections),
+            serve_plain(admin_listener, move |request, _| ready(
+                admin.answer(request.uri().path(), &registry)
+            )),
+        );
+        Ok(())
+    }
+
     async fn accept(self: &Arc<Self>, listener: TcpListener, connections: &TaskTracker) {
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {

@@ -1,6 +1,6 @@
 //! Whom the relay may connect to, how it knows them, and how agents know it.
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use rustls::{
@@ -31,6 +31,7 @@ pub type Upstream = TlsStream<TcpStream>;
 pub struct Peers {
     pub replicas: Vec<Replica>,
     pub apiservers: Vec<Target>,
+    departed: Vec<SocketAddr>,
     pub serving: ServerConfig,
     pub files_read: FileDigests,
     /// Each trusts only its own CA, so that neither kind of peer can pose as the other.
@@ -52,11 +53,20 @@ impl Peers {
         Ok(Self {
             apiservers: directory.targets()?,
             replicas: directory.replicas,
+            departed: directory.departed,
             serving: plain_server(files::read_key_pair(&certificate, &key)?)?,
             to_replicas: trusting(&replica_ca)?,
             to_apiservers: trusting(&cluster_ca)?,
             files_read,
         })
+    }
+
+    /// In random order, with those that have left their Service last.
+    pub fn apiservers_to_try(&self) -> Vec<&Target> {
+        let mut targets = Vec::from_iter(&self.apiservers);
+        fastrand::shuffle(&mut targets);
+        targets.sort_by_key(|target| target.address.is_some_and(|at| self.departed.contains(&at)));
+        targets
     }
 
     pub async fn connect_to_replica(

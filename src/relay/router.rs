@@ -94,13 +94,11 @@ impl Router {
         self.reaches_anything.load(Relaxed)
     }
 
-    /// Tries the apiservers in random order.
     pub async fn connect_to_any_apiserver(&self, protocols: &[Vec<u8>]) -> Option<Upstream> {
         let peers = self.peers.borrow().clone();
-        let (mut targets, mut connected) = (Vec::from_iter(&peers.apiservers), None);
-        fastrand::shuffle(&mut targets);
+        let (mut targets, mut connected) = (peers.apiservers_to_try().into_iter(), None);
         while connected.is_none()
-            && let Some(target) = targets.pop()
+            && let Some(target) = targets.next()
         {
             let failed = |error: &_| {
                 warn!(apiserver = %target, %error, "cannot connect");

@@ -15,6 +15,9 @@ use crate::tls::files;
 pub struct Directory {
     pub replicas: Vec<Replica>,
     pub apiservers: Vec<Apiserver>,
+    /// Those of the apiservers that have left their Service, perhaps only to restart.
+    #[serde(default)]
+    pub departed: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

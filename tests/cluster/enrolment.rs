@@ -231,7 +231,7 @@ async fn a_cold_node_finds_replicas_that_have_moved(cluster: &Cluster) {
 
 async fn turning_it_off_gives_agents_back_and_a_rollback_leaves_them_working(cluster: &Cluster) {
     let nodes = &cluster.nodes;
-    cluster.upgrade("enroll.enabled=false,replicas=0,upstreams={https://192.0.2.1:6443}").await;
+    cluster.upgrade("enroll.enabled=false,replicas=0").await;
     assert!(!cluster.kube_proxies().await.iter().any(is_enrolled));
     assert!(
         !nodes
@@ -255,7 +255,7 @@ async fn turning_it_off_gives_agents_back_and_a_rollback_leaves_them_working(clu
 
 async fn uninstalling_removes_everything_or_nothing(cluster: &Cluster) {
     let nodes = &cluster.nodes;
-    cluster.upgrade("enroll.enabled=true,enroll.giveBackSeconds=15").await;
+    cluster.upgrade("enroll.enabled=true,enroll.giveBackSeconds=12").await;
     cluster.until_installed().await;
     assert!(cluster.restart_kube_proxy(&[1]).await.iter().all(is_enrolled));
 
@@ -271,13 +271,14 @@ async fn uninstalling_removes_everything_or_nothing(cluster: &Cluster) {
             .await;
     };
     set_gates(json!([{ "conditionType": "example.test/never" }])).await;
-    assert!(!run(nodes.helm("uninstall kube-levee")).await.0);
-    assert!(nodes.kubectl("logs job/kube-levee-give-back").await.contains("nothing was removed"));
-    assert_eq!(
-        nodes.ready_pods("kube-levee.io/enrolled").await.len(),
-        1,
-        "it stopped at the first"
-    );
+    for attempt in ["first", "second"] {
+        assert!(!run(nodes.helm("uninstall kube-levee")).await.0);
+        assert!(
+            nodes.kubectl("logs job/kube-levee-give-back").await.contains("nothing was removed")
+        );
+        let enrolled = nodes.ready_pods("kube-levee.io/enrolled").await;
+        assert_eq!(enrolled.len(), 1, "the {attempt} attempt leaves one node alone");
+    }
     assert_eq!(nodes.ready_pods("kube-levee.io/relay").await.len(), 2);
     set_gates(json!(null)).await;
     nodes.kubectl("delete pod -l k8s-app=kube-proxy,!kube-levee.io/enrolled").await;

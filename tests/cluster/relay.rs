@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::harness::{
     ControlPlane, fixtures::everything, informer::Informers, node_relay::NodeRelay, pki::Ca,
-    relay::Relay, unique, until,
+    process::run, proxy::command, relay::Relay, unique, until,
 };
 
 const NODES: &str = "/api/v1/nodes?resourceVersion=0";
@@ -78,9 +78,9 @@ async fn peers_whose_certificates_are_wrong_get_nothing() {
     }
     let addresses = Vec::from_iter(impostors.iter().map(|impostor| impostor.address));
     let account = plane.account(&[everything()]).await;
-    let relay = NodeRelay::start(&ca, &plane.ca, &addresses, &[plane.address]).await.program;
-    assert_eq!(relay.client(&account).get(NODES).await.ok().served(), "direct");
-    assert!(relay.process.log().matches("refusing a replica").count() >= 3);
+    let working = NodeRelay::start(&ca, &plane.ca, &addresses, &[plane.address]).await.program;
+    assert_eq!(working.client(&account).get(NODES).await.ok().served(), "direct");
+    assert!(working.process.log().matches("refusing a replica").count() >= 3);
 
     // Here the apiserver is the one that its CA does not vouch for.
     let relay = NodeRelay::start(&ca, &other, &[], &[plane.address]).await.program;
@@ -90,4 +90,13 @@ async fn peers_whose_certificates_are_wrong_get_nothing() {
         () = until("it has refused again and again", async || relay.process.log().matches("invalid peer certificate").count() > 5) => {}
     }
     assert_eq!(relay.admin("/readyz").await.0, 503);
+
+    // Such a relay does not take over from one that works.
+    let mut successor = command(&relay.folder);
+    successor.args(
+        "relay --node-name n --directory . --tls-dir . --admin-listen 127.0.0.1:0".split(' '),
+    );
+    successor.args(["--listen", &working.address.to_string()]);
+    let (passed, output) = run(successor).await;
+    assert!(!passed && output.contains("leaves the port to the one that is running"), "{output}");
 }

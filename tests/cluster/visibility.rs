@@ -118,7 +118,8 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
     })
     .await;
     let relay = NodeRelay::start(&plane.ca, &plane.ca, &[], &[plane.address]).await.program;
-    let metrics = proxy.admin("/metrics").await.1.replace("# EOF\n", "") + &relay.admin("/metrics").await.1;
+    let metrics =
+        proxy.admin("/metrics").await.1.replace("# EOF\n", "") + &relay.admin("/metrics").await.1;
     let alerts = "deploy/helm/kube-levee/files/alerts.yaml";
     let mut lint = Command::new(&promtool);
     let linted = lint

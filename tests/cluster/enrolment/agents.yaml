@@ -76,6 +76,7 @@ items:
           initContainers:
             - <<: *lists
               name: config
+              args: [--k8s-api-server-urls=]
               env: &address
                 - {name: K8S_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
                 - {name: KUBERNETES_SERVICE_HOST, value: 127.0.0.1}

@@ -25,7 +25,7 @@ pub fn is_enrolled(pod: &Value) -> bool {
 impl Cluster {
     pub async fn upgrade(&self, values: &str) {
         output_of(self.nodes.helm(&format!(
-            "upgrade kube-levee {ROOT}/deploy/helm/kube-levee --reuse-values --set {values}"
+            "upgrade kube-levee {ROOT}/deploy/helm/kube-levee --reset-then-reuse-values --set {values}"
         )))
         .await;
     }
@@ -93,7 +93,6 @@ impl Cluster {
             .await;
         }
         println!("  a new Service took {:.1?}", started.elapsed());
-        if started.elapsed().as_secs() > 12 { for pod in self.kube_proxies().await { let log = self.nodes.log_of(&pod).await; let l: Vec<_> = log.lines().collect(); println!("DBGLOG {name}\n{}", l[l.len().saturating_sub(60)..].join("\n")); } for pod in self.nodes.ready_pods("kube-levee.io/relay").await { println!("DBGLOG {}", self.nodes.log_of(&pod).await); } }
     }
 
     /// `rule` is a port, and what happens to packets for it.

@@ -247,6 +247,8 @@ impl Nodes {
             // The zeros leave the machine's own settings alone. At this verbosity, it logs each list.
             json!({
                 "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "nftables", "logging": { "verbosity": 3 },
+                // A sync can fail as a Service loses its last endpoint. It is tried again after this long.
+                "nftables": { "syncPeriod": "2s" },
                 "oomScoreAdj": 0, "conntrack": { "maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s" },
             }),
         ];

@@ -112,7 +112,7 @@ securityContext:
 {{- if (.Values.enroll).enabled }}
 {{- $_ := set $config "upstream-file" "/var/run/kube-levee/directory/endpoints.json" }}
 {{- $_ := set $config "relay-tls-dir" "/var/run/kube-levee/replica-tls" }}
-{{- else if not .Values.upstreams }}
+{{- else if and (not .Values.upstreams) (int .Values.replicas) }}
 {{- fail "set upstreams to the apiservers' addresses, or set enroll.enabled=true" }}
 {{- end }}
 {{- if $wanted.rules }}

@@ -1,7 +1,10 @@
 {{- /* Before enrolment goes, a hook gives every enrolled agent back. If it fails, Helm removes nothing. */}}
 {{- $name := include "kube-levee.name" . }}
 {{- $enroll := .Values.enroll | default dict }}
-{{- if or $enroll.enabled $enroll.giveBack (lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-relay" $name)) }}
+{{- $wasEnabled := or $enroll.giveBack (lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-relay" $name)) }}
+{{- /* `kubectl apply` knows nothing of hooks, and would run the Job as it installs. */}}
+{{- $isHelm := lookup "v1" "Namespace" "" "kube-system" }}
+{{- if $enroll.enabled | default false | ternary $isHelm $wasEnabled }}
 {{- $part := list . "give-back" }}
 {{- $hook := dict
   "helm.sh/hook" ($enroll.enabled | default false | ternary "pre-delete" "pre-delete,pre-install,pre-upgrade")

@@ -15,7 +15,8 @@ spec:
   # A new relay listens beside the old one, which leaves only once the new one works.
   updateStrategy:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
-  minReadySeconds: 3
+  # Longer than a new relay takes to exit if it reaches nothing. Until then, the old one answers its probes.
+  minReadySeconds: 10
   selector:
     matchLabels:
       {{- include "kube-levee.partLabels" $part | nindent 6 }}
