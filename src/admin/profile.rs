@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pprof::{ProfilerGuardBuilder, protos::Message};
+use nix::sys::signal::{Signal, raise};
+use pprof::{ProfilerGuard, ProfilerGuardBuilder, protos::Message};
 use tokio::task::spawn_blocking;
 
 const DEFAULT_SECONDS: u64 = 30;
@@ -29,7 +30,7 @@ pub async fn take(query: &str, format: Format) -> Result<Vec<u8>> {
         let builder = ProfilerGuardBuilder::default()
             .frequency(SAMPLES_PER_SECOND)
             .blocklist(&["libc", "libgcc", "pthread", "vdso"]);
-        let profiler = builder.build().context(
+        let profiler = prepare_unwinder().and_then(|()| Ok(builder.build()?)).context(
             "cannot start a profile; only one can run at a time, and it needs a writable /tmp",
         )?;
         std::thread::sleep(Duration::from_secs(seconds));
@@ -44,4 +45,11 @@ pub async fn take(query: &str, format: Format) -> Result<Vec<u8>> {
         Ok(bytes)
     };
     spawn_blocking(profile).await?
+}
+
+/// The unwinder allocates during its first sample. We take that one here, because one that came from
+/// the timer could interrupt the allocator itself.
+fn prepare_unwinder() -> Result<()> {
+    let _profiler = ProfilerGuard::new(1)?;
+    Ok(raise(Signal::SIGPROF)?)
 }

@@ -181,12 +181,14 @@ async fn the_chart_checks_its_values_and_the_plain_manifest_is_current() {
 
 #[tokio::test]
 async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
-    let values = "upstreams={https://a},enroll.enabled=true,ipv6=true,fullnameOverride=dyke,image.digest=sha256:0123,\
+    let values = "upstreams={https://a},enroll.enabled=true,ipv6=true,fullnameOverride=dyke,\
                   tolerations[0].key=t,affinity.podAffinity.x=y,topologySpreadConstraints[0].maxSkew=7,priorityClassName=p,\
                   podAnnotations.a=b,podLabels.c=d,extraEnv[0].name=E,extraVolumes[0].name=v,\
                   config.cache={leases.coordination.k8s.io},config.warm=configmaps:json,enroll.nodeSelector.gone=null";
-    let manifest = output_of(helm("kube-levee", values)).await;
+    let digest = format!("sha256:{:064}", 7);
+    let manifest = output_of(helm("kube-levee", &format!("{values},image.digest={digest}"))).await;
     let documents: Vec<Value> = serde_saphyr::from_multiple(&manifest).unwrap();
+    assert!(!manifest.contains("kind: Job"), "kubectl would run the give-back as it installs");
     let of = |kind: &str, name: &str| {
         documents.iter().find(|one| one["kind"] == kind && one["metadata"]["name"] == name).unwrap()
     };
@@ -204,7 +206,7 @@ async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
         assert_eq!(pod.pointer(pointer), Some(&expected), "{pointer}");
     }
     let mut images = manifest.lines().filter(|line| line.trim_start().starts_with("image: "));
-    assert!(images.clone().count() >= 3 && images.all(|line| line.ends_with("@sha256:0123")));
+    assert!(images.clone().count() >= 3 && images.all(|line| line.ends_with(&digest)));
     assert!(manifest.contains("[::]:7443") && !manifest.contains("0.0.0.0"));
     assert!(!of("ConfigMap", "dyke-enroll").to_string().contains("gone"));
     let rights = of("ClusterRole", "dyke")["rules"].to_string();

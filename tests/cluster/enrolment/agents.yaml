@@ -76,7 +76,6 @@ items:
           initContainers:
             - <<: *lists
               name: config
-              args: [--k8s-api-server-urls=]
               env: &address
                 - {name: K8S_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
                 - {name: KUBERNETES_SERVICE_HOST, value: 127.0.0.1}
@@ -88,7 +87,7 @@ items:
           containers:
             - <<: *stays
               name: cilium-agent
-              args: [--config-dir=/tmp/cilium/config-map]
+              args: [--config-dir=/tmp/cilium/config-map, --k8s-api-server-urls=]
               env: *address
               volumeMounts:
                 - {name: clustermesh-secrets, mountPath: /var/lib/cilium/clustermesh, readOnly: true}
