@@ -3,23 +3,25 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use futures_util::future::OptionFuture;
 use prometheus_client::registry::Registry;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use crate::{
-    admin::{Admin, Parts},
+    admin::{Admin, ConfigStatus, Parts},
     auth::{self, Authenticator, Authorizer},
     limit::{self, Buffers, Clients, Slots, UpstreamLimiter},
     mirror::{self, Mirrors},
     reads::{Reads, Scans},
-    rules::{Rule, Rules},
+    rules::Rule,
     server::{
-        self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Forwarding,
-        Lifecycle, Limit, RequestMetrics, Router, Screen, Stack, Steps, StopSignals,
+        self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Count, Forwarding,
+        Lifecycle, Limit, LoadedRules, RequestMetrics, Router, Screen, Stack, Steps, StopSignals,
     },
     tls::{Certificate, Tls},
-    upstream::{self, Credentials, Endpoints, TlsOverTcp, Upstream},
+    traffic::Recent,
+    upstream::{self, Credentials, Endpoints, OwnClient, TlsOverTcp, Upstream},
 };
 
 /// Idle things are freed after a few of these.
@@ -48,8 +50,11 @@ pub struct Settings {
     pub max_upstream_watches: usize,
 }
 
-/// Serves until a signal comes and the connections have drained.
-pub async fn run(settings: Settings) -> Result<()> {
+/// Serves until a signal comes and the connections have drained. `reload` runs beside that.
+pub async fn run<F: Future<Output = ()> + Send + 'static>(
+    settings: Settings,
+    reload: impl FnOnce(Parts) -> F,
+) -> Result<()> {
     let credentials = Credentials::load(&settings.upstream.source)?;
     let origin = credentials.origin.clone();
     let upstream = Upstream::new(settings.upstream.clone(), credentials, Arc::new(TlsOverTcp));
@@ -64,6 +69,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     refuse_untrusted(&upstream.endpoints, &origin).await?;
     info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
     tokio::spawn(app.clone().maintain());
+    tokio::spawn(reload(app.parts.clone()));
     tokio::spawn(tls.clone().follow(settings.upstream.reload_interval));
     tokio::spawn(Admin::new(app.parts.clone(), tls.clone(), registry).accept(admin_listener));
 
@@ -98,6 +104,7 @@ pub struct App {
     pub parts: Parts,
     authenticator: Arc<Authenticator>,
     authorizer: Arc<Authorizer>,
+    own: OwnClient,
 }
 
 impl App {
@@ -108,7 +115,7 @@ impl App {
             auth::new(settings.auth.clone(), own.clone(), asserter, registry)?;
         let connections = Arc::new(Connections::new(settings.max_connections, registry));
         let parts = Parts {
-            mirrors: Mirrors::new(settings.mirror.clone(), own, registry),
+            mirrors: Mirrors::new(settings.mirror.clone(), own.clone(), registry),
             clients: Arc::new(Clients::new(settings.clients.clone())),
             forwarding: Arc::new(Forwarding {
                 forwarder,
@@ -121,20 +128,29 @@ impl App {
                 observing,
             }),
             requests: Arc::new(RequestMetrics::new(registry)),
-            read_stats: observing.then(Arc::default),
+            recent: Arc::new(Recent::new(Instant::now())),
+            rules: LoadedRules::new(settings.rules.clone(), observing),
+            config: Arc::new(ConfigStatus::new(registry)),
+            observer: observing.then(Arc::default),
             lifecycle: Arc::new(Lifecycle::new(settings.max_connection_age)),
             connections: connections.clone(),
             endpoints: endpoints.clone(),
         };
+        registry.register_collector(Box::new(parts.rules.clone()));
         let audit = settings.audit_log_path.as_ref().map(|path| AuditLog::open(path, registry));
         let steps = Steps {
             metrics: parts.requests.clone(),
             authenticate: Arc::new(Authenticate {
                 authenticator: authenticator.clone(),
+                recent: parts.recent.clone(),
                 observing,
             }),
             screen: Arc::new(Screen { policy: settings.mirror.policy.clone(), observing }),
-            rules: Arc::new(ApplyRules::new(Rules::new(settings.rules.clone()), registry)),
+            count: Arc::new(Count {
+                recent: parts.recent.clone(),
+                observer: parts.observer.clone(),
+            }),
+            rules: Arc::new(ApplyRules::new(parts.rules.clone())),
             limit: Arc::new(Limit { clients: parts.clients.clone(), connections }),
             router: Arc::new(Router {
                 authorizer: authorizer.clone(),
@@ -146,15 +162,15 @@ impl App {
                 forwarding: parts.forwarding.clone(),
                 endpoints,
                 audit: audit.transpose()?,
-                read_stats: parts.read_stats.clone(),
             }),
         };
-        Ok(Self { stack: steps.into_stack(), parts, authenticator, authorizer })
+        Ok(Self { stack: steps.into_stack(), parts, authenticator, authorizer, own })
     }
 
     /// The work that no request asks for. It never ends.
     pub async fn maintain(self) {
-        let Parts { mirrors, clients, lifecycle, endpoints, forwarding, .. } = &self.parts;
+        let Parts { mirrors, clients, lifecycle, endpoints, forwarding, recent, observer, .. } =
+            &self.parts;
         let sweep = async {
             loop {
                 sleep(SWEEP_INTERVAL).await;
@@ -171,7 +187,23 @@ impl App {
             &forwarding.limiter,
             mirrors.settings.max_staleness,
         );
-        tokio::join!(sweep, outages, self.authenticator.run(), mirrors.clone().run());
+        let ticks = async {
+            loop {
+                sleep(Recent::TICK).await;
+                recent.tick(Instant::now());
+            }
+        };
+        let version = OptionFuture::from(
+            observer.as_ref().map(|observer| observer.follow_version(self.own.clone())),
+        );
+        tokio::join!(
+            sweep,
+            ticks,
+            version,
+            outages,
+            self.authenticator.run(),
+            mirrors.clone().run()
+        );
     }
 }
 

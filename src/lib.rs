@@ -13,6 +13,7 @@ pub mod bench;
 mod cache;
 mod cli;
 mod enroll;
+mod estimate;
 mod http;
 mod limit;
 mod mirror;
@@ -23,6 +24,7 @@ mod server;
 #[cfg(test)]
 mod testing;
 mod tls;
+mod traffic;
 mod upstream;
 
 pub use cli::main;

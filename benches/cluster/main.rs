@@ -18,6 +18,7 @@ mod isolation;
 mod lab;
 mod lists;
 mod nginx;
+mod operating;
 mod soak;
 mod staying_right;
 mod watches;
@@ -77,6 +78,8 @@ async fn main() {
         "broken-crds" => isolation::broken_crds,
         "verification" => staying_right::verification,
         "moving" => staying_right::moving_agents,
+        "rules" => operating::rules_and_counting,
+        "predictions" => operating::predictions,
         "profile" => watches::profile,
         "reviews" => footprint::reviews,
         "mirrors" => footprint::many_mirrors,

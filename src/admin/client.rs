@@ -5,7 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use http::{Request, Uri, header};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 
 use crate::{http::Body, upstream::Answer};
 
@@ -13,24 +17,28 @@ pub async fn fetch(admin: &Uri, path: &str) -> Result<String> {
     let authority =
         admin.authority().filter(|_| admin.scheme_str().is_none_or(|scheme| scheme == "http"));
     let authority = authority.context("write the admin port's address as http://HOST:PORT")?;
+    let address = (authority.host().trim_matches(['[', ']']), authority.port_u16().unwrap_or(80));
+    let text =
+        fetch_over(async { Ok(TcpStream::connect(address).await?) }, authority.as_str(), path)
+            .await;
+    text.with_context(|| format!("cannot read http://{authority}{path}"))
+}
+
+/// The same, over whatever `connect` opens.
+pub async fn fetch_over<Io: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+    connect: impl Future<Output = Result<Io>>,
+    host: &str,
+    path: &str,
+) -> Result<String> {
     let exchange = async {
-        let tcp = TcpStream::connect((
-            authority.host().trim_matches(['[', ']']),
-            authority.port_u16().unwrap_or(80),
-        ))
-        .await?;
         let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(tcp)).await?;
+            hyper::client::conn::http1::handshake(TokioIo::new(connect.await?)).await?;
         tokio::spawn(connection);
-        let request =
-            Request::get(path).header(header::HOST, authority.as_str()).body(Body::empty())?;
+        let request = Request::get(path).header(header::HOST, host).body(Body::empty())?;
         let answer = Answer::read(sender.send_request(request).await?.map(Body::new)).await?;
         let text = String::from_utf8_lossy(&answer.body).into_owned();
         ensure!(answer.status.is_success(), "{}: {}", answer.status, text.trim().escape_debug());
         Ok(text)
     };
-    let text = timeout(Duration::from_secs(10), exchange)
-        .await
-        .unwrap_or_else(|elapsed| Err(elapsed.into()));
-    text.with_context(|| format!("cannot read http://{authority}{path}"))
+    timeout(Duration::from_secs(10), exchange).await?
 }

@@ -1,6 +1,7 @@
 //! The admin port: health and metrics for anyone, and the rest for this machine alone.
 
 mod client;
+mod config_status;
 mod metrics;
 pub mod process;
 mod profile;
@@ -16,8 +17,11 @@ use hyper::body::Incoming;
 use prometheus_client::registry::Registry;
 use tokio::{net::TcpListener, time::Instant};
 
-pub use self::client::fetch;
 use self::profile::Format;
+pub use self::{
+    client::{fetch, fetch_over},
+    config_status::ConfigStatus,
+};
 use crate::{
     http::{
         Body,
@@ -25,8 +29,11 @@ use crate::{
     },
     limit::Clients,
     mirror::Mirrors,
-    server::{Connections, Forwarding, Lifecycle, LifecycleState, ReadStats, RequestMetrics},
+    server::{
+        Connections, Forwarding, Lifecycle, LifecycleState, LoadedRules, Observer, RequestMetrics,
+    },
     tls::Tls,
+    traffic::Recent,
     upstream::{Endpoints, Health},
 };
 
@@ -42,8 +49,11 @@ pub struct Parts {
     pub connections: Arc<Connections>,
     pub lifecycle: Arc<Lifecycle>,
     pub requests: Arc<RequestMetrics>,
+    pub recent: Arc<Recent>,
+    pub rules: LoadedRules,
+    pub config: Arc<ConfigStatus>,
     /// Only with `--observe`.
-    pub read_stats: Option<Arc<ReadStats>>,
+    pub observer: Option<Arc<Observer>>,
 }
 
 impl Parts {
@@ -96,6 +106,10 @@ impl Admin {
                 "only for loopback; use `kubectl port-forward` and localhost\n",
             ),
             "/status" => respond(StatusCode::OK, "application/json", self.status().to_string()),
+            "/top" => match self.top(request.uri().query().unwrap_or_default()) {
+                Ok(top) => respond(StatusCode::OK, "application/json", top.to_string()),
+                Err(why) => respond(StatusCode::BAD_REQUEST, TEXT, format!("`window`: {why}\n")),
+            },
             "/" => {
                 let mut page =
                     respond(StatusCode::OK, "text/html; charset=utf-8", include_str!("page.html"));

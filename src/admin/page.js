@@ -9,9 +9,10 @@ function element(tag, children, className = "") {
 }
 
 function format(key, value) {
-  if (typeof value !== "number") return String(value ?? "");
-  if (key.endsWith("Bytes")) return value < 2 ** 20 ? `${Math.ceil(value / 1024)} KiB` : `${(value / 2 ** 20).toFixed(1)} MiB`;
-  return key.endsWith("Seconds") ? `${value.toFixed(1)} s` : value.toLocaleString("en");
+  if (typeof value === "boolean") return value ? "yes" : "";
+  if (typeof value !== "number") return String(value ?? "").replace(/[\p{Cc}\p{Cf}]/gu, (code) => `\\u{${code.codePointAt(0).toString(16)}}`);
+  if (key.toLowerCase().endsWith("bytes")) return value < 2 ** 20 ? `${Math.ceil(value / 1024)} KiB` : `${(value / 2 ** 20).toFixed(1)} MiB`;
+  return key.endsWith("Seconds") ? `${value.toFixed(1)} s` : value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : 1 });
 }
 
 function table(title, rows, columns) {
@@ -45,13 +46,27 @@ function show(status) {
     Object.assign(part.style, { flexGrow: value, background: `var(--${outcome})` });
     return part;
   }));
+  const { problem, needsRestart } = status.config;
+  const saving = Math.round(status.observed?.savedWorkPercent);
+  const notices = [
+    [problem, `The config file is not in force: ${format("", problem)}`, "bad"],
+    [needsRestart.length, `These keys have changed, and need a restart: ${needsRestart.join(", ")}`, "bad"],
+    [status.observed, `The cache would ${saving < 0 ? `add ${-saving}% to` : `save ${saving}% of`} the apiserver's work on these requests.`],
+  ];
+  const rates = { hits: "Hits/s", forwarded: "Forwarded/s", shed: "Shed/s", bytes: "Bytes/s" };
   document.querySelector("main").replaceChildren(
-    ...table("Most repeated reads", status.observed?.reads, { user: "User", verb: "Verb", resource: "Resource", requests: "Requests", absorbable: "Absorbable" }),
+    ...notices.filter(([applies]) => applies).map(([, text, style]) => element("p", [text], style)),
+    ...table("Most repeated reads", status.observed?.reads, {
+      user: "User", verb: "Verb", resource: "Resource", requests: "Requests", absorbable: "Absorbable", workSeconds: "Work", savedWorkSeconds: "Saved",
+    }),
+    ...table("Busiest in the last minute", status.top.rows, { user: "User", userAgent: "User-Agent", verb: "Verb", resource: "Resource", ...rates }),
+    ...table("Rules", status.rules, { name: "Rule", effect: "Effect", dryRun: "Dry run", matched: "Matched", changed: "Changed, or would have" }),
     ...table("Mirrors", status.mirrors, {
       resource: "Resource", encoding: "Encoding", state: "State", objects: "Objects", storeBytes: "Size",
       watchers: "Watchers", feeds: "Selectors", stalenessSeconds: "Staleness",
       verification: "Last verification", verificationAgeSeconds: "Its age", differingObject: "Differing object", problem: "Problem",
     }),
+    ...table("Busiest nodes", status.top.nodes, { node: "Node", ...rates }),
     ...table("Heaviest clients", status.clients, { name: "Client", requests: "Requests", forwarded: "Forwarded", shed: "Shed", watches: "Watches" }),
     ...table("Why requests were not absorbed", status.requests.filter((row) => row.outcome !== "hit"), { outcome: "Outcome", reason: "Reason", count: "Requests" }),
     ...table("Apiservers", status.upstreams, { name: "Address", state: "State", inFlight: "In use", problem: "Problem" }),

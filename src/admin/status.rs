@@ -1,10 +1,12 @@
-//! `/status`: what the proxy is doing, as JSON.
+//! `/status` and `/top`: what the proxy is doing, as JSON.
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{Admin, process};
+use crate::{api::units::parse_duration, traffic::Recent};
 
-const HEAVIEST_CLIENTS: usize = 10;
+const HEAVIEST: usize = 10;
 
 impl Admin {
     pub(super) fn status(&self) -> Value {
@@ -18,11 +20,20 @@ impl Admin {
             "residentBytes": usage.map(|usage| usage.resident_bytes),
             "connections": parts.connections.open(),
             "requests": parts.requests.report(),
-            "observed": parts.read_stats.as_ref().map(|stats| stats.report()),
+            "observed": parts.observer.as_ref().map(|observer| observer.report()),
+            "top": parts.recent.report(Recent::MAX_WINDOW, Instant::now()).first(HEAVIEST),
+            "rules": parts.rules.report(),
+            "config": parts.config.report(),
             "forwarding": parts.forwarding.limiter.report(),
             "upstreams": parts.endpoints.reports(),
             "mirrors": mirrors.reports(),
-            "clients": parts.clients.heaviest(HEAVIEST_CLIENTS),
+            "clients": parts.clients.heaviest(HEAVIEST),
         })
+    }
+
+    pub(super) fn top(&self, query: &str) -> Result<Value, &'static str> {
+        let window = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "window");
+        let window = window.map_or(Ok(Recent::MAX_WINDOW), |(_, text)| parse_duration(&text))?;
+        Ok(json!(self.parts.recent.report(window, Instant::now())))
     }
 }

@@ -1,6 +1,6 @@
 //! What a request asks for, and whether we understand it in every part.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use http::{HeaderMap, Method, Uri, header};
 
@@ -94,7 +94,7 @@ pub struct Classified {
 
 pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     // The class follows the apiserver's lenient reading, so that no spelling makes a list cheap.
-    let decoded = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
+    let decoded = decoded_path(uri);
     let path = ResourcePath::parse(&decoded);
     let query = uri.query().unwrap_or_default();
     let upgrade = headers.contains_key(header::UPGRADE);
@@ -115,10 +115,60 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     Classified { class, for_object, read }
 }
 
-/// The group and the plural that a path names, as the apiserver reads it.
-pub fn group_resource(uri: &Uri) -> Option<(String, String)> {
-    let decoded = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
-    ResourcePath::parse(&decoded).map(|path| (path.group.into(), path.plural.into()))
+/// A request as RBAC sees it. What the path does not name is empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RequestInfo<'a> {
+    pub verb: &'static str,
+    pub api_group: &'a str,
+    pub resource: &'a str,
+    pub subresource: &'a str,
+    pub namespace: &'a str,
+}
+
+/// The path that the apiserver routes by.
+pub fn decoded_path(uri: &Uri) -> Cow<'_, str> {
+    percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy()
+}
+
+impl<'a> RequestInfo<'a> {
+    /// `path` is the [`decoded_path`] of `uri`.
+    pub fn of(method: &Method, uri: &Uri, path: &'a str) -> Self {
+        let parsed = ResourcePath::parse(path);
+        let verb = match *method {
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE if parsed.as_ref().is_some_and(|path| path.name.is_none()) => {
+                "deletecollection"
+            }
+            Method::DELETE => "delete",
+            _ => {
+                match class_of(&Method::GET, path, parsed.as_ref(), uri.query().unwrap_or_default())
+                {
+                    Class::List => "list",
+                    Class::Watch => "watch",
+                    _ => "get",
+                }
+            }
+        };
+        let Some(path) = parsed else { return Self { verb, ..Self::default() } };
+        let itself = path.name.filter(|_| (path.group, path.plural) == ("", "namespaces"));
+        Self {
+            verb,
+            api_group: path.group,
+            resource: path.plural,
+            subresource: path.subresource.unwrap_or_default(),
+            namespace: path.namespace.or(itself).unwrap_or_default(),
+        }
+    }
+
+    pub fn is_write(&self) -> bool {
+        !matches!(self.verb, "get" | "list" | "watch")
+    }
+}
+
+pub fn user_agent(headers: &HeaderMap) -> &[u8] {
+    headers.get(header::USER_AGENT).map(|agent| agent.as_bytes()).unwrap_or_default()
 }
 
 fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query: &str) -> Class {
@@ -217,7 +267,7 @@ impl<'a> ResourcePath<'a> {
 
 /// The apiserver pretty-prints for these unless told not to.
 fn is_browser(headers: &HeaderMap) -> bool {
-    let agent = headers.get(header::USER_AGENT).map(|agent| agent.as_bytes()).unwrap_or_default();
+    let agent = user_agent(headers);
     ["curl", "Wget", "Mozilla/5.0"].iter().any(|prefix| agent.starts_with(prefix.as_bytes()))
 }
 
@@ -255,6 +305,28 @@ mod tests {
         ] {
             let classified = get(uri);
             assert_eq!((classified.class, classified.read.err()), (class, bypass), "{uri}");
+        }
+    }
+
+    #[test]
+    fn verbs_and_names_are_those_of_rbac() {
+        for (request, expected) in [
+            ("GET /api/v1/namespaces/a/pods", "list  pods  a"),
+            ("GET /api/v1/%70ods/?watch=1", "watch  pods  "),
+            ("GET /api/v1/watch/nodes/x", "watch  nodes  "),
+            ("GET /api/v1/namespaces/a", "get  namespaces  a"),
+            ("POST /api/v1/namespaces/a/pods/x/exec", "create  pods exec a"),
+            ("PUT /apis/coordination.k8s.io/v1/leases/x", "update coordination.k8s.io leases  "),
+            ("DELETE /apis/a.io/v1/ws", "deletecollection a.io ws  "),
+            ("DELETE /apis/a.io/v1/ws/x", "delete a.io ws  "),
+            ("HEAD /version", "get    "),
+        ] {
+            let (method, uri) = request.split_once(' ').unwrap();
+            let uri = uri.parse().unwrap();
+            let path = decoded_path(&uri);
+            let RequestInfo { verb, api_group, resource, subresource, namespace } =
+                RequestInfo::of(&method.parse().unwrap(), &uri, &path);
+            assert_eq!([verb, api_group, resource, subresource, namespace].join(" "), expected);
         }
     }
 

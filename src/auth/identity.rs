@@ -86,11 +86,14 @@ impl Caller {
         }
     }
 
+    /// Who it is, or last was. That is good enough for limits and counts, and for nothing else.
+    pub fn last_known(&self) -> Option<&Arc<Identity>> {
+        if let Self::Unreviewed(known) = self { known.as_ref() } else { self.identity() }
+    }
+
     /// Whose limits apply, unless they are those of its connection.
     pub fn client(&self) -> Option<&Arc<ClientKey>> {
-        let known =
-            if let Self::Unreviewed(known) = self { known.as_ref() } else { self.identity() };
-        known.map(|identity| &identity.client)
+        self.last_known().map(|identity| &identity.client)
     }
 
     pub fn sender(&self) -> Sender<'_> {

@@ -2,6 +2,7 @@
 //! connection. It paces its load open-loop, and checks every answer as it measures.
 
 mod agent;
+pub mod counting;
 pub mod fan_out;
 mod fixture;
 pub mod list_storm;
@@ -25,10 +26,7 @@ pub use self::{
     meter::Meter,
 };
 pub use crate::tls::files::install_provider;
-use crate::{
-    tls::files,
-    upstream::{Credentials, Target},
-};
+use crate::upstream::{Credentials, Target};
 
 /// The name under which [`Fixture`] was released.
 #[deprecated = "use `Fixture`"]
@@ -59,10 +57,7 @@ impl Side {
 
     /// The same apiserver, behind a proxy whose certificate one of `authorities` signed.
     pub fn through(&self, name: &str, url: Uri, authorities: &str, proxy: Meter) -> Result<Self> {
-        let mut config = kube::Config::new(url.clone());
-        config.root_cert =
-            Some(files::parse_certificates(authorities)?.iter().map(|der| der.to_vec()).collect());
-        let credentials = Arc::new(Credentials::new(config, files::FileDigests::default())?);
+        let credentials = Arc::new(Credentials::trusting(url.clone(), authorities)?);
         Ok(Self {
             name: name.into(),
             targets: vec![Target::new(url)],
@@ -83,6 +78,20 @@ impl Side {
             Agent::connect_to(target, &self.credentials, "").await?;
         }
         Ok(())
+    }
+
+    /// Whether every replica answers a list of these objects from its cache.
+    pub async fn caches(&self, fixture: &Fixture, objects: &Population) -> Result<bool> {
+        let path = format!("{}?resourceVersion=0&fieldSelector=metadata.name%3Dnone", objects.path);
+        let request = agent::Request { accept: objects.kind.accept(), ..agent::Request::get(path) };
+        for target in &self.targets {
+            let mut agent =
+                Agent::connect_to(target, &self.credentials, &fixture.tokens(1)?[0]).await?;
+            if !agent.stream(&request, |_, _| ()).await?.hit {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Has every replica review the first `agents` tokens.

@@ -29,7 +29,14 @@ use crate::{
 };
 
 /// Enough that updates in flight at once seldom touch the same object.
-const WATCHED_OBJECTS: usize = 200;
+const WATCHED_OBJECTS: u32 = 200;
+const LISTED_OBJECTS: u32 = 2133;
+
+/// Each run's CRDs are in a new group, so the role cannot name one.
+const NOT_CACHED: &str = r#"warning: the proxy forwards the benchmark's reads, so these figures do not show its cache. `kube-levee status`
+says why. Usually its account may not watch them. To allow that until you delete both objects again:
+  echo '{"apiVersion":"rbac.authorization.k8s.io/v1","kind":"ClusterRole","metadata":{"name":"kube-levee-bench"},"rules":[{"apiGroups":["*"],"resources":["affinities","pools","pods"],"verbs":["get","list","watch"]}]}' | kubectl create -f -
+  kubectl create clusterrolebinding kube-levee-bench --clusterrole=kube-levee-bench --serviceaccount=kube-system:kube-levee"#;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -68,9 +75,9 @@ pub struct Args {
     #[arg(long, default_value = "custom")]
     kind: Kind,
 
-    /// How many objects are listed
-    #[arg(long, value_name = "N", default_value_t = 2133, value_parser = value_parser!(u32).range(1..1_000_000))]
-    objects: u32,
+    /// How many objects are listed or watched [default: 2133 and 200]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..1_000_000))]
+    objects: Option<u32>,
 
     /// Updates, pod starts or requests a second [default: 20, 2 and 200]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
@@ -125,6 +132,10 @@ enum Calico {
 
 pub async fn run(args: Args) -> Result<()> {
     raise_open_file_limit();
+    ensure!(
+        args.objects.is_none() || args.workload.iter().any(|workload| args.uses_objects(*workload)),
+        "--objects does not apply: `forwarded` gets one object, and `fan-out` of node-pods has one for each agent"
+    );
     let mut fixture =
         Fixture::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
     let direct = Side::direct(&fixture, Meter::of_apiserver(&fixture));
@@ -191,6 +202,30 @@ fn confirm(fixture: &Fixture, yes: bool) -> Result<()> {
 }
 
 impl Args {
+    fn uses_objects(&self, workload: Workload) -> bool {
+        match workload {
+            Workload::FanOut => self.kind != Kind::NodePods,
+            Workload::ListStorm | Workload::PodStarts => true,
+            Workload::Forwarded => false,
+        }
+    }
+
+    async fn warn_unless_cached(&self, fixture: &mut Fixture, proxied: &Side) -> Result<()> {
+        fixture.issue_tokens(1).await?;
+        for workload in
+            self.workload.iter().filter(|workload| !matches!(workload, Workload::Forwarded))
+        {
+            let kind =
+                if matches!(workload, Workload::PodStarts) { Kind::Custom } else { self.kind };
+            let objects = fixture.populate(kind, 0).await?;
+            if !proxied.caches(fixture, &objects).await? {
+                eprintln!("{NOT_CACHED}");
+                break;
+            }
+        }
+        Ok(())
+    }
+
     async fn measure(
         &self,
         fixture: &mut Fixture,
@@ -198,6 +233,7 @@ impl Args {
         samples: &mut Vec<Sample>,
     ) -> Result<()> {
         fixture.create().await?;
+        self.warn_unless_cached(fixture, &sides[1]).await?;
         let cases = self.workload.iter().flat_map(|workload| {
             let count = if matches!(workload, Workload::PodStarts) { usize::MAX } else { 1 };
             self.calico.iter().take(count).map(|calico| (*workload, *calico))
@@ -228,14 +264,15 @@ impl Args {
         fixture: &mut Fixture,
         side: &Side,
     ) -> Result<Sample> {
-        let (duration, objects) = (self.duration, self.objects as usize);
+        let (duration, objects) =
+            (self.duration, |default| self.objects.unwrap_or(default) as usize);
         let rate = |default| f64::from(self.rate.unwrap_or(default));
         match workload {
             Workload::FanOut => {
                 let objects = fixture
                     .populate(
                         self.kind,
-                        if self.kind == Kind::NodePods { agents } else { WATCHED_OBJECTS },
+                        if self.kind == Kind::NodePods { agents } else { objects(WATCHED_OBJECTS) },
                     )
                     .await?;
                 FanOut { agents, rate: rate(20), duration, idle_watches: 0 }
@@ -243,13 +280,13 @@ impl Args {
                     .await
             }
             Workload::ListStorm => {
-                let objects = fixture.populate(self.kind, objects).await?;
+                let objects = fixture.populate(self.kind, objects(LISTED_OBJECTS)).await?;
                 ListStorm { agents, gzip: !self.no_gzip, ..ListStorm::default() }
                     .run(fixture, side, &objects)
                     .await
             }
             Workload::PodStarts => {
-                let objects = fixture.populate(Kind::Custom, objects).await?;
+                let objects = fixture.populate(Kind::Custom, objects(LISTED_OBJECTS)).await?;
                 let operation = match calico {
                     Calico::V3_22 => Operation::PodStart(objects),
                     Calico::V3_31 => Operation::SelectivePodStart(objects),

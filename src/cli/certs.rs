@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::IpAddr,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
@@ -33,6 +34,10 @@ pub struct Args {
     /// A name or address by which agents reach the proxy
     #[arg(long, value_name = "NAME", required = true, value_delimiter = ',', value_parser = pki::parse_name)]
     name: Vec<String>,
+
+    /// Renew even if the old certificate has names that are not given
+    #[arg(long)]
+    drop_names: bool,
 
     /// Sign with this CA, such as /etc/kubernetes/pki/ca.crt
     #[arg(long, value_name = "FILE", requires = "ca_key", conflicts_with = "signer")]
@@ -100,17 +105,22 @@ pub async fn run(args: Args) -> Result<()> {
         let other =
             files::read_text(&folder.join("ca.crt")).is_ok_and(|existing| differs(&existing));
         ensure!(!other, "{} holds another CA's ca.crt; choose another --output", folder.display());
+        args.keeps_the_names_of(&files::read_text(&folder.join("tls.crt")).unwrap_or_default())?;
     }
     if let Some((namespace, name)) = &args.secret {
         let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
         let existing =
             Cluster::connect(&args.cluster).await?.send(Method::GET, &path, None).await?.json();
-        let pem =
-            BASE64_STANDARD.decode(existing["data"]["ca.crt"].as_str().unwrap_or_default())?;
+        let pem = |key: &str| {
+            let bytes =
+                BASE64_STANDARD.decode(existing["data"][key].as_str().unwrap_or_default())?;
+            anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
         ensure!(
-            !differs(&String::from_utf8_lossy(&pem)),
+            !differs(&pem("ca.crt")?),
             "the Secret {namespace}/{name} is from another CA, which agents trust; sign with that one, or delete the Secret first"
         );
+        args.keeps_the_names_of(&pem("tls.crt")?)?;
     }
     let Issued { certificate, key } = match (&authority, &args.signer) {
         (Some(authority), _) => authority.issue(&args.name, args.duration)?,
@@ -158,6 +168,25 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    /// Agents that use a name which the new certificate lacks would be cut off.
+    fn keeps_the_names_of(&self, old: &str) -> Result<()> {
+        let plain = |name: &String| {
+            name.parse::<IpAddr>()
+                .map_or_else(|_| name.to_lowercase(), |address| address.to_string())
+        };
+        let mut lost = files::parse_certificates(old)
+            .unwrap_or_default()
+            .first()
+            .map(pki::names_in)
+            .unwrap_or_default();
+        lost.retain(|old| !self.name.iter().any(|new| plain(new) == plain(old)));
+        ensure!(
+            lost.is_empty() || self.drop_names,
+            "the new certificate would lose the names {lost:?}; give each with --name, or pass --drop-names"
+        );
+        Ok(())
+    }
+
     async fn request(&self, signer: &str) -> Result<Issued> {
         let mut params = pki::params("kube-levee", &self.name, SystemTime::now())?;
         if signer == KUBELET_SERVING {

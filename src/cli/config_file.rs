@@ -1,19 +1,23 @@
 //! The other two ways to give a flag of `serve`: a variable, and a key of the config file.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
+    ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Arg, ArgAction, Args, Command};
+use anyhow::{Context, Result, anyhow, bail};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command};
 use serde_json::{Map, Value};
 
 use super::flags::Flags;
 use crate::{
     limit::Quota,
-    rules::{self, Rule},
+    rules::{
+        self, Glob, Rule,
+        values::{count, only_keys, optional, rate},
+    },
     tls::files,
 };
 
@@ -22,17 +26,28 @@ const USER_LIMITS: &str = "user-limits";
 const RULES: &str = "rules";
 
 pub fn with_variables(serve: Command) -> Command {
-    serve.mut_args(|arg| match arg.get_long().map(|name| name.to_uppercase().replace('-', "_")) {
+    let name = |arg: &Arg| {
+        Some(arg.get_long().filter(|name| *name != "check")?.to_uppercase().replace('-', "_"))
+    };
+    serve.mut_args(|arg| match name(&arg) {
         Some(name) => arg.env(format!("KUBE_LEVEE_{name}")).hide_env(true),
         None => arg,
     })
+}
+
+pub fn words_by_flag(matches: &ArgMatches) -> BTreeMap<String, Vec<OsString>> {
+    let words = |arg: &Arg| {
+        let words = matches.get_raw(arg.get_id().as_str()).into_iter().flatten();
+        Some((arg.get_long()?.into(), words.map(Into::into).collect()))
+    };
+    Flags::augment_args(Command::new("serve")).get_arguments().filter_map(words).collect()
 }
 
 #[derive(Debug, Default)]
 pub struct ConfigFile {
     /// By flag, as they would be typed.
     values: HashMap<String, Vec<String>>,
-    pub user_limits: HashMap<String, Quota>,
+    pub user_limits: Vec<(Glob, Quota)>,
     pub rules: Vec<Arc<Rule>>,
 }
 
@@ -62,7 +77,7 @@ impl ConfigFile {
             document.unwrap_or_default().into_iter().filter(|(_, value)| !value.is_null())
         {
             if key == USER_LIMITS {
-                file.user_limits = parse_user_limits(value).context("`user-limits`")?;
+                file.user_limits = parse_user_limits(&value).context("`user-limits`")?;
                 continue;
             }
             if key == RULES {
@@ -129,15 +144,23 @@ fn unknown_key(key: &str, serve: &Command) -> anyhow::Error {
     }
 }
 
-fn parse_user_limits(value: Value) -> Result<HashMap<String, Quota>> {
-    let users: HashMap<String, Quota> = serde_json::from_value(value).map_err(|error| {
-        anyhow!("{error}; write `USER: {{qps: N, burst: N, watches: N, connections: N}}`")
-    })?;
-    for (user, quota) in &users {
-        ensure!(
-            quota.qps.is_none_or(|qps| qps >= 0.0),
-            "the `qps` of {user:?} is negative; write 0 for unlimited"
-        );
-    }
-    Ok(users)
+fn parse_user_limits(value: &Value) -> Result<Vec<(Glob, Quota)>> {
+    let quota = |keys: &Value| {
+        only_keys(keys, &["qps", "burst", "watches", "connections"])?;
+        anyhow::Ok(Quota {
+            qps: optional(keys, "qps", rate)?,
+            burst: optional(keys, "burst", count)?,
+            watches: optional(keys, "watches", count)?.map(|count| count as usize),
+            connections: optional(keys, "connections", count)?.map(|count| count as usize),
+        })
+    };
+    let users = value
+        .as_object()
+        .context("write `USER: {qps: N, burst: N, watches: N, connections: N}`")?;
+    users
+        .iter()
+        .map(|(user, keys)| {
+            Ok((Glob(user.clone()), quota(keys).with_context(|| format!("{user:?}"))?))
+        })
+        .collect()
 }

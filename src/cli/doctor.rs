@@ -93,8 +93,19 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let proxy = findings.check_certificate(&args).await?;
     if let Some((apiserver, proxy)) = apiserver.zip(proxy) {
-        for key in readable.iter().take(SAMPLED_RESOURCES) {
-            findings.compare(key, &apiserver, &proxy, args.serve.observe).await?;
+        let (mut sampled, failures) = (0, findings.failures);
+        for key in &readable {
+            if sampled < SAMPLED_RESOURCES
+                && findings.compare(key, &apiserver, &proxy, args.serve.observe).await?
+            {
+                sampled += 1;
+            }
+        }
+        if sampled == 0 && findings.failures == failures && !args.serve.observe {
+            findings.warn(
+                "could not compare the cache with the apiserver, as every resource tried is empty",
+                "name one that has objects with --warm",
+            );
         }
     }
     findings.conclude()
@@ -220,14 +231,15 @@ impl Findings {
         Ok(readable)
     }
 
-    /// The first page of a mirror, against the apiserver's at the same revision.
+    /// The first page of a mirror, against the apiserver's at the same revision. Returns false if both
+    /// are empty, which shows little.
     async fn compare(
         &mut self,
         key: &MirrorKey,
         apiserver: &Cluster,
         proxy: &Cluster,
         observing: bool,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (resource, encoding) = (&key.resource, key.encoding);
         let accept = Form::whole(resource, encoding).accept(false);
         let path = |revision, matching| {
@@ -240,7 +252,7 @@ impl Findings {
         let ours = proxy.get(&path(1, "NotOlderThan"), &accept).await?;
         match cache_status(&ours) {
             Some("hit") => {}
-            Some(_) if observing => return Ok(()),
+            Some(_) if observing => return Ok(true),
             Some(why) => {
                 let what = format!(
                     "{resource} was not served from the cache: {}, {}",
@@ -248,20 +260,23 @@ impl Findings {
                     why.escape_debug()
                 );
                 self.fail(what, "see why in `kube-levee status`");
-                return Ok(());
+                return Ok(true);
             }
             None => {
                 self.fail(
                     format!("{resource} was answered by something that is not kube-levee"),
                     "check --server; a balancer may have fallen back to the apiservers",
                 );
-                return Ok(());
+                return Ok(true);
             }
         }
         let ours = Page::parse(encoding, &ours.body)?;
         let theirs = apiserver.get(&path(ours.revision, "Exact"), &accept).await?;
         match theirs.status {
             StatusCode::OK if Page::parse(encoding, &theirs.body)?.items == ours.items => {
+                if ours.items.is_empty() {
+                    return Ok(false);
+                }
                 self.pass(format!("{} cached {resource} equal the apiserver's", ours.items.len()));
             }
             StatusCode::GONE => self.warn(
@@ -277,6 +292,6 @@ impl Findings {
                 "check that --upstream is this cluster, then restart the proxy",
             ),
         }
-        Ok(())
+        Ok(true)
     }
 }

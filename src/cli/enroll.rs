@@ -56,7 +56,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    args.log.start_logging();
+    let _ = args.log.start_logging();
     let api = Api::connect(upstream::Settings {
         source: Source { kubeconfig: args.choice, front_proxy: None },
         urls: args.upstream,

@@ -1,6 +1,8 @@
 //! The settings of `serve`.
 
-use std::{collections::HashMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsString, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use clap::{ArgAction, value_parser};
 use http::Uri;
@@ -13,7 +15,7 @@ use crate::{
     },
     limit::Quota,
     mirror::Warm,
-    rules::Rule,
+    rules::{Glob, Rule},
     tls::pki,
     upstream::{credentials::check_server, kubeconfig::Choice},
 };
@@ -56,9 +58,13 @@ pub struct Flags {
 
     /// Only the file can give these.
     #[arg(skip)]
-    pub user_limits: HashMap<String, Quota>,
+    pub user_limits: Vec<(Glob, Quota)>,
     #[arg(skip)]
     pub rules: Vec<Arc<Rule>>,
+
+    /// Each flag's words, wherever they came from.
+    #[arg(skip)]
+    pub words: BTreeMap<String, Vec<OsString>>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -78,7 +84,7 @@ pub struct UpstreamFlags {
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
     pub probe_interval: Duration,
 
-    /// How often certificates, tokens and the kubeconfig are read, and names resolved
+    /// How often certificates, tokens, the kubeconfig and the config file are read, and names resolved
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
     pub reload_interval: Duration,
 }

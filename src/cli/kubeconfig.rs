@@ -10,12 +10,16 @@ use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::flags::{parse_namespaced, parse_period, parse_server};
 use crate::{
     tls::{files, pki},
-    upstream::{cluster::Cluster, kubeconfig::Choice},
+    upstream::{ConnectionKind, Credentials, Target, cluster::Cluster, kubeconfig::Choice},
 };
+
+/// The proxy need not be reachable from here.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -66,7 +70,28 @@ pub async fn run(args: Args) -> Result<()> {
         ensure!(!path.exists(), "{} exists; remove it, or choose another --output", path.display());
     }
     let source = args.source.load().map(|loaded| loaded.config);
+    let made_a_ca = args.trust.folder()?.filter(|folder| !folder.join("ca.crt").exists());
     let authorities = args.trust.authorities(source.as_ref().ok())?;
+    let remedy = "give the --state-dir that `serve` has, or --certificate-authority";
+    match (handshake(&args.server, &authorities).await, made_a_ca) {
+        (Err(error), _) if error.to_string().contains("not valid for name") => {
+            eprintln!(
+                "warning: the proxy's certificate does not name the host of {}; give `serve` --tls-san",
+                args.server
+            );
+        }
+        (Err(error), _) if error.to_string().contains("invalid peer certificate") => {
+            eprintln!(
+                "warning: this kubeconfig does not trust the proxy at {} ({error}); {remedy}",
+                args.server
+            );
+        }
+        (Err(_), Some(folder)) => eprintln!(
+            "warning: {} had no CA, so this kubeconfig trusts a new one. If the proxy already has a certificate, {remedy}",
+            folder.display()
+        ),
+        _ => {}
+    }
     let namespace =
         source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
     let (user, namespace) = match (&args.service_account, &args.token_file) {
@@ -99,13 +124,28 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
+/// It sends no credential.
+async fn handshake(server: &Uri, authorities: &str) -> Result<()> {
+    let credentials = Credentials::trusting(server.clone(), authorities)?;
+    let target = Target::new(server.clone());
+    timeout(HANDSHAKE_TIMEOUT, target.dial(&credentials, ConnectionKind::NoCertificate, &["h2"]))
+        .await??;
+    Ok(())
+}
+
 impl ProxyTrust {
+    /// `None` if a CA is given.
+    fn folder(&self) -> Result<Option<PathBuf>> {
+        let folder = || self.state_dir.clone().map_or_else(pki::default_state_dir, Ok);
+        self.certificate_authority.is_none().then(folder).transpose()
+    }
+
     /// The CAs to trust, in PEM. By default it works whichever of the two signed the certificate.
     pub fn authorities(&self, source: Option<&kube::Config>) -> Result<String> {
         let certificates = match &self.certificate_authority {
             Some(path) => files::read_certificates(path).context("--certificate-authority")?,
             None => {
-                let folder = self.state_dir.clone().map_or_else(pki::default_state_dir, Ok)?;
+                let folder = self.folder()?.unwrap_or_default();
                 let mut certificates =
                     files::parse_certificates(&pki::Authority::keep(&folder)?.pem)?;
                 certificates.extend(

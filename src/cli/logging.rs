@@ -5,14 +5,14 @@ use std::io::IsTerminal;
 use clap::ValueEnum;
 use tracing::Level;
 use tracing_subscriber::{
-    Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
+    Layer, filter::Targets, fmt, layer::SubscriberExt, reload, util::SubscriberInitExt,
 };
 
 #[derive(Debug, clap::Args)]
 pub struct LogFlags {
     /// error, warn, info or debug, which for `serve` logs each request
     #[arg(long, value_name = "LEVEL", default_value = "info")]
-    log_level: Level,
+    pub log_level: Level,
 
     /// The form of log lines
     #[arg(long, value_name = "FORMAT", default_value = "text")]
@@ -27,15 +27,16 @@ enum LogFormat {
 
 impl LogFlags {
     /// Only our own events are logged in detail: those of libraries can hold headers.
-    pub fn start_logging(&self) {
+    /// Returns a function that changes the level.
+    pub fn start_logging(&self) -> impl Fn(Level) + Send + use<> {
         let output = fmt::layer().with_writer(std::io::stderr).with_target(false);
         let output = match self.log_format {
             LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
             LogFormat::Json => output.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        tracing_subscriber::registry()
-            .with(output)
-            .with(Targets::new().with_target("kube_levee", self.log_level))
-            .init();
+        let ours = |level| Targets::new().with_target("kube_levee", level);
+        let (filter, handle) = reload::Layer::new(ours(self.log_level));
+        tracing_subscriber::registry().with(output).with(filter).init();
+        move |level| drop(handle.reload(ours(level)))
     }
 }

@@ -5,12 +5,16 @@ mod certs;
 mod config_file;
 mod doctor;
 mod enroll;
+mod estimate;
 mod flags;
 mod kubeconfig;
 mod logging;
 mod relay;
+mod reload;
 mod serve;
 mod status;
+mod table;
+mod top;
 
 use std::{
     io::{self, Write},
@@ -32,7 +36,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run the proxy
-    Serve(Box<flags::Flags>),
+    Serve(Box<serve::Args>),
     /// Carry one node's agents to the proxy, or to the apiservers while it is away
     Relay(Box<relay::Args>),
     /// Point new agent pods at their node's relay, or give them back
@@ -45,6 +49,10 @@ enum Command {
     Doctor(Box<doctor::Args>),
     /// Show what a running proxy is doing
     Status(status::Args),
+    /// Show who is sending the most, on all replicas together
+    Top(Box<top::Args>),
+    /// Say from an audit log what the proxy would save
+    Estimate(Box<estimate::Args>),
     /// Measure simulated agents, direct and through a proxy
     Bench(Box<bench::Args>),
     /// Print a shell's completion script
@@ -72,7 +80,10 @@ pub fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     crate::tls::files::install_provider();
-    let Cli { command } = parse()?;
+    let Cli { command } = parse().map_err(|error| match error.downcast::<clap::Error>() {
+        Ok(usage) => usage.exit(),
+        Err(error) => error,
+    })?;
     // These two do little, and a thread for each core of a large node would only cost memory.
     let mut runtime = match command {
         Command::Relay(_) | Command::Enroll(_) => Builder::new_current_thread(),
@@ -81,13 +92,15 @@ fn run() -> Result<()> {
     let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
-            Command::Serve(flags) => serve::run(*flags).await,
+            Command::Serve(args) => serve::run(*args).await,
             Command::Relay(args) => relay::run(*args).await,
             Command::Enroll(args) => enroll::run(*args).await,
             Command::Kubeconfig(args) => kubeconfig::run(*args).await,
             Command::Certs(args) => certs::run(*args).await,
             Command::Doctor(args) => doctor::run(*args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Top(args) => top::run(*args).await,
+            Command::Estimate(args) => estimate::run(*args).await,
             Command::Bench(args) => bench::run(*args).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -108,15 +121,15 @@ fn parse() -> Result<Cli> {
         command.mut_subcommand("serve", change).mut_subcommand("doctor", change)
     };
     let command = with_settings(Cli::command(), &config_file::with_variables);
-    let mut cli = Cli::from_arg_matches(&command.clone().get_matches())?;
+    let mut cli = Cli::from_arg_matches(&command.clone().try_get_matches()?)?;
     let Some(path) = cli.flags().and_then(|flags| flags.config.clone()) else { return Ok(cli) };
 
     let file = config_file::ConfigFile::read(&path)?;
-    let mut cli = Cli::from_arg_matches(
-        &with_settings(command, &|serve| file.as_defaults_of(serve)).get_matches(),
-    )?;
-    if let Some(flags) = cli.flags() {
+    let matches = with_settings(command, &|serve| file.as_defaults_of(serve)).try_get_matches()?;
+    let mut cli = Cli::from_arg_matches(&matches)?;
+    if let (Some(flags), Some((_, matches))) = (cli.flags(), matches.subcommand()) {
         (flags.user_limits, flags.rules) = (file.user_limits, file.rules);
+        flags.words = config_file::words_by_flag(matches);
     }
     Ok(cli)
 }
@@ -131,7 +144,7 @@ pub fn serve_settings(flags: &str) -> Result<crate::app::Settings> {
 impl Cli {
     fn flags(&mut self) -> Option<&mut flags::Flags> {
         match &mut self.command {
-            Command::Serve(flags) => Some(flags),
+            Command::Serve(args) => Some(&mut args.flags),
             Command::Doctor(args) => Some(&mut args.serve),
             _ => None,
         }

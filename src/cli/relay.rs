@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
         return_time,
         log,
     } = args;
-    log.start_logging();
+    let _ = log.start_logging();
     super::serve::raise_open_file_limit();
     relay::run(Settings {
         listen,

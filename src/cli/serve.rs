@@ -1,23 +1,67 @@
 //! `kube-levee serve`: from its flags to the proxy's settings.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 
-use super::flags::Flags;
+use super::{flags::Flags, reload};
 use crate::{
     admin::process,
     app, auth,
     limit::{self, Limits},
     mirror::{self, Policy},
-    tls::{Certificate, pki},
+    tls::{Certificate, files, pki},
     upstream::{self, credentials::Source, directory::Directory},
 };
 
-pub async fn run(flags: Flags) -> Result<()> {
-    flags.log.start_logging();
-    app::run(flags.settings()?).await
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Check the settings and the files that they name, and exit
+    #[arg(long)]
+    check: bool,
+
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+pub async fn run(Args { check, flags }: Args) -> Result<()> {
+    let settings = flags.settings()?;
+    if check {
+        check_files(&settings)?;
+        return Ok(writeln!(
+            io::stdout(),
+            "The settings are valid, with {} rules.",
+            settings.rules.len()
+        )?);
+    }
+    // From now on, SIGHUP no longer ends the process.
+    let (hangups, set_log_level) = (signal(SignalKind::hangup())?, flags.log.start_logging());
+    app::run(settings, |parts| reload::follow(flags, hangups, set_log_level, parts)).await
+}
+
+/// It writes nothing and connects to nothing, so it also works where there is no cluster.
+fn check_files(settings: &app::Settings) -> Result<()> {
+    let source = &settings.upstream.source;
+    if source.kubeconfig.kubeconfig.is_some() {
+        source.kubeconfig.load()?;
+    }
+    for certificate in [&settings.certificate].into_iter().chain(&settings.certificate_for_relays) {
+        if let Certificate::Files { certificate, key } = certificate {
+            files::read_key_pair(certificate, key).context("the serving certificate")?;
+        }
+    }
+    if let Some((certificate, key)) = &source.front_proxy {
+        files::read_key_pair(certificate, key).context("--proxy-client-cert-file")?;
+    }
+    let client_ca = settings.auth.client_ca_file.as_deref();
+    client_ca.map(files::read_certificates).transpose().context("--client-ca-file").map(drop)
 }
 
 impl Flags {
@@ -28,7 +72,7 @@ impl Flags {
             upstream: self.upstream_settings()?,
             auth: self.auth_settings(),
             mirror: self.mirror_settings(),
-            clients: self.limit_settings(),
+            clients: if self.observe { limit::Settings::default() } else { self.limit_settings() },
             rules: self.rules.clone(),
             certificate: self.certificate()?,
             certificate_for_relays: self.serving.relay_tls_dir.as_ref().map(|folder| {
@@ -110,10 +154,7 @@ impl Flags {
         }
     }
 
-    fn limit_settings(&self) -> limit::Settings {
-        if self.observe {
-            return limit::Settings::default();
-        }
+    pub(super) fn limit_settings(&self) -> limit::Settings {
         let defaults = Limits {
             qps: self.limits.client_qps,
             burst: self.limits.client_burst,

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Write as _,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     time::Duration,
 };
 
@@ -11,7 +11,8 @@ use http::Uri;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use crate::{admin, bench::report::align};
+use super::table::{Column, cell, clear_screen, harmless_json, saving, table};
+use crate::admin;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,12 +36,12 @@ pub async fn run(args: Args) -> Result<()> {
             .context("is the proxy running, and is --admin right?")?;
         let status: Value = serde_json::from_str(&text)
             .context("that is not kube-levee's admin port; fix --admin")?;
-        let clear = if args.watch && !args.json && io::stdout().is_terminal() {
-            "\x1b[H\x1b[2J"
-        } else {
-            ""
-        };
-        writeln!(io::stdout(), "{clear}{}", if args.json { text } else { render(&status)? })?;
+        let clear = if args.watch && !args.json { clear_screen() } else { "" };
+        writeln!(
+            io::stdout(),
+            "{clear}{}",
+            if args.json { harmless_json(&status) } else { render(&status)? }
+        )?;
         if !args.watch {
             return Ok(());
         }
@@ -74,43 +75,42 @@ fn render(status: &Value) -> Result<String> {
     if let Some(absorbable) = status["observed"]["absorbable"].as_u64() {
         writeln!(
             out,
-            "Observing: the cache would have absorbed {absorbable} ({}%).",
-            share(absorbable)
+            "Observing: the cache would have absorbed {absorbable} ({}%), and would {} the apiserver's work on these requests.",
+            share(absorbable),
+            saving(status["observed"]["savedWorkPercent"].as_f64().unwrap_or_default())
         )?;
     }
-    for (rows, columns) in [
-        (&status["observed"]["reads"], "user verb resource requests absorbable"),
+    let config = &status["config"];
+    if config["problem"].is_string() {
+        writeln!(out, "The config file is not in force: {}", cell("", &config["problem"]))?;
+    }
+    if config["needsRestart"][0].is_string() {
+        writeln!(out, "These keys have changed, and need a restart: {}", config["needsRestart"])?;
+    }
+    for (rows, keys) in [
+        (
+            &status["observed"]["reads"],
+            "user verb resource requests absorbable workSeconds savedWorkSeconds",
+        ),
         (
             &status["mirrors"],
             "resource encoding state objects storeBytes watchers stalenessSeconds verification problem",
         ),
         (&status["requests"], "outcome reason count"),
+        (&status["rules"], "name effect dryRun matched changed"),
         (&status["clients"], "name requests forwarded shed watches"),
         (&status["upstreams"], "name state inFlight problem"),
     ] {
-        let Some(rows) = rows.as_array().filter(|rows| !rows.is_empty()) else { continue };
-        let line = |of: &dyn Fn(&str) -> String| {
-            Vec::from_iter(columns.split(' ').map(of)).join("\t") + "\n"
+        let heading = |key: &str| {
+            key.replace("storeBytes", "size")
+                .replace("savedWork", "saved")
+                .replace("Seconds", "")
+                .to_uppercase()
         };
-        let mut table =
-            line(&|key| key.replace("storeBytes", "size").replace("Seconds", "").to_uppercase());
-        table.extend(rows.iter().map(|row| line(&|key| cell(key, &row[key]))));
-        write!(out, "\n{}", align(&table))?;
+        let headings = Vec::from_iter(keys.split(' ').map(heading));
+        let columns: Vec<Column<'_>> =
+            headings.iter().map(String::as_str).zip(keys.split(' ')).collect();
+        out += &table(rows, &columns);
     }
     Ok(out)
-}
-
-/// Callers choose some of this text, so none of it may drive the terminal.
-fn cell(key: &str, value: &Value) -> String {
-    match (value, value.as_f64()) {
-        (Value::String(text), _) => {
-            text.escape_debug().to_string().replace(r#"\""#, "\"").replace(r"\'", "'")
-        }
-        (_, Some(bytes)) if key.ends_with("Bytes") => {
-            format!("{:.1} MiB", bytes / f64::from(1 << 20))
-        }
-        (_, Some(seconds)) if key.ends_with("Seconds") => format!("{seconds:.1} s"),
-        (Value::Null, _) => String::new(),
-        (other, _) => other.to_string(),
-    }
 }

@@ -18,6 +18,7 @@ pub struct Body {
     /// All of it, if that is in hand and none has been read.
     whole: Option<Bytes>,
     guards: Guards,
+    on_data: Option<Box<dyn Fn(usize) + Send>>,
 }
 
 pub(super) type Guards = Vec<Box<dyn Send>>;
@@ -26,7 +27,12 @@ impl Body {
     pub fn new(
         body: impl http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ) -> Self {
-        Self { inner: body.map_err(Into::into).boxed_unsync(), whole: None, guards: Vec::new() }
+        Self {
+            inner: body.map_err(Into::into).boxed_unsync(),
+            whole: None,
+            guards: Vec::new(),
+            on_data: None,
+        }
     }
 
     pub fn full(bytes: impl Into<Bytes>) -> Self {
@@ -52,7 +58,7 @@ impl Body {
     /// Puts back what was read from its start.
     pub fn preceded_by(self, start: Bytes) -> Self {
         let all = stream::iter([Ok(Frame::data(start))]).chain(BodyStream::new(self.inner));
-        Self { inner: StreamBody::new(all).boxed_unsync(), whole: None, guards: self.guards }
+        Self { inner: StreamBody::new(all).boxed_unsync(), whole: None, ..self }
     }
 
     pub(super) fn take_guards(&mut self) -> Guards {
@@ -67,6 +73,11 @@ impl Body {
 
     pub fn holding_any(self, guard: Option<impl Send + 'static>) -> Self {
         guard.into_iter().fold(self, Self::holding)
+    }
+
+    /// Calls `on_data` with the length of each piece that is read, instead of any earlier such function.
+    pub fn measured(self, on_data: impl Fn(usize) + Send + 'static) -> Self {
+        Self { on_data: Some(Box::new(on_data)), ..self }
     }
 
     /// The next piece of data, or `None` at the end.
@@ -111,7 +122,11 @@ impl http_body::Body for Body {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         self.whole = None;
-        Pin::new(&mut self.inner).poll_frame(cx).map_err(BodyError)
+        let polled = Pin::new(&mut self.inner).poll_frame(cx).map_err(BodyError);
+        if let (Poll::Ready(Some(Ok(frame))), Some(on_data)) = (&polled, &self.on_data) {
+            on_data(frame.data_ref().map_or(0, Bytes::len));
+        }
+        polled
     }
 
     fn is_end_stream(&self) -> bool {

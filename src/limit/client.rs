@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use serde::Serialize;
 use tokio::{
     sync::{self, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore},
@@ -120,9 +121,7 @@ pub struct Client {
     /// Its reads have been turning out to be forwarded, and it could not pay for that.
     prepays: AtomicBool,
     scanning: Arc<sync::Mutex<()>>,
-    bucket: Option<Rate>,
-    /// For Leases and health checks, which must get through while the client is busy with others.
-    urgent_bucket: Option<Rate>,
+    buckets: ArcSwap<Buckets>,
     waiting: Slots,
     reviews: Arc<Semaphore>,
     watches: Slots,
@@ -131,6 +130,22 @@ pub struct Client {
     requests: AtomicU64,
     forwarded: AtomicU64,
     shed: AtomicU64,
+}
+
+struct Buckets {
+    limits: Limits,
+    usual: Option<Rate>,
+    /// For Leases and health checks, which must get through while the client is busy with others.
+    urgent: Option<Rate>,
+}
+
+impl Buckets {
+    fn new(limits: Limits) -> Arc<Self> {
+        let bucket = || {
+            Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
+        };
+        Arc::new(Self { limits, usual: bucket(), urgent: bucket() })
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -145,9 +160,6 @@ pub struct Report {
 impl Client {
     pub(super) fn new(key: Arc<ClientKey>, limits: Limits) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let bucket = || {
-            Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
-        };
         Self {
             key,
             id: IDS.fetch_add(1, Relaxed),
@@ -158,8 +170,7 @@ impl Client {
             debt: AtomicU32::new(0),
             prepays: AtomicBool::new(false),
             scanning: Arc::default(),
-            bucket: bucket(),
-            urgent_bucket: bucket(),
+            buckets: Buckets::new(limits).into(),
             waiting: Slots::new(MAX_WAITING),
             reviews: Arc::new(Semaphore::new(MAX_REVIEWS)),
             watches: Slots::new(limits.watches),
@@ -169,6 +180,16 @@ impl Client {
             forwarded: AtomicU64::new(0),
             shed: AtomicU64::new(0),
         }
+    }
+
+    /// A client whose rate stays the same keeps its buckets as they are.
+    pub(super) fn set_limits(&self, limits: Limits) {
+        let old = self.buckets.load().limits;
+        if (old.qps, old.burst) != (limits.qps, limits.burst) {
+            self.buckets.store(Buckets::new(limits));
+        }
+        self.watches.set_limit(limits.watches);
+        self.connections.set_limit(limits.connections);
     }
 
     /// What a read that a mirror may answer pays on arrival. If it paid in parts while far over its
@@ -181,7 +202,9 @@ impl Client {
         self.requests.fetch_add((cost != Cost::Surcharge).into(), Relaxed);
         self.recent_cost.fetch_add(cost.amount(class).into(), Relaxed);
         let paid = match class {
-            Class::Lease | Class::Health => self.pay(&self.urgent_bucket, cost.amount(class)).await,
+            Class::Lease | Class::Health => {
+                self.pay(&self.buckets.load_full().urgent, cost.amount(class)).await
+            }
             _ => self.pay_with_debt(cost.amount(class)).await,
         };
         if paid.is_err() && cost == Cost::Surcharge {
@@ -228,7 +251,9 @@ impl Client {
         let debt = self.debt.swap(0, Relaxed);
         // Restored unless it is paid, also if the caller hangs up while it waits.
         let mut owed = Owed { client: self, debt };
-        self.pay(&self.bucket, cost.saturating_add(debt)).await.map(|()| owed.debt = 0)
+        self.pay(&self.buckets.load_full().usual, cost.saturating_add(debt))
+            .await
+            .map(|()| owed.debt = 0)
     }
 
     async fn pay(&self, bucket: &Option<Rate>, cost: u32) -> Result<(), Shed> {

@@ -1,15 +1,16 @@
 //! The table of clients, and the limits that each is given.
 
-use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
+use std::{num::NonZeroUsize, sync::Arc};
 
+use arc_swap::ArcSwap;
 use lru::LruCache;
 use parking_lot::Mutex;
-use serde::Deserialize;
 
 use super::{
     Client, ClientKey, Limits,
     client::{Report, Scope},
 };
+use crate::rules::Glob;
 
 /// Room for several agents on each of 50,000 nodes.
 const MAX_CLIENTS: NonZeroUsize = NonZeroUsize::new(250_000).unwrap();
@@ -17,8 +18,7 @@ const MAX_CLIENTS: NonZeroUsize = NonZeroUsize::new(250_000).unwrap();
 const MAX_UNPROVEN_CLIENTS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 /// One user's exceptions to the default [`Limits`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {
     pub qps: Option<f64>,
     pub burst: Option<u32>,
@@ -29,12 +29,15 @@ pub struct Quota {
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub defaults: Limits,
-    pub users: HashMap<String, Quota>,
+    pub users: Vec<(Glob, Quota)>,
 }
 
 impl Settings {
     fn limits(&self, user: &str) -> Limits {
-        let quota = self.users.get(user).copied().unwrap_or_default();
+        // A user's own name beats any pattern, and a longer pattern beats a shorter one.
+        let matching = self.users.iter().filter(|(pattern, _)| pattern.matches(user));
+        let best = matching.max_by_key(|(Glob(pattern), _)| (pattern == user, pattern.len()));
+        let quota = best.map(|(_, quota)| *quota).unwrap_or_default();
         Limits {
             qps: quota.qps.unwrap_or(self.defaults.qps),
             burst: quota.burst.unwrap_or(self.defaults.burst),
@@ -45,7 +48,7 @@ impl Settings {
 }
 
 pub struct Clients {
-    settings: Settings,
+    settings: ArcSwap<Settings>,
     proven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
     unproven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
 }
@@ -53,14 +56,28 @@ pub struct Clients {
 impl Clients {
     pub fn new(settings: Settings) -> Self {
         let table = |size| Mutex::new(LruCache::sparse(size));
-        Self { settings, proven: table(MAX_CLIENTS), unproven: table(MAX_UNPROVEN_CLIENTS) }
+        Self {
+            settings: ArcSwap::from_pointee(settings),
+            proven: table(MAX_CLIENTS),
+            unproven: table(MAX_UNPROVEN_CLIENTS),
+        }
     }
 
     pub fn get(&self, key: &Arc<ClientKey>) -> Arc<Client> {
         let table =
             if matches!(key.scope, Scope::Connection(_)) { &self.unproven } else { &self.proven };
-        let new = || Arc::new(Client::new(key.clone(), self.settings.limits(&key.user)));
+        let new = || Arc::new(Client::new(key.clone(), self.settings.load().limits(&key.user)));
         table.lock().get_or_insert(key.clone(), new).clone()
+    }
+
+    pub fn reconfigure(&self, settings: Settings) {
+        self.settings.store(Arc::new(settings));
+        for table in [&self.proven, &self.unproven] {
+            let clients = Vec::from_iter(table.lock().iter().map(|(_, client)| client.clone()));
+            for client in clients {
+                client.set_limits(self.settings.load().limits(&client.key.user));
+            }
+        }
     }
 
     /// The clients that have cost the most lately.
@@ -80,5 +97,22 @@ impl Clients {
         for table in [&self.proven, &self.unproven] {
             table.lock().retain(|_, client| client.age());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_entry_of_user_limits_applies() {
+        let users = [("a:*", 1), ("a:b*", 2), ("a:b", 3)].map(|(user, burst)| {
+            (Glob(user.into()), Quota { burst: Some(burst), ..Quota::default() })
+        });
+        let settings = Settings { defaults: Limits::default(), users: users.into() };
+        assert_eq!(
+            ["x", "a:x", "a:bc", "a:b"].map(|user| settings.limits(user).burst),
+            [0, 1, 2, 3]
+        );
     }
 }

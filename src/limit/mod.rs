@@ -8,6 +8,7 @@ mod decaying;
 mod fair_queue;
 mod load;
 mod rate;
+mod rule_limits;
 mod slots;
 mod upstream;
 mod waits;
@@ -19,6 +20,7 @@ pub use self::{
     clients::{Clients, Quota, Settings},
     decaying::DecayingSum,
     rate::Rate,
+    rule_limits::RuleLimits,
     slots::{Slot, Slots},
     upstream::{Permit, UpstreamLimiter},
     waits::Waits,
@@ -46,6 +48,10 @@ pub enum Shed {
     UpstreamWatches,
     #[error("the apiserver is unreachable")]
     Unreachable,
+    #[error("it is over the rule's limit")]
+    RuleLimit,
+    #[error("the rule rejects it")]
+    RuleReject,
 }
 
 impl Shed {
@@ -53,6 +59,7 @@ impl Shed {
     pub fn retry_after(self) -> u32 {
         match self {
             Self::Unreachable | Self::UpstreamWatches | Self::ClientWatches => fastrand::u32(1..=5),
+            Self::RuleReject => fastrand::u32(3..=10),
             _ => fastrand::u32(1..=3),
         }
     }

@@ -8,7 +8,7 @@ use std::sync::{
 #[derive(Debug)]
 pub struct Slots {
     taken: Arc<AtomicUsize>,
-    limit: usize,
+    limit: AtomicUsize,
 }
 
 /// Frees its place when dropped.
@@ -18,13 +18,19 @@ pub struct Slot(Arc<AtomicUsize>);
 impl Slots {
     /// A limit of 0 is none.
     pub fn new(limit: usize) -> Self {
-        Self { taken: Arc::default(), limit: if limit == 0 { usize::MAX } else { limit } }
+        Self { taken: Arc::default(), limit: limit.into() }
+    }
+
+    /// What is open stays open.
+    pub fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, Relaxed);
     }
 
     pub fn take(&self) -> Option<Slot> {
-        let taken = self
-            .taken
-            .fetch_update(Relaxed, Relaxed, |taken| (taken < self.limit).then(|| taken + 1));
+        let limit = self.limit.load(Relaxed);
+        let taken = self.taken.fetch_update(Relaxed, Relaxed, |taken| {
+            (limit == 0 || taken < limit).then(|| taken + 1)
+        });
         taken.ok().map(|_| Slot(self.taken.clone()))
     }
 

@@ -39,7 +39,7 @@ const MAX_FILL_FAILURES: u32 = 4;
 const HEALTHY_SESSION: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(mirrors: Arc<Mirrors>, mirror: Arc<Mirror>) {
-    let span = info_span!("mirror", name = %mirror.key);
+    let span = info_span!("mirror", resource = %mirror.key);
     let mut follower = Follower {
         mirrors: &mirrors,
         mirror: &mirror,

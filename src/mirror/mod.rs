@@ -5,7 +5,7 @@ mod discovery;
 mod fill;
 mod fill_wait;
 mod follower;
-mod freshness;
+pub mod freshness;
 mod listings;
 mod live;
 mod memory;

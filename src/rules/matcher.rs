@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::api::resource::Pattern;
+use crate::api::{request::RequestInfo, resource::Pattern};
 
 /// What a rule can see of a request.
 #[derive(Clone, Copy, Debug, Default, Hash)]
@@ -10,17 +10,11 @@ pub struct Attributes<'a> {
     pub user: &'a str,
     pub groups: &'a [String],
     pub user_agent: &'a [u8],
-    /// As RBAC names it.
-    pub verb: &'a str,
-    pub api_group: &'a str,
-    pub resource: &'a str,
-    pub subresource: Option<&'a str>,
-    /// Empty for the whole cluster.
-    pub namespace: &'a str,
+    pub info: RequestInfo<'a>,
 }
 
 /// Every list that is not empty must have an entry that matches.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Matcher {
     pub users: Vec<Glob>,
     pub groups: Vec<Glob>,
@@ -35,9 +29,9 @@ impl Matcher {
         fn any<T>(entries: &[T], matches: impl Fn(&T) -> bool) -> bool {
             entries.is_empty() || entries.iter().any(matches)
         }
-        any(&self.verbs, |verb| verb.matches(request.verb))
-            && any(&self.resources, |resource| resource.matches(request))
-            && any(&self.namespaces, |namespace| namespace.matches(request.namespace))
+        any(&self.verbs, |verb| verb.matches(request.info.verb))
+            && any(&self.resources, |resource| resource.matches(&request.info))
+            && any(&self.namespaces, |namespace| namespace.matches(request.info.namespace))
             && any(&self.users, |user| user.matches(request.user))
             && any(&self.groups, |glob| request.groups.iter().any(|group| glob.matches(group)))
             && any(&self.user_agents, |agent| agent.matches(request.user_agent))
@@ -45,12 +39,12 @@ impl Matcher {
 }
 
 /// Text in which each `*` stands for any run of characters.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Glob(pub String);
 
 impl Glob {
     pub fn matches(&self, text: impl AsRef<[u8]>) -> bool {
-        let (mut parts, text) = (self.0.split('*').map(str::as_bytes), text.as_ref());
+        let (mut parts, text) = (self.0.as_bytes().split(|byte| *byte == b'*'), text.as_ref());
         let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
         let Some(last) = parts.next_back() else { return rest.is_empty() };
         let rest = parts.try_fold(rest, |rest, part| {
@@ -61,7 +55,7 @@ impl Glob {
 }
 
 /// A pattern as for `--cache`, and after a slash a subresource.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct ResourcePattern {
     resource: Pattern,
     subresource: Option<Glob>,
@@ -82,16 +76,18 @@ impl FromStr for ResourcePattern {
 
 impl ResourcePattern {
     /// As in RBAC, a wildcard covers subresources, and a resource's name does not.
-    fn matches(&self, request: &Attributes<'_>) -> bool {
+    fn matches(&self, request: &RequestInfo<'_>) -> bool {
         let Pattern { group, plural } = &self.resource;
         let resource = match plural {
             Some(plural) => plural == request.resource && group == request.api_group,
-            None => group.is_empty() || group == request.api_group,
+            None => {
+                !request.resource.is_empty() && (group.is_empty() || group == request.api_group)
+            }
         };
         resource
             && match (&self.subresource, request.subresource) {
-                (Some(glob), subresource) => subresource.is_some_and(|name| glob.matches(name)),
-                (None, subresource) => subresource.is_none() || plural.is_none(),
+                (Some(glob), name) => !name.is_empty() && glob.matches(name),
+                (None, name) => name.is_empty() || plural.is_none(),
             }
     }
 }

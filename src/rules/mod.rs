@@ -7,6 +7,7 @@ mod matcher;
 mod parse;
 #[cfg(test)]
 mod tests;
+pub mod values;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -17,26 +18,64 @@ use std::{
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use strum::IntoEnumIterator;
 
 use self::matcher::Matcher;
-pub use self::{matcher::Attributes, parse::parse};
+pub use self::{
+    matcher::{Attributes, Glob},
+    parse::parse,
+};
 
 /// Callers choose some attributes, so there is a limit on the kinds of request that are remembered.
 const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Rule {
     pub name: String,
     matcher: Matcher,
+    /// Count the requests that it would change, and change none.
+    pub dry_run: bool,
     /// How long before a consistent read a write may have finished, and still be missing from it.
     pub max_age: Option<Duration>,
+    pub limit: Option<RuleLimit>,
+    pub reject: Option<bool>,
 }
 
-/// For each effect, the first matching rule that has it.
-#[derive(Clone, Debug, Default)]
-pub struct Effects {
-    pub max_age: Option<(Arc<Rule>, Duration)>,
+/// For each number, 0 is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RuleLimit {
+    pub qps: f64,
+    pub burst: u32,
+    pub concurrency: usize,
+    /// If not, all who match share it.
+    pub per_client: bool,
 }
+
+/// In the order in which they are applied.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumIter, strum::EnumCount,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Effect {
+    Reject,
+    Limit,
+    MaxAge,
+}
+
+impl Rule {
+    /// `Some(false)` if it turns the effect off, which exempts its callers from later rules.
+    pub fn has(&self, effect: Effect) -> Option<bool> {
+        match effect {
+            Effect::Reject => self.reject,
+            Effect::Limit => self.limit.map(|limit| limit != RuleLimit::default()),
+            Effect::MaxAge => self.max_age.map(|age| !age.is_zero()),
+        }
+    }
+}
+
+/// What applies to one request, each with the position of its rule. For each effect, that is the first
+/// matching rule that has it, after any dry runs that come before that rule.
+pub type Effects = Arc<[(Effect, usize)]>;
 
 #[derive(Debug)]
 pub struct Rules {
@@ -56,10 +95,6 @@ impl Rules {
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Rule>> {
-        self.rules.iter()
-    }
-
     pub fn effects_on(&self, request: &Attributes<'_>) -> Effects {
         if self.rules.is_empty() {
             return Effects::default();
@@ -68,10 +103,25 @@ impl Rules {
         if let Some(effects) = self.remembered.lock().get(&key) {
             return effects.clone();
         }
-        let mut matching = self.iter().filter(|rule| rule.matcher.matches(request));
-        let effects =
-            Effects { max_age: matching.find_map(|rule| Some((rule.clone(), rule.max_age?))) };
+        let effects = self.work_out(request);
         self.remembered.lock().put(key, effects.clone());
         effects
+    }
+
+    fn work_out(&self, request: &Attributes<'_>) -> Effects {
+        let matching = Vec::from_iter(
+            self.rules.iter().enumerate().filter(|(_, rule)| rule.matcher.matches(request)),
+        );
+        let mut effects = Vec::new();
+        for effect in Effect::iter() {
+            for (at, rule) in &matching {
+                let Some(is_on) = rule.has(effect) else { continue };
+                effects.extend(is_on.then_some((effect, *at)));
+                if !rule.dry_run {
+                    break;
+                }
+            }
+        }
+        effects.into()
     }
 }

@@ -1,13 +1,15 @@
 //! Reading rules. Every error names its rule, and says what to write instead.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
+use strum::IntoEnumIterator;
 
 use super::{
-    Rule,
+    Effect, Rule, RuleLimit,
     matcher::{Glob, Matcher},
+    values::{boolean, count, only_keys, optional, rate},
 };
 use crate::api::units::parse_duration;
 
@@ -19,37 +21,41 @@ const VERBS: [&str; 8] =
 pub fn parse(rules: &Value) -> Result<Vec<Arc<Rule>>> {
     let entries =
         rules.as_array().context("write a list, in which each rule starts with `- name:`")?;
-    let mut rules = Vec::<Arc<Rule>>::new();
+    let (mut rules, mut names) = (Vec::new(), HashSet::new());
     for (number, entry) in (1..).zip(entries) {
         let rule = parse_rule(entry).with_context(|| match entry["name"].as_str() {
             Some(name) => format!("rule {name:?}"),
             None => format!("rule {number}"),
         })?;
         let name = &rule.name;
-        ensure!(
-            rules.iter().all(|other| other.name != *name),
-            "two rules are named {name:?}; rename one"
-        );
+        ensure!(names.insert(name.clone()), "two rules are named {name:?}; rename one");
         rules.push(Arc::new(rule));
     }
     Ok(rules)
 }
 
 fn parse_rule(entry: &Value) -> Result<Rule> {
-    let keys = entry.as_object().context("write a map with `name`, `match` and `max-age`")?;
-    if let Some(key) = keys.keys().find(|key| !["name", "match", "max-age"].contains(&key.as_str()))
-    {
-        bail!("unknown key {key:?}; a rule has `name`, `match` and `max-age`");
-    }
+    only_keys(entry, &["name", "match", "limit", "reject", "max-age", "dry-run"])?;
+    let duration = |value: &Value| {
+        parse_duration(&text(value).unwrap_or_default()).map_err(|why| anyhow!(why))
+    };
     let rule = Rule {
         name: parse_name(&entry["name"]).context("`name`")?,
         matcher: parse_match(&entry["match"]).context("`match`")?,
-        max_age: parse_max_age(&entry["max-age"]).context("`max-age`")?,
+        dry_run: optional(entry, "dry-run", boolean)?.unwrap_or(false),
+        max_age: optional(entry, "max-age", duration)?,
+        limit: optional(entry, "limit", parse_limit)?,
+        reject: optional(entry, "reject", boolean)?,
     };
-    ensure!(rule.max_age.is_some(), "it has no effect; add `max-age`");
+    ensure!(
+        Effect::iter().any(|effect| rule.has(effect).is_some()),
+        "it has no effect; add `limit`, `reject` or `max-age`"
+    );
     let verbs = &rule.matcher.verbs;
     ensure!(
-        verbs.is_empty() || verbs.iter().any(|verb| verb.matches("list") || verb.matches("watch")),
+        rule.max_age.is_none()
+            || verbs.is_empty()
+            || verbs.iter().any(|verb| verb.matches("list") || verb.matches("watch")),
         "`max-age` affects only lists and watches; add `list` to its `verbs`"
     );
     Ok(rule)
@@ -64,9 +70,35 @@ fn parse_name(value: &Value) -> Result<String> {
     text(value).filter(is_plain).context("write up to 63 letters, digits, `-`, `_` and `.`")
 }
 
-fn parse_max_age(value: &Value) -> Result<Option<Duration>> {
-    let parse = || parse_duration(&text(value).unwrap_or_default()).map_err(|why| anyhow!(why));
-    (!value.is_null()).then(parse).transpose()
+fn parse_limit(value: &Value) -> Result<RuleLimit> {
+    if *value == false {
+        return Ok(RuleLimit::default());
+    }
+    only_keys(value, &["qps", "burst", "concurrency", "per"])?;
+    let per_client = |value: &Value| match value.as_str() {
+        Some("client") => Ok(true),
+        Some("replica") => Ok(false),
+        _ => bail!("write `client` or `replica`"),
+    };
+    let (qps, burst, concurrency) = (
+        optional(value, "qps", rate)?,
+        optional(value, "burst", count)?,
+        optional(value, "concurrency", count)?,
+    );
+    // Elsewhere 0 means unlimited, but whoever writes it here may well mean to stop everything.
+    ensure!(
+        qps != Some(0.0) && burst != Some(0) && concurrency != Some(0),
+        "0 could mean none or any; write `reject: true` to allow none, or leave that key out"
+    );
+    ensure!(qps.is_some() || burst.is_none(), "`burst` needs `qps`");
+    ensure!(qps.is_some() || concurrency.is_some(), "give `qps`, `concurrency` or both");
+    let qps = qps.unwrap_or(0.0);
+    Ok(RuleLimit {
+        qps,
+        burst: burst.unwrap_or(qps.ceil() as u32),
+        concurrency: concurrency.unwrap_or(0) as usize,
+        per_client: optional(value, "per", per_client)?.unwrap_or(true),
+    })
 }
 
 fn parse_match(value: &Value) -> Result<Matcher> {

@@ -1,8 +1,7 @@
 //! Rules, from their YAML to their effect.
 
-use std::time::Duration;
-
-use super::{Attributes, Rules, matcher::Glob, parse};
+use super::{Attributes, Effect, Glob, Rules, parse};
+use crate::api::request::RequestInfo;
 
 fn rules(yaml: &str) -> anyhow::Result<Rules> {
     parse(&serde_saphyr::from_str(yaml).unwrap()).map(Rules::new)
@@ -12,12 +11,18 @@ const LIST: Attributes<'static> = Attributes {
     user: "system:serviceaccount:kube-system:calico",
     groups: &[],
     user_agent: b"calico/v3.22 (linux)",
-    verb: "list",
-    api_group: "a.io",
-    resource: "blocks",
-    subresource: None,
-    namespace: "",
+    info: RequestInfo {
+        verb: "list",
+        api_group: "a.io",
+        resource: "blocks",
+        subresource: "",
+        namespace: "",
+    },
 };
+
+fn with(info: RequestInfo<'static>) -> Attributes<'static> {
+    Attributes { info, ..LIST }
+}
 
 #[test]
 fn globs() {
@@ -37,7 +42,7 @@ fn globs() {
 #[test]
 fn every_key_must_hold_by_any_of_its_values() {
     let groups = ["x".to_owned(), "system:nodes".to_owned()];
-    let status = Attributes { subresource: Some("status"), ..LIST };
+    let status = with(RequestInfo { subresource: "status", ..LIST.info });
     for (conditions, request, expected) in [
         ("users: [other, 'system:serviceaccount:*:calico']", LIST, true),
         ("users: ['system:serviceaccount:*:calico-node']", LIST, false),
@@ -45,37 +50,39 @@ fn every_key_must_hold_by_any_of_its_values() {
         ("user-agents: 'calico/v3.2*', verbs: [list]", LIST, true),
         ("groups: ['system:*']", Attributes { groups: &groups, ..LIST }, true),
         ("groups: ['system:*']", LIST, false),
-        ("namespaces: [2024]", Attributes { namespace: "2024", ..LIST }, true),
+        ("namespaces: [2024]", with(RequestInfo { namespace: "2024", ..LIST.info }), true),
         ("namespaces: [batch-*]", LIST, false),
         ("resources: [blocks.a.io]", LIST, true),
         ("resources: [blocks]", LIST, false),
         ("resources: ['*.a.io']", LIST, true),
         ("resources: ['*.b.io']", LIST, false),
         ("resources: ['*']", status, true),
+        ("resources: ['*']", with(RequestInfo::default()), false),
         ("resources: [blocks.a.io]", status, false),
         ("resources: [blocks.a.io/status]", status, true),
         ("resources: ['blocks.a.io/*']", LIST, false),
     ] {
         let rules = rules(&format!("- {{name: r, max-age: 1s, match: {{{conditions}}}}}")).unwrap();
         for _then_remembered in 0..2 {
-            assert_eq!(rules.effects_on(&request).max_age.is_some(), expected, "{conditions}");
+            assert_eq!(!rules.effects_on(&request).is_empty(), expected, "{conditions}");
         }
     }
 }
 
 #[test]
-fn the_first_matching_rule_decides_for_each_request() {
+fn for_each_effect_the_first_rule_decides_and_a_dry_run_hides_none() {
     let rules = rules(
-        "- {name: strict, match: {verbs: watch}, max-age: 0}\n\
-         - {name: loose, match: {users: '*'}, max-age: 3s}",
+        "- {name: exempt, match: {verbs: watch}, max-age: 0, limit: false, reject: false}\n\
+         - {name: dry, match: {users: '*'}, limit: {qps: 1}, dry-run: true}\n\
+         - {name: slow, match: {users: '*'}, limit: {qps: 2}, max-age: 3s}\n\
+         - {name: hidden, match: {users: '*'}, limit: {qps: 3}, dry-run: true}\n\
+         - {name: stop, match: {verbs: [watch, delete]}, reject: true}",
     )
     .unwrap();
-    let decide = |verb| {
-        let (rule, age) = rules.effects_on(&Attributes { verb, ..LIST }).max_age.unwrap();
-        (rule.name.clone(), age)
-    };
-    assert_eq!(decide("list"), ("loose".into(), Duration::from_secs(3)));
-    assert_eq!(decide("watch"), ("strict".into(), Duration::ZERO));
+    let decide = |verb| rules.effects_on(&with(RequestInfo { verb, ..LIST.info }));
+    assert_eq!(*decide("list"), [(Effect::Limit, 1), (Effect::Limit, 2), (Effect::MaxAge, 2)]);
+    assert_eq!(decide("delete")[0], (Effect::Reject, 4));
+    assert_eq!(*decide("watch"), []);
 }
 
 #[test]
@@ -100,6 +107,15 @@ fn a_mistake_names_its_rule_and_its_cause() {
         ("{name: r, match: {users: a}}", r#"rule "r": it has no effect"#),
         ("{match: {users: a}, max-age: 1s}", "rule 2: `name`"),
         (r#"{name: "a\"b", match: {users: a}, max-age: 1s}"#, r#"rule "a\"b": `name`"#),
+        ("{name: r, match: {users: a}, limit: {qps: fast}}", "`limit`: `qps`: write a number"),
+        ("{name: r, match: {users: a}, limit: {qps: 0}}", "write `reject: true`"),
+        ("{name: r, match: {users: a}, limit: {burst: 5}}", "`burst` needs `qps`"),
+        ("{name: r, match: {users: a}, limit: {}}", "give `qps`, `concurrency` or both"),
+        ("{name: r, match: {users: a}, limit: 5}", "`limit`: write a map"),
+        ("{name: r, match: {users: a}, limit: {qps: 1, per: node}}", "`per`: write `client` or"),
+        ("{name: r, match: {users: a}, limit: {concurrency: 1.5}}", "write a whole number"),
+        ("{name: r, match: {users: a}, reject: 403}", "`reject`: write `true` or `false`"),
+        ("{name: r, match: {users: a}, dry-run: true}", "it has no effect"),
         ("just-a-word", "rule 2: write a map"),
         (good, r#"two rules are named "good""#),
     ] {

@@ -2,39 +2,44 @@
 
 use std::sync::Arc;
 
-use http::{Method, header};
-use prometheus_client::{
-    metrics::{counter::Counter, family::Family},
-    registry::Registry,
-};
 use tower::ServiceExt;
 
 use super::{
-    call::{Cacheable, Next, RuleUsed, Screened, Served},
-    own_writes::OwnWrites,
+    call::{Next, RuleUsed, Screened, Served},
+    loaded_rules::{LoadedRules, RuleState},
+    own_writes::{OwnWrites, WriteInFlight},
     refusal::Refusal,
 };
 use crate::{
-    api::{options::Verb, request::group_resource},
+    api::{
+        options::Verb,
+        request::{Read, RequestInfo, decoded_path, user_agent},
+    },
+    limit::{ClientKey, RuleLimits, Shed, Slot},
     mirror::MaxAge,
     reads::WithinMaxAge,
-    rules::{Attributes, Rule, Rules},
+    rules::{Attributes, Effect},
 };
 
 pub struct ApplyRules {
-    rules: Rules,
-    /// `None` if no rule has a `max-age`.
-    own_writes: Option<OwnWrites>,
-    used: Family<[(&'static str, String); 2], Counter>,
+    rules: LoadedRules,
+    limits: RuleLimits,
+    /// Kept with or without a `max-age`, since a reload may bring one.
+    own_writes: OwnWrites,
+}
+
+/// What the rules have allowed a request.
+#[derive(Default)]
+struct Allowed<'a> {
+    /// Its places under `concurrency`, which it keeps until its response has ended.
+    slots: Vec<Slot>,
+    max_age_by: Option<Arc<RuleState>>,
+    write: Option<WriteInFlight<'a>>,
 }
 
 impl ApplyRules {
-    pub fn new(rules: Rules, registry: &mut Registry) -> Self {
-        let own_writes = rules.iter().filter_map(|rule| rule.max_age).max().map(OwnWrites::new);
-        let step = Self { rules, own_writes, used: Family::default() };
-        registry.register("rule_requests", "Requests that a rule changed", step.used.clone());
-        step.rules.iter().for_each(|rule| drop(step.counter(rule)));
-        step
+    pub fn new(rules: LoadedRules) -> Self {
+        Self { rules, limits: RuleLimits::default(), own_writes: OwnWrites::default() }
     }
 
     pub(super) async fn call(
@@ -42,79 +47,154 @@ impl ApplyRules {
         mut request: Screened,
         next: impl Next<Screened>,
     ) -> Result<Served, Refusal> {
-        let Some(own_writes) = &self.own_writes else { return next.oneshot(request).await };
-        let rule = self.allow_max_age(&mut request, own_writes);
-        let write = WriteInFlight::of(&request, own_writes);
-
-        let mut served = next.oneshot(request).await;
-        write.finish(&served);
-        if let (Some(rule), Ok(Served(_, response))) = (rule, &mut served)
+        let Allowed { slots, max_age_by, write } = self.apply(&mut request)?;
+        let Served(outcome, mut response) = next.oneshot(request).await?;
+        if let Some(write) = write {
+            write.finish(response.status().is_success());
+        }
+        if let Some(state) = max_age_by
             && response.extensions_mut().remove::<WithinMaxAge>().is_some()
         {
-            self.counter(&rule).inc();
-            response.extensions_mut().insert(RuleUsed(rule));
+            state.note_changed(Effect::MaxAge);
+            response.extensions_mut().insert(RuleUsed(state.rule.clone()));
         }
-        served
+        Ok(Served(
+            outcome,
+            response.map(|body| body.holding_any((!slots.is_empty()).then_some(slots))),
+        ))
     }
 
-    /// Returns the rule, if one allows this read an older answer.
-    fn allow_max_age(&self, request: &mut Screened, own_writes: &OwnWrites) -> Option<Arc<Rule>> {
-        let Cacheable { read, identity, max_age } = request.cacheable.as_mut().ok()?;
-        if matches!(&read.options.verb, Verb::List(list) if list.start.is_some()) {
-            return None;
-        }
-        let user_agent = request.call.request.headers().get(header::USER_AGENT);
-        let (api_group, resource) = (&*read.resource.group, &*read.resource.plural);
+    fn apply(
+        &self,
+        Screened { call, caller, cacheable }: &mut Screened,
+    ) -> Result<Allowed<'_>, Refusal> {
+        let (request, user) = (&call.request, caller.last_known().map(|identity| &identity.user));
+        let path = decoded_path(request.uri());
+        let info = RequestInfo::of(request.method(), request.uri(), &path);
         let attributes = Attributes {
-            user: &identity.user.username,
-            groups: &identity.user.groups,
-            user_agent: user_agent.map(|agent| agent.as_bytes()).unwrap_or_default(),
-            verb: read.verb(),
-            api_group,
-            resource,
-            subresource: None,
-            namespace: read.namespace.as_deref().unwrap_or_default(),
+            user: user.map_or("", |user| &user.username),
+            groups: user.map_or(&[], |user| &user.groups),
+            user_agent: user_agent(request.headers()),
+            info,
         };
-        let (rule, age) =
-            self.rules.effects_on(&attributes).max_age.filter(|(_, age)| !age.is_zero())?;
-        *max_age = Some(MaxAge {
-            age,
-            own_write: own_writes.last(&identity.client, (api_group, resource)),
-        });
-        Some(rule)
-    }
-
-    fn counter(&self, rule: &Rule) -> Counter {
-        self.used.get_or_create_owned(&[("rule", rule.name.clone()), ("effect", "max-age".into())])
+        let client = || {
+            caller.client().cloned().unwrap_or_else(|| Arc::new(ClientKey::unproven(call.peer.id)))
+        };
+        let (set, resource, mut allowed) =
+            (self.rules.current(), (info.api_group, info.resource), Allowed::default());
+        for &(effect, at) in &*set.rules.effects_on(&attributes) {
+            let (state, rule) = (&set.states[at], &set.states[at].rule);
+            let is_dry = self.rules.is_dry(rule);
+            state.note_matched(effect);
+            let why = match effect {
+                Effect::Reject => Shed::RuleReject,
+                Effect::Limit => {
+                    match self.limits.admit(state.id, rule.limit.unwrap_or_default(), &client()) {
+                        Some(slot) => {
+                            allowed.slots.push(slot);
+                            continue;
+                        }
+                        None => Shed::RuleLimit,
+                    }
+                }
+                Effect::MaxAge => {
+                    if let (Ok(cacheable), Some(age)) = (&mut *cacheable, rule.max_age)
+                        && !is_dry
+                        && !is_a_later_page(&cacheable.read)
+                    {
+                        cacheable.max_age = Some(MaxAge {
+                            age,
+                            own_write: self.own_writes.last(&client(), resource),
+                        });
+                        allowed.max_age_by = Some(state.clone());
+                    }
+                    continue;
+                }
+            };
+            state.note_changed(effect);
+            if !is_dry {
+                return Err(Refusal::Rule(rule.clone(), why));
+            }
+        }
+        allowed.write = info
+            .is_write()
+            .then(|| self.own_writes.begin(caller.client().map(|client| &**client), resource));
+        Ok(allowed)
     }
 }
 
-/// Records a write when it is dropped, because one whose caller hangs up may still take effect.
-struct WriteInFlight<'a> {
-    own_writes: &'a OwnWrites,
-    /// `None` if the request is not a write.
-    key: Option<u64>,
-    /// A write by an unidentified caller makes everybody's reads strict, so it must be seen to succeed.
-    counts: bool,
+fn is_a_later_page(read: &Read) -> bool {
+    matches!(&read.options.verb, Verb::List(list) if list.start.is_some())
 }
 
-impl<'a> WriteInFlight<'a> {
-    fn of(Screened { call, caller, .. }: &Screened, own_writes: &'a OwnWrites) -> Self {
-        let writes = !matches!(*call.request.method(), Method::GET | Method::HEAD);
-        let resource = writes.then(|| group_resource(call.request.uri())).flatten();
-        let client = caller.client().map(|client| &**client);
-        let key = resource.map(|(group, plural)| own_writes.key(client, (&group, &plural)));
-        Self { own_writes, key, counts: client.is_some() }
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use crate::{
+        rules,
+        testing::{Cluster, Proxy, WIDGETS, seconds},
+    };
+
+    async fn proxy(flags: &str, effect: &str) -> Proxy {
+        let rule = format!("- {{name: r, match: {{users: 'agent*'}}, {effect}}}");
+        Cluster::with_apiservers(1).proxy_with_rules(flags, &rule).await
     }
 
-    fn finish(mut self, served: &Result<Served, Refusal>) {
-        self.counts |=
-            served.as_ref().is_ok_and(|Served(_, response)| response.status().is_success());
+    async fn passing(caller: &Proxy) -> usize {
+        let mut passed = 0;
+        for _ in 0..10 {
+            passed += usize::from(caller.get("/version").await.status == 200);
+        }
+        passed
     }
-}
 
-impl Drop for WriteInFlight<'_> {
-    fn drop(&mut self) {
-        self.key.filter(|_| self.counts).inspect(|key| self.own_writes.record(*key));
+    fn reload(proxy: &Proxy, yaml: &str) {
+        proxy
+            .app
+            .parts
+            .rules
+            .replace(rules::parse(&serde_saphyr::from_str(yaml).unwrap()).unwrap());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_rate_is_for_each_client_or_shared_and_spares_those_who_do_not_match() {
+        for (per, second_gets) in [("client", 3), ("replica", 0)] {
+            let proxy = proxy("", &format!("limit: {{qps: 1, burst: 3, per: {per}}}")).await;
+            assert_eq!(passing(&proxy).await, 3);
+            assert_eq!(passing(&proxy.as_user("agent-2")).await, second_gets);
+            assert_eq!(passing(&proxy.as_user("other")).await, 10);
+            sleep(seconds(2)).await;
+            assert_eq!(passing(&proxy).await, 2);
+            assert_eq!(proxy.get("/version").await.outcome(), (429, r#"rule-limit; rule="r""#));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_place_is_held_until_the_response_ends_also_across_a_reload() {
+        let proxy = proxy("", "limit: {concurrency: 1}").await;
+        let watch = proxy.watch(WIDGETS).await;
+        reload(
+            &proxy,
+            "[{name: new, match: {users: x}, reject: true}, {name: r, match: {users: 'agent*'}, limit: {concurrency: 1}}]",
+        );
+        assert_eq!(passing(&proxy).await, 0);
+        drop(watch);
+        assert_eq!(passing(&proxy).await, 10);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dry_run_counts_what_it_would_refuse_and_so_does_an_observer() {
+        for (flags, effect) in
+            [("", "limit: {qps: 4}, dry-run: true"), ("--observe", "limit: {qps: 4}")]
+        {
+            let proxy = proxy(flags, effect).await;
+            assert_eq!(passing(&proxy).await, 10);
+            assert_eq!(
+                ["rule_matches", "rule_dry_run_requests", "rule_requests"]
+                    .map(|name| proxy.counter(name, "limit")),
+                [10, 6, 0]
+            );
+        }
     }
 }

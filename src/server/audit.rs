@@ -1,10 +1,10 @@
 //! A log of the reads served from mirrors, which the apiserver's own audit log no longer sees.
 
 use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
+    fs::{File, Metadata},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
     sync::mpsc,
 };
 
@@ -31,21 +31,14 @@ pub struct AuditLog {
 }
 
 impl AuditLog {
-    /// `-` is standard output. A file is appended to, so it can be rotated by truncation.
+    /// `-` is standard output.
     pub fn open(path: &Path, registry: &mut Registry) -> Result<Self> {
-        let output: Box<dyn Write + Send> = match path.to_str() {
-            Some("-") => Box::new(io::stdout()),
-            _ => Box::new(
-                File::options().append(true).create(true).mode(0o600).open(path).with_context(
-                    || {
-                        format!(
-                            "--audit-log-path: cannot write {}; choose a writable file, or `-`",
-                            path.display()
-                        )
-                    },
-                )?,
-            ),
-        };
+        let mut output = Output::open(path).with_context(|| {
+            format!(
+                "--audit-log-path: cannot write {}; choose a writable file, or `-`",
+                path.display()
+            )
+        })?;
         let ((queue, queued), dropped) =
             (mpsc::sync_channel::<String>(MAX_QUEUED), Counter::default());
         registry.register(
@@ -53,17 +46,12 @@ impl AuditLog {
             "Audit events that could not be written",
             dropped.clone(),
         );
-        let (mut output, lost) = (BufWriter::new(output), dropped.clone());
+        let lost = dropped.clone();
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             while let Ok(first) = queued.recv() {
                 let lines =
                     Vec::from_iter([first].into_iter().chain(queued.try_iter().take(MAX_QUEUED)));
-                if lines
-                    .iter()
-                    .try_for_each(|line| output.write_all(line.as_bytes()))
-                    .and_then(|()| output.flush())
-                    .is_err()
-                {
+                if output.write(&lines.concat()).is_err() {
                     lost.inc_by(lines.len() as u64);
                 }
             }
@@ -102,6 +90,35 @@ impl AuditLog {
         });
         if self.queue.try_send(format!("{event}\n")).is_err() {
             self.dropped.inc();
+        }
+    }
+}
+
+/// It can be rotated by renaming it, by deleting it or by truncating it.
+struct Output {
+    path: PathBuf,
+    /// `None` for standard output.
+    file: Option<File>,
+}
+
+impl Output {
+    fn open(path: &Path) -> io::Result<Self> {
+        let open = || File::options().append(true).create(true).mode(0o600).open(path);
+        Ok(Self { path: path.into(), file: (path.as_os_str() != "-").then(open).transpose()? })
+    }
+
+    fn write(&mut self, lines: &str) -> io::Result<()> {
+        let inode = |found: io::Result<Metadata>| found.ok().map(|file| (file.dev(), file.ino()));
+        if self
+            .file
+            .as_ref()
+            .is_some_and(|file| inode(file.metadata()) != inode(self.path.metadata()))
+        {
+            *self = Self::open(&self.path)?;
+        }
+        match &mut self.file {
+            Some(file) => file.write_all(lines.as_bytes()),
+            None => io::stdout().write_all(lines.as_bytes()),
         }
     }
 }

@@ -7,15 +7,19 @@ use tower::ServiceExt;
 
 use super::{
     call::{Authenticated, Call, Next, Served},
+    count::tally_of,
     refusal::{MAX_HEAD_BYTES, Refusal},
 };
 use crate::{
     auth::{Authenticator, Caller},
     http::Body,
+    traffic::Recent,
 };
 
 pub struct Authenticate {
     pub authenticator: Arc<Authenticator>,
+    /// Those whom we refuse here would not be counted otherwise.
+    pub recent: Arc<Recent>,
     /// `--observe`
     pub observing: bool,
 }
@@ -36,7 +40,9 @@ impl Authenticate {
         let caller = match caller {
             // An observer refuses nothing that the apiserver can judge for itself.
             Err(_) if self.observing && certificate.is_none() => Caller::Unproven,
-            caller => caller?,
+            caller => caller.inspect_err(|_| {
+                tally_of(&self.recent, &call.request, peer, None).add(|counts| &counts.shed, 1)
+            })?,
         };
         next.oneshot(Authenticated { call, caller }).await
     }

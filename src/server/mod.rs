@@ -6,15 +6,17 @@ mod authenticate;
 mod call;
 mod connection;
 mod connections;
+mod count;
 mod forward;
 mod forwarded_watch;
 mod lifecycle;
 mod limit;
 mod listener;
+mod loaded_rules;
 mod metrics;
+mod observer;
 mod own_writes;
 mod peer;
-mod read_stats;
 mod refusal;
 mod rescue;
 mod route;
@@ -25,20 +27,21 @@ mod step;
 mod tests;
 mod upload;
 
-#[cfg(test)]
-pub use self::peer::Peer;
 pub use self::{
     apply_rules::ApplyRules,
     audit::AuditLog,
     authenticate::Authenticate,
     connection::ConnectionServer,
     connections::Connections,
+    count::{Count, tally_of},
     forward::Forwarding,
     lifecycle::{Lifecycle, LifecycleState, StopSignals},
     limit::Limit,
     listener::{accept, bind, bind_shared},
+    loaded_rules::LoadedRules,
     metrics::RequestMetrics,
-    read_stats::ReadStats,
+    observer::Observer,
+    peer::Peer,
     route::Router,
     screen::Screen,
     stack::{Stack, Steps},

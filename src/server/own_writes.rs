@@ -13,9 +13,11 @@ use crate::limit::ClientKey;
 
 const MAX_ENTRIES: usize = 100_000;
 
+/// A full table forgets older writes.
+const MIN_MEMORY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
 pub struct OwnWrites {
-    /// The longest `max-age` of any rule. No proof that could be used is older.
-    remembered_for: Duration,
     /// Two keys with one hash only make a read strict that need not have been.
     hasher: RandomState,
     state: Mutex<State>,
@@ -24,30 +26,39 @@ pub struct OwnWrites {
 #[derive(Default)]
 struct State {
     finished: HashMap<u64, Instant>,
-    /// When the table was last emptied for being full. Anyone may have written before that.
-    overflowed: Option<Instant>,
+    /// Anyone may have written before this.
+    forgotten_until: Option<Instant>,
 }
 
 /// A resource's group and plural. All its versions are the same objects.
 pub type GroupResource<'a> = (&'a str, &'a str);
 
 impl OwnWrites {
-    pub fn new(remembered_for: Duration) -> Self {
-        Self { remembered_for, hasher: RandomState::new(), state: Mutex::default() }
+    pub fn begin(
+        &self,
+        client: Option<&ClientKey>,
+        resource: GroupResource<'_>,
+    ) -> WriteInFlight<'_> {
+        WriteInFlight {
+            own_writes: self,
+            key: self.key(client, resource),
+            counts: client.is_some(),
+        }
     }
 
     /// A write by a caller whom we could not identify counts as everybody's.
-    pub fn key(&self, client: Option<&ClientKey>, resource: GroupResource<'_>) -> u64 {
+    fn key(&self, client: Option<&ClientKey>, resource: GroupResource<'_>) -> u64 {
         self.hasher.hash_one((client, resource))
     }
 
     /// The write has just finished, or may have.
-    pub fn record(&self, key: u64) {
+    fn record(&self, key: u64) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         if state.finished.len() >= MAX_ENTRIES {
-            state.finished.retain(|_, at| now - *at <= self.remembered_for);
+            state.finished.retain(|_, at| now - *at <= MIN_MEMORY);
+            state.forgotten_until = state.forgotten_until.max(now.checked_sub(MIN_MEMORY));
             if state.finished.len() > MAX_ENTRIES / 2 {
-                *state = State { finished: HashMap::new(), overflowed: Some(now) };
+                *state = State { finished: HashMap::new(), forgotten_until: Some(now) };
             }
         }
         state.finished.insert(key, now);
@@ -56,7 +67,32 @@ impl OwnWrites {
     pub fn last(&self, client: &ClientKey, resource: GroupResource<'_>) -> Option<Instant> {
         let keys = [Some(client), None].map(|client| self.key(client, resource));
         let state = self.state.lock();
-        keys.iter().filter_map(|key| state.finished.get(key).copied()).max().max(state.overflowed)
+        keys.iter()
+            .filter_map(|key| state.finished.get(key).copied())
+            .max()
+            .max(state.forgotten_until)
+    }
+}
+
+/// Records a write when it is dropped, because one whose caller hangs up may still take effect.
+pub struct WriteInFlight<'a> {
+    own_writes: &'a OwnWrites,
+    key: u64,
+    /// A write by an unidentified caller makes everybody's reads strict, so it must be seen to succeed.
+    counts: bool,
+}
+
+impl WriteInFlight<'_> {
+    pub fn finish(mut self, succeeded: bool) {
+        self.counts |= succeeded;
+    }
+}
+
+impl Drop for WriteInFlight<'_> {
+    fn drop(&mut self) {
+        if self.counts {
+            self.own_writes.record(self.key);
+        }
     }
 }
 
@@ -65,11 +101,16 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_full_table_forgets_no_recent_write() {
-        let (writes, client) = (OwnWrites::new(Duration::from_secs(3)), ClientKey::unproven(1));
-        writes.record(writes.key(Some(&client), ("", "pods")));
-        (0..MAX_ENTRIES as u64).for_each(|key| writes.record(key));
-        assert_eq!(writes.last(&client, ("", "pods")), Some(Instant::now()));
-        assert!(writes.state.lock().finished.len() < MAX_ENTRIES);
+    async fn a_full_table_hides_no_write() {
+        let (writes, client) = (OwnWrites::default(), ClientKey::unproven(1));
+        for pause in [Duration::ZERO, 2 * MIN_MEMORY] {
+            let written = Instant::now();
+            writes.record(writes.key(Some(&client), ("", "pods")));
+            (0..MAX_ENTRIES as u64 * 3 / 4).for_each(|key| writes.record(key));
+            tokio::time::advance(pause).await;
+            (0..MAX_ENTRIES as u64 / 2).for_each(|key| writes.record(!key));
+            assert!(writes.last(&client, ("", "pods")) >= Some(written));
+            assert!(writes.state.lock().finished.len() < MAX_ENTRIES);
+        }
     }
 }

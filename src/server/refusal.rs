@@ -1,8 +1,10 @@
 //! The errors that the proxy itself gives, and how each is worded.
 
+use std::sync::Arc;
+
 use http::StatusCode;
 
-use crate::{api::status::Status, auth::AuthError, limit::Shed};
+use crate::{api::status::Status, auth::AuthError, limit::Shed, rules::Rule};
 
 /// A request's target and headers together.
 pub const MAX_HEAD_BYTES: usize = 32 << 10;
@@ -12,6 +14,8 @@ pub const MAX_HEAD_BYTES: usize = 32 << 10;
 pub enum Refusal {
     #[error("Too many requests, please try again later: {0}")]
     Shed(#[from] Shed),
+    #[error("Too many requests, please try again later: this request matches kube-levee's rule {:?}, and {}", .0.name, .1)]
+    Rule(Arc<Rule>, Shed),
     #[error("Unauthorized")]
     Unauthorized,
     #[error(
@@ -47,9 +51,16 @@ impl From<AuthError> for Refusal {
 }
 
 impl Refusal {
+    pub fn shed(&self) -> Option<Shed> {
+        match self {
+            Self::Shed(why) | Self::Rule(_, why) => Some(*why),
+            _ => None,
+        }
+    }
+
     pub fn status(&self) -> Status {
         let (code, reason) = match self {
-            Self::Shed(_) => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
+            Self::Shed(_) | Self::Rule(..) => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "Unauthorized"),
             Self::NoClientCa | Self::CannotAssert(_) => (StatusCode::FORBIDDEN, "Forbidden"),
             Self::HeadTooLarge => {
@@ -59,7 +70,7 @@ impl Refusal {
             Self::Interrupted => (StatusCode::BAD_GATEWAY, "InternalError"),
         };
         // Only for requests that had no effect: given `Retry-After`, client-go repeats even a write.
-        let retry_after = if let Self::Shed(why) = self { Some(why.retry_after()) } else { None };
+        let retry_after = self.shed().map(Shed::retry_after);
         Status { retry_after, ..Status::new(code, reason, self.to_string()) }
     }
 }

@@ -2,14 +2,17 @@
 
 use std::convert::Infallible;
 
-use http::{Response, header};
+use http::{HeaderValue, Response, StatusCode, header};
 use tower::ServiceExt;
 
 use super::{
-    call::{Call, Next, Outcome, Served},
+    call::{Call, Next, Outcome, RuleUsed, Served},
     refusal::Refusal,
 };
-use crate::{api::accept::Encoding, http::Body};
+use crate::{
+    api::{accept::Encoding, request::Class},
+    http::{Body, simple::TEXT},
+};
 
 pub async fn rescue(
     (): (),
@@ -17,20 +20,28 @@ pub async fn rescue(
     next: impl Next<Box<Call>>,
 ) -> Result<Served, Infallible> {
     let encoding = Encoding::for_errors(call.request.headers());
+    let is_discovery = call.class == Class::Get && !call.for_object;
     next.oneshot(call).await.or_else(|refusal| {
         let status = refusal.status();
-        let mut body = status.encode(encoding);
-        body.extend((encoding == Encoding::Json).then_some(b'\n'));
+        // client-go's discovery, which kubectl starts with, shows a 403's message only if it is plain text.
+        let (content_type, body) = if is_discovery && status.code == StatusCode::FORBIDDEN {
+            (HeaderValue::from_static(TEXT), format!("{refusal}\n").into())
+        } else {
+            let mut body = status.encode(encoding);
+            body.extend((encoding == Encoding::Json).then_some(b'\n'));
+            (encoding.content_type(false), body)
+        };
         let mut response = Response::new(Body::full(body));
         *response.status_mut() = status.code;
-        response.headers_mut().insert(header::CONTENT_TYPE, encoding.content_type(false));
+        response.headers_mut().insert(header::CONTENT_TYPE, content_type);
         response
             .headers_mut()
             .extend(status.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
-        let outcome = match refusal {
-            Refusal::Shed(why) => Outcome::Shed(why),
-            refusal => Outcome::Refused(refusal.into()),
-        };
+        if let Refusal::Rule(rule, _) = &refusal {
+            response.extensions_mut().insert(RuleUsed(rule.clone()));
+        }
+        let outcome =
+            refusal.shed().map_or_else(|| Outcome::Refused(refusal.into()), Outcome::Shed);
         Ok(Served(outcome, response))
     })
 }

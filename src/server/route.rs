@@ -7,10 +7,9 @@ use http::Response;
 use tokio::time::sleep;
 
 use super::{
-    AuditLog, Forwarding, ReadStats,
+    AuditLog, Forwarding,
     call::{Admitted, Cacheable, Call, Outcome, Served},
     peer::Peer,
-    read_stats::ReadKind,
     refusal::Refusal,
 };
 use crate::{
@@ -32,8 +31,6 @@ pub struct Router {
     pub forwarding: Arc<Forwarding>,
     pub endpoints: Arc<Endpoints>,
     pub audit: Option<AuditLog>,
-    /// Only with `--observe`.
-    pub read_stats: Option<Arc<ReadStats>>,
 }
 
 impl Router {
@@ -52,13 +49,7 @@ impl Router {
             Err(Miss::Forward(why)) => why,
             Err(Miss::Resume(resume)) => return Box::pin(self.resume(admitted, *resume)).await,
         };
-        let counted = self.read_stats.as_ref().and_then(|stats| {
-            Some((stats, ReadKind::of(&caller.identity()?.user.username, call.read.as_ref().ok()?)))
-        });
         let response = self.forwarding.forward(admitted, Preference::Any).await?;
-        if let Some((stats, kind)) = counted.filter(|_| response.status().is_success()) {
-            stats.count(kind, why == Bypass::Observe);
-        }
         Ok(Served(Outcome::Forwarded(why), response))
     }
 

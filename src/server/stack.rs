@@ -6,7 +6,7 @@ use http::{Request, Response};
 use tower::{ServiceBuilder, util::BoxCloneSyncService};
 
 use super::{
-    ApplyRules, Authenticate, Limit, RequestMetrics, Router, Screen, call::Call, peer::Peer,
+    ApplyRules, Authenticate, Count, Limit, RequestMetrics, Router, Screen, call::Call, peer::Peer,
     rescue::rescue, step::step,
 };
 use crate::http::Body;
@@ -18,6 +18,7 @@ pub struct Steps {
     pub metrics: Arc<RequestMetrics>,
     pub authenticate: Arc<Authenticate>,
     pub screen: Arc<Screen>,
+    pub count: Arc<Count>,
     pub rules: Arc<ApplyRules>,
     pub limit: Arc<Limit>,
     pub router: Arc<Router>,
@@ -25,13 +26,14 @@ pub struct Steps {
 
 impl Steps {
     pub fn into_stack(self) -> Stack {
-        let Self { metrics, authenticate, screen, rules, limit, router } = self;
+        let Self { metrics, authenticate, screen, count, rules, limit, router } = self;
         let stack = ServiceBuilder::new()
             .map_request(Call::classify)
             .layer(step(metrics, RequestMetrics::call)) // Above the rest, to count refusals too.
             .layer(step((), rescue)) // Every error below becomes a `Status` here.
             .layer(step(authenticate, Authenticate::call))
             .map_request(move |request| screen.call(request)) // A cached read costs its client less.
+            .layer(step(count, Count::call)) // Above the limits, to show who is refused.
             .layer(step(rules, ApplyRules::call))
             .layer(step(limit, Limit::call)) // Keyed by identity, so it follows authentication.
             .service_fn(move |admitted| router.clone().call(admitted));

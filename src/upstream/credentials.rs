@@ -85,6 +85,14 @@ impl Credentials {
         Ok(credentials)
     }
 
+    /// None of our own, for a server whose certificate one of `authorities` signed.
+    pub fn trusting(server: Uri, authorities: &str) -> Result<Self> {
+        let mut config = Config::new(server);
+        config.root_cert =
+            Some(files::parse_certificates(authorities)?.iter().map(|der| der.to_vec()).collect());
+        Self::new(config, FileDigests::default())
+    }
+
     pub fn new(mut config: Config, files_read: FileDigests) -> Result<Self> {
         check_server(&config.cluster_url).map_err(|error| anyhow!("`server`: {error}"))?;
         if let Some(proxy) = &config.proxy_url {

@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::{Config, config::Kubeconfig};
+use kube::{
+    Config,
+    config::{ExecConfig, Kubeconfig},
+};
 
 use crate::tls::files::{self, FileDigests};
 
@@ -52,6 +55,7 @@ impl Choice {
             (self.resolve(&paths, &mut files_read).with_context(|| origin.clone())?, origin)
         };
         let user = &config.auth_info;
+        user.exec.iter().try_for_each(check_plugin).with_context(|| origin.clone())?;
         for path in
             [&user.token_file, &user.client_certificate, &user.client_key].into_iter().flatten()
         {
@@ -147,6 +151,29 @@ fn read(path: &Path) -> Result<Kubeconfig> {
         }
     }
     Ok(kubeconfig)
+}
+
+/// kube would report only that some file is missing.
+fn check_plugin(plugin: &ExecConfig) -> Result<()> {
+    let command = plugin.command.as_deref().context("the user's `exec` has no `command`")?;
+    let own_path = plugin
+        .env
+        .iter()
+        .flatten()
+        .find(|variable| variable.get("name").is_some_and(|name| name == "PATH"));
+    let folders = own_path
+        .and_then(|variable| variable.get("value"))
+        .map(Into::into)
+        .or_else(|| env::var_os("PATH"));
+    // A command that is a path replaces the folder.
+    let exists = folders.is_none_or(|folders| {
+        env::split_paths(&folders).any(|folder| folder.join(command).exists())
+    });
+    let remedy =
+        plugin.install_hint.as_deref().map_or("install it, or fix its `command`", str::trim);
+    let remedy = remedy.replace(|c: char| c.is_control() && c != '\n', " ");
+    ensure!(exists, "the `exec` plugin {command:?} was not found; {remedy}");
+    Ok(())
 }
 
 fn check_inline_certificates(data: &str) -> Result<()> {

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::harness::{
     ControlPlane, Options, Process, Scratch,
-    fixtures::CRDS,
+    fixtures::{CRDS, rule},
     process::{output_of, run},
     proxy::command,
     until,
@@ -39,6 +39,9 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
     let crds = async || admin.get(CRDS).await.list().items.len();
     let (ran, output) = run(bench("")).await;
     assert!(!ran && output.contains("--yes") && crds().await == 0, "{output}");
+
+    let (ran, output) = run(bench("--yes --workload forwarded --objects 5")).await;
+    assert!(!ran && output.contains("--objects does not apply"), "{output}");
 
     let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded --calico 3.22,3.31";
     let samples: Vec<Value> = serde_json::from_str(&output_of(bench(flags)).await).unwrap();
@@ -76,6 +79,27 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
             .filter(|item| item.key.contains("bench"))
             .all(|item| item.json()["status"]["phase"] == "Terminating")
     );
+}
+
+#[tokio::test]
+async fn bench_says_how_to_let_the_proxy_watch_its_objects() {
+    let (plane, home) = (ControlPlane::shared().await, Scratch::new());
+    let (account, admin) = (plane.account(&[]).await, plane.admin().kubeconfig(&home, "admin"));
+    let reviews = rule("*", "*", &["create"]);
+    plane.grant(&account.user(), None, &[reviews]).await;
+    let proxy = plane.setup(account.clone()).start("").await.ready().await;
+    let bench = async || {
+        let mut bench = command(&home);
+        bench.args(["bench", "--kubeconfig", &admin, "--server", &proxy.anonymous().url()]);
+        bench.args("--yes --agents 1 --objects 3 --duration 200ms".split(' '));
+        run(bench).await.1
+    };
+    let output = bench().await;
+    let role = output.split('\'').find(|part| part.starts_with('{')).expect(&output);
+    let rules = serde_json::from_str::<Value>(role).unwrap()["rules"].take();
+    plane.grant(&account.user(), None, rules.as_array().unwrap()).await;
+    let output = bench().await;
+    assert!(output.contains("kube-levee  1") && !output.contains("warning"), "{output}");
 }
 
 #[tokio::test]

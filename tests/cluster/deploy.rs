@@ -214,6 +214,20 @@ async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
 }
 
 #[tokio::test]
+async fn a_change_that_the_replicas_reload_rolls_no_pod() {
+    let pods = async |values: &str| {
+        let manifest =
+            output_of(helm("kube-levee", &format!("upstreams={{https://a}},{values}"))).await;
+        let documents: Vec<Value> = serde_saphyr::from_multiple(&manifest).unwrap();
+        documents.into_iter().find(|one| one["kind"] == "Deployment").unwrap()["spec"].take()
+    };
+    let live = "rules[0].name=r,rules[0].match.users=a,rules[0].reject=true,config.client-qps=5,config.user-limits.a.qps=1,config.log-level=debug";
+    let usual = pods("observe=false").await;
+    assert_eq!(pods(live).await, usual);
+    assert_ne!(pods("config.max-staleness=1m").await, usual);
+}
+
+#[tokio::test]
 async fn kubectl_accepts_a_certificate_from_each_mode() {
     let plane = ControlPlane::shared().await;
     if !plane.programs.has("kube-controller-manager") {
@@ -292,6 +306,21 @@ async fn kubectl_accepts_a_certificate_from_each_mode() {
     ] {
         let (issued, output) = run(certs(&flags)).await;
         assert!(!issued && output.contains(complaint), "{output}");
+    }
+    for destination in ["--output=private".into(), format!("--secret={namespace}/private")] {
+        let renew = |flags: &[&str]| {
+            let mut renew = command(&home);
+            renew
+                .args(["certs", "--name=LEVEE.example", "--kubeconfig", &admin, &destination])
+                .args(flags);
+            run(renew)
+        };
+        let (issued, output) = renew(&[]).await;
+        assert!(
+            !issued && output.contains(r#"["127.0.0.1"]"#) && output.contains("--drop-names"),
+            "{output}"
+        );
+        assert!(renew(&["--drop-names"]).await.0 && renew(&[]).await.0);
     }
 }
 

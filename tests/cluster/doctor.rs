@@ -19,7 +19,6 @@ async fn each_fault_is_named() {
     let plane = ControlPlane::shared().await;
     let (home, crd, own) =
         (Scratch::new(), plane.crd(false).await, plane.account_in(PROXIES).await);
-    plane.admin().create(&crd.path(), crd.plain("w")).await;
     plane.anonymous().token(&own.token).kubeconfig(&home, "own");
     plane
         .anonymous()
@@ -47,6 +46,15 @@ async fn each_fault_is_named() {
     let relay = Relay::start(&[plane.address], Duration::ZERO).await;
     let healthy =
         plane.proxy(&format!("--upstream https://{} --probe-interval 40s", relay.address)).await;
+    let (_, output) = doctor(&healthy, "").await;
+    assert!(output.contains("warn  could not compare") && !output.contains("0 cached"), "{output}");
+    let created = plane.admin().create(&crd.path(), crd.plain("w")).await;
+    healthy
+        .until_mirrored(
+            &crd.name(),
+            created["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap(),
+        )
+        .await;
     let (passed, output) = doctor(&healthy, "").await;
     assert!(
         passed && output.contains("1 cached") && output.lines().all(|line| line.starts_with("ok")),

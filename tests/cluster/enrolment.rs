@@ -67,6 +67,11 @@ async fn one_command_moves_kube_proxy(cluster: &Cluster) {
     );
     let report = cluster.nodes.kubectl("exec deploy/kube-levee -- kube-levee doctor").await;
     assert!(report.contains("2 cached nodes equal the apiserver's"), "{report}");
+    let top = output_of(cluster.nodes.kube_levee("top --once -n kube-system")).await;
+    assert!(
+        ["on 2 replicas", "kube-proxy/v1", "\nnode-2 "].iter().all(|part| top.contains(part)),
+        "{top}"
+    );
 }
 
 async fn agents_go_on_while_the_replicas_packets_are_dropped(cluster: &Cluster) {

@@ -1,7 +1,10 @@
 //! The real kubectl, with kubeconfigs that `kube-levee kubeconfig` wrote.
 
 use crate::harness::{
-    ControlPlane, Process, Proxy, Scratch, fixtures::everything, process::run, proxy::command,
+    ControlPlane, Process, Proxy, Scratch,
+    fixtures::{PROXIES, everything},
+    process::{free_address, run},
+    proxy::command,
     until,
 };
 
@@ -30,7 +33,7 @@ async fn kubectl_works_with_a_token_and_with_a_certificate() {
             .args(["kubeconfig", "--server", &proxy.anonymous().url(), "--output", &kubeconfig])
             .args(flags.split_whitespace());
         let (written, output) = run(write).await;
-        assert!(written, "{output}");
+        assert!(written && !output.contains("warning"), "{output}");
 
         let in_namespace = |arguments: &str| format!("--namespace {namespace} {arguments}");
         let kubectl =
@@ -65,5 +68,37 @@ async fn kubectl_works_with_a_token_and_with_a_certificate() {
     assert!(
         proxy.metric("levee_requests_total", &[r#"outcome="hit""#, r#"class="watch""#]).await
             >= 3.0
+    );
+}
+
+#[tokio::test]
+async fn a_kubeconfig_that_cannot_work_says_why() {
+    let (plane, home) = (ControlPlane::shared().await, Scratch::new());
+    let own = plane.account_in(PROXIES).await;
+    let mut serve = command(&home);
+    serve.args([
+        "serve",
+        "--kubeconfig",
+        &plane.anonymous().token(&own.token).kubeconfig(&home, "own"),
+    ]);
+    let proxy = Proxy::spawn(serve, home, "").await.ready().await;
+    let (home, admin) = (&proxy.folder, plane.admin().kubeconfig(&proxy.folder, "admin"));
+    let write = async |server: &str, flags: &str| {
+        let mut write = command(home);
+        write
+            .args(["kubeconfig", "--kubeconfig", &admin, "--server", server])
+            .args(flags.split(' '));
+        run(write).await.1
+    };
+    let (server, nowhere) = (proxy.anonymous().url(), format!("https://{}", free_address()));
+    assert!(write(&nowhere, "-o a --state-dir other").await.contains("other had no CA"));
+    assert!(write(&server, "-o b --state-dir other").await.contains("does not trust the proxy"));
+    assert_eq!(write(&server, "-o through").await, "");
+
+    // The proxy's account may not impersonate this certificate's user.
+    let (passed, output) = run(plane.kubectl_command(&home.path("through"), "get nodes")).await;
+    assert!(
+        !passed && output.lines().last().unwrap().contains("--proxy-client-cert-file"),
+        "{output}"
     );
 }

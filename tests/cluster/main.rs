@@ -19,6 +19,7 @@ mod forwarding;
 mod freshness;
 mod http2;
 mod identity;
+mod incident;
 mod kubectl;
 mod mirrors;
 mod outages;

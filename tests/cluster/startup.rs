@@ -22,12 +22,15 @@ async fn a_mistake_stops_start_up_with_its_place_and_its_remedy() {
     plane.ca.server("b").save(&home, "b");
     Client::new(plane.address, &Ca::new("other").pem()).kubeconfig(&home, "wrong-ca");
     client.kubeconfig_with(&home, "no-token", json!({ "tokenFile": "absent-token" }));
+    let plugin = json!({ "apiVersion": "client.authentication.k8s.io/v1", "command": "no-such-plugin", "installHint": "Get it from\nthe shop" });
+    client.kubeconfig_with(&home, "no-plugin", json!({ "exec": plugin }));
     for (name, contents) in [
         ("typo.yaml", "clientQPS: 5".into()),
         ("unit.yaml", "max-staleness: 90".into()),
         ("twice.yaml", "listen: :1\nlisten: :2".into()),
         ("star.yaml", "cache:\n- *.cilium.io".into()),
         ("format.yaml", "log-format: xml".into()),
+        ("fast.yaml", "user-limits: {a: {qps: fast}}".into()),
         ("limits.yaml", "user-limits:\n  a: {rate: 1}".into()),
         (
             "broken.kubeconfig",
@@ -51,6 +54,10 @@ async fn a_mistake_stops_start_up_with_its_place_and_its_remedy() {
         ("--config star.yaml", &["star.yaml", "line 2", "quote"]),
         ("--config format.yaml", &["format.yaml", "log-format", "text, json"]),
         ("--config limits.yaml", &["limits.yaml", "user-limits", "rate", "qps"]),
+        ("--config fast.yaml", &[r#"`user-limits`: "a": `qps`"#, "a number", "fast"]),
+        ("--kubeconfig no-plugin.kubeconfig", &["no-such-plugin", "Get it from\nthe shop"]),
+        ("--check --config unit.yaml", &["unit.yaml", "max-staleness"]),
+        ("--check --tls-cert-file a.crt --tls-private-key-file b.key", &["a.crt", "matching"]),
         ("--kubeconfig absent", &["absent", "No such file"]),
         ("--kubeconfig broken.kubeconfig", &["broken.kubeconfig", "line 5"]),
         ("--kubeconfig plain.kubeconfig", &["plain.kubeconfig", "`server`", "https"]),

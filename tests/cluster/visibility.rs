@@ -33,8 +33,9 @@ async fn an_observer_forwards_everything_and_reports_what_it_would_absorb() {
         plane.account(&[everything()]).await,
     );
     let client = proxy.client(&account);
-    for _ in 0..6 {
-        assert_eq!(client.get("/api/v1/nodes").await.ok().served(), "observe");
+    // A replica would forward the consistent one, as it is rare and cheap.
+    for query in ["?resourceVersion=0"; 5].into_iter().chain([""]) {
+        assert_eq!(client.get(&format!("/api/v1/nodes{query}")).await.ok().served(), "observe");
     }
     client.get("/api/v1/namespaces/default/secrets").await.ok();
     client.get("/version").await.ok();
@@ -48,15 +49,17 @@ async fn an_observer_forwards_everything_and_reports_what_it_would_absorb() {
     );
 
     let report: Value = serde_json::from_str(&status(&proxy, &["--json"]).await).unwrap();
+    let (observed, row) = (&report["observed"], &report["observed"]["reads"][0]);
     assert_eq!(
-        report["observed"]["reads"][0],
-        json!({ "user": account.user(), "verb": "list", "resource": "nodes", "requests": 6, "absorbable": 6 })
+        json!(["user", "verb", "resource", "requests", "absorbable"].map(|key| &row[key])),
+        json!([account.user(), "list", "nodes", 6, 5])
     );
+    assert!(observed["workSeconds"].as_f64() > observed["savedWorkSeconds"].as_f64());
     assert_eq!(
         (&report["observed"]["reads"][1]["absorbable"], &report["mirrors"]),
         (&json!(0), &json!([]))
     );
-    assert!(status(&proxy, &[]).await.contains("would have absorbed 6 (60%)"));
+    assert!(status(&proxy, &[]).await.contains("would have absorbed 5 (50%), and would "));
 }
 
 #[tokio::test]
@@ -94,6 +97,27 @@ async fn the_audit_log_has_the_shape_of_the_apiservers() {
         ours["stageTimestamp"].to_string().len(),
         theirs["stageTimestamp"].to_string().len()
     );
+
+    // As logrotate does.
+    fs::rename(proxy.folder.path("audit.log"), proxy.folder.path("audit.log.1")).unwrap();
+    client.get(path).await.hit();
+    until("there is a new file", async || {
+        fs::read_to_string(proxy.folder.path("audit.log")).is_ok_and(|log| log.lines().count() == 1)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn no_line_of_the_json_log_has_a_key_twice() {
+    let plane = ControlPlane::shared().await;
+    let proxy = plane.proxy("--log-level debug --warm nodes").await;
+    proxy.anonymous().get("/version").await.ok();
+    let log = proxy.process.log();
+    assert!(log.contains(r#""span""#));
+    for line in log.lines() {
+        // JSON is YAML, whose parser refuses that.
+        serde_saphyr::from_str::<Value>(line).unwrap();
+    }
 }
 
 #[tokio::test]
@@ -102,7 +126,7 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         return skip("the metrics", "promtool is not installed");
     };
     let plane = ControlPlane::shared().await;
-    let rules = "rules: [{name: unused, match: {users: nobody}, max-age: 1s}]";
+    let rules = "rules: [{name: unused, match: {users: nobody}, max-age: 1s}, {name: dry, match: {users: nobody}, reject: true, dry-run: true}]";
     let config = plane.folder.write("with-a-rule.yaml", rules);
     let flags = "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s";
     let proxy = plane.proxy(&format!("{flags} --config {config}")).await;
@@ -255,6 +279,19 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
             .anonymous()
             .certificate(&plane.ca.client("<img src=x>\u{1b}[2J", &["system:masters"]));
         hostile.get("/api/v1/nodes?resourceVersion=0").await.hit();
+        // A header cannot hold ESC, but it can hold its one-character form, and a change of direction.
+        let hostile = hostile.header("user-agent", "<script>alert(1)</script>\u{9b}2J\u{202e}\t");
+        until("it is among the busiest", async || {
+            join_all((0..30).map(|_| hostile.get("/api/v1/nodes?resourceVersion=0"))).await;
+            proxy.status().await["top"]["rows"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .take(3)
+                .any(|row| row.to_string().contains("alert"))
+        })
+        .await;
+        hostile.get("/api/v1/%1b%5b2J").await;
         let page = browse("--dump-dom").await;
         assert!(
             page.contains("<td class=\"\">pods</td>")
@@ -263,6 +300,13 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
             "{page}"
         );
         assert!(page.contains("&lt;img src=x&gt;") && !page.contains("<img"));
+        let shown = r"alert(1)&lt;/script&gt;\u{9b}2J\u{202e}";
+        assert!(page.contains(shown) && !page.contains(['\u{1b}', '\u{9b}']), "{page}");
+        for form in ["--once", "--json"] {
+            let top = proxy.top(&[], form).await;
+            let is_harmless = !top.contains(|c: char| c.is_control() && c != '\n');
+            assert!(is_harmless && top.contains("<script>alert(1)"), "{top}");
+        }
         let table = status(&proxy, &[]).await;
         assert!(
             table.contains(r"<img src=x>\u{1b}[2J")

@@ -178,6 +178,17 @@ impl Proxy {
         serde_json::from_str(&self.admin("/status").await.1).unwrap()
     }
 
+    /// What `kube-levee top` prints for this replica and `others` together.
+    pub async fn top(&self, others: &[&Self], flag: &str) -> String {
+        let mut top = command(&self.folder);
+        let admins = others
+            .iter()
+            .chain([&self])
+            .map(|replica| format!("--admin=http://{}", replica.admin_address));
+        top.args(["top", flag, "--rows=100"]).args(admins);
+        super::process::output_of(top).await
+    }
+
     /// Null if it has no mirror of that `plural.group`.
     pub async fn mirror(&self, name: &str) -> Value {
         let status = self.status().await;

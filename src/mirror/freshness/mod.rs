@@ -38,10 +38,12 @@ use tokio::{
 pub(super) use self::prover::Prover;
 use self::{
     batches::{BatchResult, Batches},
-    choice::{Situation, Way, choose},
-    costs::Costs,
     wanted::Wanted,
     witness::WitnessRecord,
+};
+pub use self::{
+    choice::{Situation, Way, choose, gathering_time},
+    costs::{Costs, PROOF},
 };
 use super::{Live, Settings};
 use crate::{
@@ -215,7 +217,7 @@ impl Proofs {
             demand.add(cost.as_secs_f64(), now);
             demand.per_second(now)
         };
-        if demand > costs::PROOF.div_duration_f64(period) {
+        if demand > PROOF.div_duration_f64(period) {
             self.wanted.send_modify(|wanted| wanted.run_ahead(period, now));
         }
     }

@@ -111,6 +111,10 @@ impl Nodes {
         self.client(self.programs.command("kubectl"), arguments)
     }
 
+    pub fn kube_levee(&self, arguments: &str) -> Command {
+        self.client(Command::new(program()), arguments)
+    }
+
     pub fn helm(&self, arguments: &str) -> Command {
         self.client(tool("helm", "kubernetes-helm"), arguments)
     }

@@ -28,7 +28,8 @@ spec:
       labels:
         {{- merge (include "kube-levee.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
-        checksum/config: {{ include "kube-levee.config" . | sha256sum }}
+        {{- /* The replicas reload these keys, so a change to them restarts nothing. */}}
+        checksum/config: {{ omit (include "kube-levee.config" . | fromYaml) "rules" "user-limits" "log-level" "client-qps" "client-burst" "max-client-watches" "max-client-connections" | toYaml | sha256sum }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "kube-levee.pod" . | nindent 6 }}

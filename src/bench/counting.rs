@@ -1,0 +1,39 @@
+//! The time that counting one request takes. It cannot be turned off, so it is timed by itself.
+
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use http::Request;
+
+use crate::{
+    api::identity::UserInfo,
+    http::Body,
+    server::{Peer, tally_of},
+    traffic::Recent,
+};
+
+/// With as many nodes as a replica counts.
+pub fn time_each() -> Result<Duration> {
+    const NODES: u32 = 5000;
+    const ROUNDS: u32 = 200;
+    let request = Request::get("/apis/crd.projectcalico.org/v1/blockaffinities?resourceVersion=0&labelSelector=host%3Dnode-1")
+        .header("user-agent", "calico-node/v0.0.0 (linux/amd64) kubernetes/$Format")
+        .body(())?;
+    let user = UserInfo {
+        username: "system:serviceaccount:kube-system:calico-node".into(),
+        ..UserInfo::default()
+    };
+    let peers =
+        Vec::from_iter((0..NODES).map(|node| Peer::new(0, (node.to_be_bytes(), 1).into(), None)));
+    let (recent, started) = (Recent::new(Instant::now().into()), Instant::now());
+    for peer in peers.iter().cycle().take((NODES * ROUNDS) as usize) {
+        let tally = tally_of(&recent, black_box(&request), peer, Some(&user));
+        tally.add(|counts| &counts.hits, 1);
+        tally.add(|counts| &counts.bytes, 1);
+        black_box(Body::empty().measured(move |bytes| tally.add(|counts| &counts.bytes, bytes)));
+    }
+    Ok(started.elapsed() / (NODES * ROUNDS))
+}

@@ -1,0 +1,178 @@
+//! `kube-levee estimate`: its flags, its files, and its output.
+
+use std::{
+    fmt::Write as _,
+    fs::File,
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+use tokio::{runtime::Handle, task::block_in_place};
+
+use super::table::{KIND, harmless, harmless_json, saving, table};
+use crate::{
+    api::{
+        accept::{Encoding, Form},
+        list::Page,
+        resource::{Pattern, Resource},
+    },
+    estimate::{self, Logs, Report, Settings, Verdict},
+    mirror::Policy,
+    rules::Glob,
+    traffic::Size,
+    upstream::{cluster::Cluster, kubeconfig::Choice},
+};
+
+/// All are open at once.
+const MAX_LOGS: usize = 250;
+const SAMPLED_OBJECTS: usize = 10;
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Give the logs of all apiservers for the same time, ten minutes or more. It needs no cluster."
+)]
+pub struct Args {
+    /// An audit log in JSON, plain or in gzip; `-` is standard input
+    #[arg(value_name = "AUDIT_LOG", required = true)]
+    logs: Vec<PathBuf>,
+
+    /// Ask this cluster how large each resource is, with two small lists
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig context to use [default: its current context]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+
+    /// Who would use the proxy; `*` is any text [default: service accounts, but not the controller manager's]
+    #[arg(long, value_name = "USER", value_delimiter = ',')]
+    user: Vec<String>,
+
+    /// How many replicas there would be
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=1000))]
+    replicas: u32,
+
+    /// As for `serve`
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    cache: Vec<Pattern>,
+
+    /// As for `serve`
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    no_cache: Vec<Pattern>,
+
+    /// How many rows the table has
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    rows: usize,
+
+    /// Print JSON, with every row
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let choice = Choice { kubeconfig: args.kubeconfig, context: args.context };
+    let cluster = match choice.kubeconfig.is_some() || choice.context.is_some() {
+        true => Some(Cluster::connect(&choice).await?),
+        false => None,
+    };
+    let settings = Settings {
+        policy: Policy::new(&args.cache, &args.no_cache),
+        replicas: args.replicas,
+        users: args.user.into_iter().map(Glob).collect(),
+    };
+    let mut unmeasured = Vec::new();
+    let size_of = |resource: &Resource| {
+        let size = Handle::current().block_on(measure(cluster.as_ref()?, resource));
+        size.map_err(|error| unmeasured.push(format!("cannot measure {resource}: {error:#}"))).ok()
+    };
+    let progress = ProgressBar::no_length();
+    let report = block_in_place(|| estimate::run(open(&args.logs, &progress)?, settings, size_of));
+    progress.finish_and_clear();
+    let mut report = report?;
+    report.warnings.extend(unmeasured);
+    let text =
+        if args.json { harmless_json(&json!(report)) + "\n" } else { render(report, args.rows)? };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<Logs> {
+    ensure!(
+        paths.len() <= MAX_LOGS,
+        "give at most {MAX_LOGS} logs; join each apiserver's with `cat`, oldest first"
+    );
+    let (mut logs, is_stdin) = (Logs::default(), |path: &&PathBuf| path.as_os_str() == "-");
+    ensure!(paths.iter().filter(is_stdin).count() <= 1, "give `-` only once");
+    let sizes = paths
+        .iter()
+        .map(|path| path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len()));
+    let total = sizes.sum::<Option<u64>>().inspect(|total| progress.set_length(*total));
+    let template = if total.is_some() {
+        "{wide_bar} {bytes}/{total_bytes}, {eta} left"
+    } else {
+        "{spinner} {bytes}"
+    };
+    progress.set_style(ProgressStyle::with_template(template)?);
+    for path in paths {
+        if is_stdin(&path) {
+            logs.add("standard input".into(), progress.wrap_read(io::stdin()))?;
+        } else {
+            let file =
+                File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+            logs.add(path.display().to_string(), progress.wrap_read(file))?;
+        }
+    }
+    Ok(logs)
+}
+
+/// From a few objects in the encoding that agents ask for, and the number of the rest.
+async fn measure(cluster: &Cluster, resource: &Resource) -> Result<Size> {
+    let list = async |encoding, limit| {
+        let path = format!("{}?limit={limit}", resource.path(None));
+        let answer = cluster.get(&path, &Form::whole(resource, encoding).accept(false)).await?;
+        ensure!(answer.status.is_success(), "{}", answer.describe());
+        Ok(answer)
+    };
+    let encoding = if resource.is_builtin() { Encoding::Protobuf } else { Encoding::Json };
+    let (sample, first) =
+        (list(encoding, SAMPLED_OBJECTS).await?, list(Encoding::Json, 1).await?.json());
+    let items = Page::parse(encoding, &sample.body)?.items;
+    let objects = first["metadata"]["remainingItemCount"]
+        .as_u64()
+        .map_or(items.len() as u64, |rest| rest.saturating_add(1));
+    let each = items.iter().map(|item| item.len()).sum::<usize>() / items.len().max(1);
+    Ok(Size { objects, bytes: objects.saturating_mul(each as u64) })
+}
+
+fn render(mut report: Report, rows: usize) -> Result<String> {
+    let (total, seconds) = (report.total, report.seconds);
+    let mut out = format!(
+        "The log has {} requests in {seconds:.0} s. They took about {:.2} cores of the apiservers.\n\
+         The cache would answer {} of them, and {} that work.\n",
+        total.requests,
+        total.work_seconds / seconds.max(1.0),
+        total.absorbed,
+        saving(report.saved_work_percent),
+    );
+    report.rows.truncate(rows);
+    let work = [
+        ("REQUESTS", "requests"),
+        ("ABSORBED", "absorbed"),
+        ("WORK", "workSeconds"),
+        ("SAVED", "savedWorkSeconds"),
+    ];
+    out += &table(&json!(report.rows), &[KIND, work].concat());
+    out += match report.verdict {
+        Verdict::Worthwhile => "\nkube-levee is worth installing.\n",
+        Verdict::NotWorthwhile => {
+            "\nkube-levee is not worth installing to save work. It would still give you rate limits and rules.\n"
+        }
+        Verdict::Unknown => "\nThis log does not show whether kube-levee is worth installing.\n",
+    };
+    report.advice.iter().try_for_each(|line| writeln!(out, "- {}", harmless(line)))?;
+    report.warnings.iter().try_for_each(|line| writeln!(out, "warning: {}", harmless(line)))?;
+    Ok(out)
+}

@@ -1,0 +1,217 @@
+//! `--observe`: every request is forwarded, and the model says what the cache would have saved.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
+
+use http::{HeaderValue, Method, StatusCode, Uri, header};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
+
+use super::call::Screened;
+use crate::{
+    api::{
+        request::{Bypass, Class, Read, RequestInfo, decoded_path},
+        resource::Resource,
+    },
+    auth::{Caller, Identity},
+    traffic::{Model, Request, Route, RowId, Work, is_narrow},
+    upstream::OwnClient,
+};
+
+const REPORTED_ROWS: usize = 25;
+
+pub struct Observer {
+    state: Mutex<State>,
+    hasher: RandomState,
+}
+
+struct State {
+    model: Model,
+    /// How many watches of each whole resource are open, of those that a mirror would serve.
+    watches: HashMap<Resource, usize>,
+}
+
+/// One request. The model hears of a watch when it starts, and of any other when it is dropped.
+pub struct Observed {
+    observer: Arc<Observer>,
+    head: (Method, Uri, Option<HeaderValue>),
+    identity: Option<Arc<Identity>>,
+    read: Option<Arc<Read>>,
+    is_cacheable: bool,
+    has_token: bool,
+    stays_open: bool,
+    sent: Instant,
+    status: Option<StatusCode>,
+    row: Option<(RowId, bool)>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    absorbable: u64,
+    work_seconds: f64,
+    saved_work_seconds: f64,
+    saved_work_percent: f64,
+    reads: Vec<Row>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    user: String,
+    verb: String,
+    resource: String,
+    requests: u64,
+    absorbable: u64,
+    work_seconds: f64,
+    saved_work_seconds: f64,
+}
+
+impl Default for Observer {
+    fn default() -> Self {
+        Self {
+            state: Mutex::new(State { model: Model::new(1), watches: HashMap::new() }),
+            hasher: RandomState::new(),
+        }
+    }
+}
+
+impl Observer {
+    pub(super) fn begin(
+        self: &Arc<Self>,
+        Screened { call, caller, cacheable }: &Screened,
+    ) -> Box<Observed> {
+        let request = &call.request;
+        Box::new(Observed {
+            observer: self.clone(),
+            head: (
+                request.method().clone(),
+                request.uri().clone(),
+                request.headers().get(header::USER_AGENT).cloned(),
+            ),
+            identity: caller.identity().cloned(),
+            read: call.read.clone().ok(),
+            is_cacheable: matches!(cacheable, Err(Bypass::Observe)),
+            has_token: matches!(caller, Caller::Token { .. }),
+            stays_open: matches!(call.class, Class::Watch | Class::Stream),
+            sent: Instant::now(),
+            status: None,
+            row: None,
+        })
+    }
+
+    /// Tells the model whether the apiserver has witnesses, for ever.
+    pub async fn follow_version(&self, upstream: OwnClient) {
+        loop {
+            if let Ok(answer) = upstream.ask(Method::GET, "/version", None).await
+                && let Some(version) = answer.json()["gitVersion"].as_str()
+            {
+                self.state.lock().model.note_version(version);
+            }
+            sleep(Duration::from_secs(300)).await;
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let model = &self.state.lock().model;
+        let mut reads = BTreeMap::<_, Work>::new();
+        for (kind, work) in model.rows().filter(|(kind, _)| matches!(&*kind.verb, "list" | "watch"))
+        {
+            reads.entry((&kind.user, &kind.verb, &kind.resource)).or_default().add(work);
+        }
+        let mut reads = Vec::from_iter(reads);
+        reads.sort_by_key(|(_, work)| Reverse(work.requests));
+        let reads =
+            reads.into_iter().take(REPORTED_ROWS).map(|((user, verb, resource), work)| Row {
+                user: user.clone(),
+                verb: verb.clone(),
+                resource: resource.clone(),
+                requests: work.requests,
+                absorbable: work.absorbed,
+                work_seconds: work.work_seconds,
+                saved_work_seconds: work.saved_work_seconds,
+            });
+        let total = model.total(Instant::now());
+        Report {
+            absorbable: total.absorbed,
+            work_seconds: total.work_seconds,
+            saved_work_seconds: total.saved_work_seconds,
+            saved_work_percent: total.saving(),
+            reads: reads.collect(),
+        }
+    }
+}
+
+impl Observed {
+    pub fn answered(mut self: Box<Self>, status: StatusCode) -> Box<Self> {
+        self.status = Some(status);
+        if self.stays_open {
+            self.row = Some(self.tell_model(Duration::ZERO));
+            if let Some(resource) = self.shared_watch() {
+                *self.observer.state.lock().watches.entry(resource.clone()).or_default() += 1;
+            }
+        }
+        self
+    }
+
+    /// The apiserver flushes each event, so a piece of a watch is taken for one.
+    pub fn note_bytes(&self, bytes: usize) {
+        let Some(row @ (_, is_absorbed)) = self.row else { return };
+        let State { model, watches } = &mut *self.observer.state.lock();
+        model.note_events(row, 1.0, bytes as f64);
+        if is_absorbed {
+            // A mirror gets once what each of these watchers gets.
+            let sharing = self.shared_watch().and_then(|resource| watches.get(resource));
+            model
+                .note_mirror_events(1.0 / sharing.map_or(1.0, |count| *count as f64), bytes as f64);
+        }
+    }
+
+    /// The resource of a watch that gets the same events as others do.
+    fn shared_watch(&self) -> Option<&Resource> {
+        let read = self
+            .read
+            .as_ref()
+            .filter(|read| !is_narrow(read) && self.row.is_some_and(|(_, absorbed)| absorbed));
+        read.map(|read| &read.resource)
+    }
+
+    fn tell_model(&self, took: Duration) -> (RowId, bool) {
+        let ((method, uri, user_agent), path) = (&self.head, decoded_path(&self.head.1));
+        let (identity, succeeded) =
+            (self.identity.as_ref(), self.status.is_some_and(|status| status.is_success()));
+        self.observer.state.lock().model.note_request(&Request {
+            user: identity.map_or("", |identity| &identity.user.username),
+            user_agent: user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
+            info: RequestInfo::of(method, uri, &path),
+            read: self.read.as_deref().filter(|_| succeeded),
+            route: if self.is_cacheable && succeeded { Route::Cacheable } else { Route::Forwarded },
+            token: identity
+                .filter(|_| self.has_token)
+                .map(|identity| self.observer.hasher.hash_one(&identity.client)),
+            succeeded,
+            arrived: self.sent,
+            took,
+        })
+    }
+}
+
+impl Drop for Observed {
+    fn drop(&mut self) {
+        if let Some(resource) = self.shared_watch() {
+            let watches = &mut self.observer.state.lock().watches;
+            match watches.get_mut(resource) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(watches.remove(resource)),
+            }
+        } else if self.status.is_some() && !self.stays_open {
+            self.tell_model(self.sent.elapsed());
+        }
+    }
+}

@@ -1,0 +1,376 @@
+//! What requests cost the apiserver, and how much of that the proxy would save. `kube-levee estimate`
+//! and `--observe` both go by this.
+//!
+//! Work is in seconds of the apiserver's CPU. A list costs what such lists take when they do not queue.
+//! A watch costs by its events. From what the cache would answer, we subtract what the proxy would itself
+//! ask for: reviews, proofs, and each mirror's own watch.
+
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    num::NonZeroUsize,
+    time::Duration,
+};
+
+use lru::LruCache;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::{Kind, Names, RowId, table::Table};
+use crate::{
+    api::{
+        options::{Freshness, ListOptions, Verb, WatchStart},
+        request::{Read, RequestInfo},
+        selector::Operator,
+    },
+    mirror::freshness::{self, Costs, Situation, Way},
+};
+
+/// As measured on kube-apiserver 1.34.
+const GET: f64 = 1e-3;
+const WRITE: f64 = 3e-3;
+const REVIEW: f64 = 1.5e-3;
+const EVENT: f64 = 15e-6;
+const EVENT_BYTE: f64 = 5e-9;
+
+/// A slower list has mostly waited.
+const MAX_LIST: f64 = 5.0;
+
+/// The defaults of `serve`.
+const TOKEN_TTL: Duration = Duration::from_secs(120);
+const ACCESS_TTL: Duration = Duration::from_secs(300);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Callers who arrive within this time share a probe and a witness.
+const PROOF_INTERVAL: Duration = Duration::from_millis(500);
+
+const MAX_RESOURCES: NonZeroUsize = NonZeroUsize::new(2000).unwrap();
+const MAX_SHAPES: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
+const MAX_REVIEWS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+/// A request that the apiserver has answered.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub user: &'a str,
+    pub user_agent: &'a [u8],
+    pub info: RequestInfo<'a>,
+    /// If it is a list or a watch that we understand, and it succeeded.
+    pub read: Option<&'a Read>,
+    pub route: Route,
+    /// What tells its token from others. A certificate needs no review.
+    pub token: Option<u64>,
+    pub succeeded: bool,
+    pub arrived: Instant,
+    /// Until the end of its response. Zero for a watch.
+    pub took: Duration,
+}
+
+/// Which way it would go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Its caller would not use the proxy.
+    Direct,
+    Forwarded,
+    Cacheable,
+}
+
+/// A whole collection.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Size {
+    pub objects: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Work {
+    pub requests: u64,
+    /// Those that the cache would answer.
+    pub absorbed: u64,
+    pub work_seconds: f64,
+    /// Negative if the proxy would add work.
+    pub saved_work_seconds: f64,
+}
+
+pub struct Model {
+    replicas: u32,
+    /// Kubernetes 1.30 has none.
+    has_witness: bool,
+    rows: Table<Work>,
+    /// What mirrors' own watches cost. It belongs to no row.
+    mirror_work: f64,
+    /// Each of these three is by a hash of its key.
+    collections: LruCache<u64, Collection>,
+    shapes: LruCache<u64, Shape>,
+    reviewed_until: LruCache<u64, Instant>,
+    hasher: RandomState,
+}
+
+/// What a mirror of one resource would know.
+struct Collection {
+    costs: Costs,
+    size: Option<Size>,
+    /// What listing all of it takes, as far as we have seen.
+    whole_list: Duration,
+    next_proof: Instant,
+    mirrored_since: Option<Instant>,
+}
+
+/// Lists of one caller that select alike, and so cost alike.
+#[derive(Default)]
+struct Shape {
+    page: Option<f64>,
+    first_pages: f64,
+    later_pages: f64,
+    /// Later pages go where the first one went.
+    was_absorbed: bool,
+}
+
+impl Model {
+    pub fn new(replicas: u32) -> Self {
+        Self {
+            replicas,
+            has_witness: true,
+            rows: Table::default(),
+            mirror_work: 0.0,
+            collections: LruCache::sparse(MAX_RESOURCES),
+            shapes: LruCache::sparse(MAX_SHAPES),
+            reviewed_until: LruCache::sparse(MAX_REVIEWS),
+            hasher: RandomState::new(),
+        }
+    }
+
+    /// Returns its row, and whether the cache would answer it.
+    pub fn note_request(&mut self, request: &Request<'_>) -> (RowId, bool) {
+        let (work, proof) = match request.read {
+            Some(read) => self.weigh_read(request, read),
+            None if request.info.is_write() && request.succeeded => {
+                let (now, key) = (request.arrived, self.key_of(&request.info));
+                self.collections
+                    .peek_mut(&key)
+                    .into_iter()
+                    .for_each(|one| one.costs.note_events(1, now));
+                (WRITE, None)
+            }
+            None if request.info.verb == "list" && request.succeeded => {
+                (self.weigh_page(request, false).0, None)
+            }
+            None => (GET, None),
+        };
+        let saved = proof.map_or(0.0, |proof| work - proof) - self.weigh_reviews(request);
+        let (id, row) = self.rows.row(Names::of(request.user, request.user_agent, &request.info));
+        row.add(&Work {
+            requests: 1,
+            absorbed: proof.is_some().into(),
+            work_seconds: work,
+            saved_work_seconds: saved,
+        });
+        (id, proof.is_some())
+    }
+
+    /// What the apiserver sent on a watch, as [`Self::note_request`] placed it.
+    pub fn note_events(&mut self, (id, absorbed): (RowId, bool), events: f64, bytes_each: f64) {
+        let work = events * (EVENT + bytes_each * EVENT_BYTE);
+        if let Some(row) = self.rows.get_mut(id) {
+            row.work_seconds += work;
+            row.saved_work_seconds += if absorbed { work } else { 0.0 };
+        }
+    }
+
+    /// What each replica's own watch would be sent.
+    pub fn note_mirror_events(&mut self, events: f64, bytes_each: f64) {
+        self.mirror_work += events * (EVENT + bytes_each * EVENT_BYTE) * f64::from(self.replicas);
+    }
+
+    /// The apiserver's, such as `v1.34.3`.
+    pub fn note_version(&mut self, version: &str) {
+        let minor = version
+            .strip_prefix("v1.")
+            .and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+        self.has_witness = minor.map_or(self.has_witness, |minor| minor > 30);
+    }
+
+    pub fn note_size(&mut self, info: &RequestInfo<'_>, read: &Read, size: Size, now: Instant) {
+        self.collection(info, read, now).size = Some(size);
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &(Kind, Work)> {
+        self.rows.iter()
+    }
+
+    pub fn total(&self, now: Instant) -> Work {
+        let mirrored =
+            self.collections.iter().filter_map(|(_, collection)| collection.mirrored_since);
+        let probes =
+            mirrored.map(|since| (now - since).div_duration_f64(PROBE_INTERVAL)).sum::<f64>();
+        let upkeep = self.mirror_work + probes * GET * f64::from(self.replicas);
+        let mut total = Work { saved_work_seconds: -upkeep, ..Work::default() };
+        self.rows().for_each(|(_, row)| total.add(row));
+        total
+    }
+
+    /// Its work, and if the cache would answer it, the work of proving that answer fresh.
+    fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> (f64, Option<f64>) {
+        let (now, is_cacheable) = (request.arrived, request.route == Route::Cacheable);
+        let collection = self.collection(&request.info, read, now);
+        collection.mirrored_since = collection.mirrored_since.or(is_cacheable.then_some(now));
+        match &read.options.verb {
+            Verb::Watch(watch) => {
+                let is_consistent = watch.start == WatchStart::State(Freshness::MostRecent);
+                let proof = is_cacheable.then(|| {
+                    if is_consistent { self.prove(request, read, None) } else { Some(0.0) }
+                });
+                (GET, proof.flatten())
+            }
+            Verb::List(list) => self.weigh_list(request, read, list),
+        }
+    }
+
+    fn weigh_list(
+        &mut self,
+        request: &Request<'_>,
+        read: &Read,
+        list: &ListOptions,
+    ) -> (f64, Option<f64>) {
+        let (mut work, shape) = self.weigh_page(request, list.start.is_some());
+        let (pages, was_absorbed) =
+            (1.0 + shape.later_pages / shape.first_pages.max(1.0), shape.was_absorbed);
+        if read.namespace.is_none() && !is_narrow(read) {
+            let collection = self.collection(&request.info, read, request.arrived);
+            if let Some(Size { objects, bytes }) = collection.size {
+                // Under load even the quickest list has queued, so a known size sets a ceiling.
+                let limit = list.limit.filter(|_| list.freshness != Freshness::Any);
+                let share =
+                    limit.map_or(1.0, |limit| (limit as f64 / objects.max(1) as f64).min(1.0));
+                let by_size =
+                    collection.costs.of_reading((bytes as f64 * share) as usize, request.arrived);
+                work = work.min(2.0 * by_size.as_secs_f64());
+            }
+            collection.whole_list = Duration::from_secs_f64(work * pages);
+        }
+        let proof = match list.freshness {
+            _ if request.route != Route::Cacheable => None,
+            _ if list.start.is_some() => was_absorbed.then_some(0.0),
+            Freshness::MostRecent => {
+                self.prove(request, read, Some(Duration::from_secs_f64(work * pages)))
+            }
+            _ => Some(0.0),
+        };
+        self.shape(request).was_absorbed = proof.is_some();
+        (work, proof)
+    }
+
+    /// The estimate falls quickly and rises slowly, so it stays near the quickest of recent lists.
+    fn weigh_page(&mut self, request: &Request<'_>, is_later: bool) -> (f64, &Shape) {
+        let (shape, took) = (self.shape(request), request.took.as_secs_f64().clamp(GET, MAX_LIST));
+        let usual = shape.page.unwrap_or(took);
+        if is_later {
+            shape.later_pages += 1.0;
+        } else {
+            shape.first_pages += 1.0;
+            shape.page =
+                Some(if took < usual { (took + usual) / 2.0 } else { took.min(usual * 1.02) });
+        }
+        (shape.page.unwrap_or(took).min(took), shape)
+    }
+
+    /// Makes the choice that a replica would make. `None` if the read would be forwarded.
+    fn prove(
+        &mut self,
+        request: &Request<'_>,
+        read: &Read,
+        forward: Option<Duration>,
+    ) -> Option<f64> {
+        let (now, replicas, has_witness) = (request.arrived, self.replicas, self.has_witness);
+        let Collection { costs, size, whole_list, next_proof, .. } =
+            self.collection(&request.info, read, now);
+        let demand = costs.demand.per_second(now) / f64::from(replicas);
+        costs.demand.add(forward.unwrap_or_default().as_secs_f64(), now);
+        let reread = match size {
+            Some(size) => costs.of_reading(size.bytes as usize, now),
+            // Only a part of it has been listed, so it is likely to be large.
+            None if whole_list.is_zero() => Duration::from_millis(100),
+            None => *whole_list,
+        };
+        let way = freshness::choose(Situation {
+            forward,
+            reread,
+            demand,
+            demand_without_witness: if has_witness { 0.0 } else { demand },
+            busy: costs.is_busy(now),
+            has_witness,
+            in_a_hurry: false,
+            max_reread: None,
+        });
+        let (cost, interval) = match way {
+            Way::Forward => return None,
+            Way::Probe => return Some(GET),
+            Way::Witness => (freshness::PROOF, PROOF_INTERVAL),
+            Way::Reread => (reread, freshness::gathering_time(reread)),
+        };
+        let is_shared = now < *next_proof;
+        if !is_shared {
+            *next_proof = now + interval / replicas;
+        }
+        Some(if is_shared { 0.0 } else { cost.as_secs_f64() })
+    }
+
+    /// A node keeps to one replica, while an account's nodes reach them all.
+    fn weigh_reviews(&mut self, request: &Request<'_>) -> f64 {
+        let Request { user, info, route, token, arrived, .. } = *request;
+        let token = route != Route::Direct
+            && token.is_some()
+            && self.needs_review(token, TOKEN_TTL, arrived);
+        let access = (user, info.verb, info.api_group, info.resource);
+        let access = route == Route::Cacheable && self.needs_review(access, ACCESS_TTL, arrived);
+        REVIEW * f64::from(u32::from(token) + u32::from(access) * self.replicas)
+    }
+
+    fn needs_review(&mut self, question: impl Hash, ttl: Duration, now: Instant) -> bool {
+        let key = self.hasher.hash_one(question);
+        let is_due = self.reviewed_until.get(&key).is_none_or(|until| *until <= now);
+        if is_due {
+            self.reviewed_until.put(key, now + ttl);
+        }
+        is_due
+    }
+
+    fn key_of(&self, info: &RequestInfo<'_>) -> u64 {
+        self.hasher.hash_one((info.api_group, info.resource))
+    }
+
+    fn collection(&mut self, info: &RequestInfo<'_>, read: &Read, now: Instant) -> &mut Collection {
+        self.collections.get_or_insert_mut(self.key_of(info), || Collection {
+            costs: Costs::new(read.resource.is_builtin(), now),
+            size: None,
+            whole_list: Duration::ZERO,
+            next_proof: now,
+            mirrored_since: None,
+        })
+    }
+
+    fn shape(&mut self, Request { user, info, read, .. }: &Request<'_>) -> &mut Shape {
+        let key =
+            (user, info.api_group, info.resource, info.namespace.is_empty(), read.map(is_narrow));
+        self.shapes.get_or_insert_mut(self.hasher.hash_one(key), Shape::default)
+    }
+}
+
+/// Whether it selects by a value, such as its own node's name, and not just by leaving a few objects out.
+pub fn is_narrow(read: &Read) -> bool {
+    read.options.fields.iter().any(|term| term.equal)
+        || read.options.labels.iter().any(|term| matches!(term.operator, Operator::In(_)))
+}
+
+impl Work {
+    pub fn add(&mut self, other: &Self) {
+        self.requests += other.requests;
+        self.absorbed += other.absorbed;
+        self.work_seconds += other.work_seconds;
+        self.saved_work_seconds += other.saved_work_seconds;
+    }
+
+    /// In percent of the work.
+    pub fn saving(&self) -> f64 {
+        100.0 * self.saved_work_seconds / self.work_seconds.max(GET)
+    }
+}

@@ -1,0 +1,135 @@
+//! A row for each kind of request, in bounded memory.
+//!
+//! Callers choose most of a row's names. Past a limit, new kinds therefore go into coarser rows. Each
+//! user has a limit of its own, so that one who invents names blurs only its own rows.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::request::RequestInfo;
+
+const OTHER: &str = "(other)";
+const MAX_NAME_BYTES: usize = 128;
+
+/// For exact rows, for those without a User-Agent, and for those without a resource too: how many rows
+/// one user, and all together, may already have.
+const LIMITS: [(usize, usize); 3] = [(400, 4000), (500, 4500), (usize::MAX, 5000)];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Kind {
+    /// Empty if the caller is not authenticated.
+    pub user: String,
+    pub user_agent: String,
+    pub verb: String,
+    /// As a rule would name it. Empty for a path such as `/version`.
+    pub resource: String,
+}
+
+/// A [`Kind`], as it is found in a request.
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct Names<'a> {
+    user: &'a [u8],
+    user_agent: &'a [u8],
+    verb: &'static str,
+    /// The plural, the group and the subresource.
+    resource: [&'a [u8]; 3],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowId(u64);
+
+#[derive(Debug, Default)]
+pub struct Table<T> {
+    rows: HashMap<RowId, (Kind, T)>,
+    rows_of_user: HashMap<String, usize>,
+    hasher: RandomState,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(user: &'a str, user_agent: &'a [u8], info: &RequestInfo<'a>) -> Self {
+        // Each kubelet is a user of its own.
+        let user = if user.starts_with("system:node:") { "system:node:*" } else { user };
+        Self {
+            user_agent: shortened(user_agent),
+            verb: info.verb,
+            resource: [info.resource, info.api_group, info.subresource]
+                .map(|name| shortened(name.as_bytes())),
+            ..Self::only(user)
+        }
+    }
+
+    /// For a table whose rows have one name each.
+    pub(super) fn only(user: &'a str) -> Self {
+        Self { user: shortened(user.as_bytes()), ..Self::default() }
+    }
+
+    fn kind(&self) -> Kind {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let [mut resource, group, subresource] = self.resource.map(text);
+        for (separator, part) in [(".", group), ("/", subresource)] {
+            if !part.is_empty() {
+                resource = resource + separator + &part;
+            }
+        }
+        Kind {
+            user: text(self.user),
+            user_agent: text(self.user_agent),
+            verb: self.verb.into(),
+            resource,
+        }
+    }
+}
+
+fn shortened(name: &[u8]) -> &[u8] {
+    &name[..name.len().min(MAX_NAME_BYTES)]
+}
+
+impl<T: Default> Table<T> {
+    pub fn row(&mut self, names: Names<'_>) -> (RowId, &mut T) {
+        let (id, names) = self.choose(names);
+        let (_, row) = self.rows.entry(id).or_insert_with(|| {
+            let kind = names.kind();
+            *self.rows_of_user.entry(kind.user.clone()).or_default() += 1;
+            (kind, T::default())
+        });
+        (id, row)
+    }
+
+    /// The finest row that exists, or that there is room for.
+    fn choose<'a>(&self, exact: Names<'a>) -> (RowId, Names<'a>) {
+        let (other, id) = (OTHER.as_bytes(), |names| RowId(self.hasher.hash_one(names)));
+        let any_agent = Names { user_agent: other, ..exact };
+        let any_resource = Names { resource: [other, b"", b""], ..any_agent };
+        let own =
+            || self.rows_of_user.get(&*String::from_utf8_lossy(exact.user)).copied().unwrap_or(0);
+        for (names, (max_own, max_all)) in [exact, any_agent, any_resource].into_iter().zip(LIMITS)
+        {
+            let id = id(names);
+            if self.rows.contains_key(&id) || (self.rows.len() < max_all && own() < max_own) {
+                return (id, names);
+            }
+        }
+        let anyone = Names { user: other, ..any_resource };
+        (id(anyone), anyone)
+    }
+
+    pub fn get_mut(&mut self, id: RowId) -> Option<&mut T> {
+        self.rows.get_mut(&id).map(|(_, row)| row)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Kind, T)> {
+        self.rows.values()
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) {
+        for (_, (kind, _)) in self.rows.extract_if(|_, (_, row)| !keep(row)) {
+            self.rows_of_user.entry(kind.user).and_modify(|rows| *rows -= 1);
+        }
+        self.rows_of_user.retain(|_, rows| *rows > 0);
+    }
+}

@@ -1,0 +1,70 @@
+//! The counts of the recent past.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Names, Recent, Report, Tally};
+use crate::api::request::RequestInfo;
+
+fn list(recent: &Recent, user: &str, user_agent: &str, resource: &str) -> Tally {
+    let info = RequestInfo { verb: "list", resource, ..RequestInfo::default() };
+    let tally = recent.tally(Names::of(user, user_agent.as_bytes(), &info), user);
+    tally.add(|counts| &counts.hits, 1);
+    tally
+}
+
+#[test]
+fn rates_are_of_the_window_and_an_open_watch_keeps_its_row() {
+    let start = Instant::now();
+    let (recent, at) = (Recent::new(start), |ticks: u32| start + Recent::TICK * ticks);
+    let watch = list(&recent, "watcher", "a", "pods");
+    for tick in 1..=30 {
+        (0..if tick > 28 { 50 } else { 5 })
+            .for_each(|_| drop(list(&recent, "lister", "a", "pods")));
+        recent.tick(at(tick));
+    }
+    let hits = |seconds| recent.report(Duration::from_secs(seconds), at(30)).rows[0].rates.hits;
+    assert_eq!([hits(10), hits(50)], [10.0, 2.8]);
+
+    (31..=45).for_each(|tick| recent.tick(at(tick)));
+    watch.add(|counts| &counts.bytes, 1000);
+    let twice =
+        Report::sum([(); 2].map(|()| recent.report(Duration::from_secs(10), at(45))).into());
+    assert_eq!(
+        (twice.rows.len(), &*twice.nodes[0].node, twice.rows[0].rates.bytes),
+        (1, "watcher", 200.0)
+    );
+}
+
+#[test]
+fn invented_names_are_bounded_and_hide_nobody() {
+    let now = Instant::now();
+    let (recent, long) = (Recent::new(now), "x".repeat(1000));
+    for n in 0..5000 {
+        list(&recent, "inventor", &format!("{n}{long}"), "pods");
+    }
+    list(&recent, "honest", "agent/1", "nodes");
+    let rows = recent.report(Recent::MAX_WINDOW, now).rows;
+    assert_eq!(
+        (&*rows[0].kind.user_agent, &*rows[0].kind.resource, rows[0].rates.hits),
+        ("(other)", "pods", 4600.0)
+    );
+    assert!(rows.iter().any(|row| row.kind.user_agent == "agent/1"));
+    assert!(rows.iter().all(|row| row.kind.user_agent.len() <= 128));
+
+    for n in 0..20_000 {
+        list(&recent, &n.to_string(), "a", &n.to_string());
+    }
+    let report = recent.report(Recent::MAX_WINDOW, now);
+    assert!(report.rows.len() <= 5001 && report.nodes.len() <= 5001);
+    assert_eq!(report.rows.iter().map(|row| row.rates.hits).sum::<f64>(), 25_001.0);
+
+    // Idle rows make room again.
+    (1..=13).for_each(|tick| recent.tick(now + Recent::TICK * tick));
+    list(&recent, "inventor", "new", "pods");
+    assert_eq!(
+        recent.report(Recent::MAX_WINDOW, now + Recent::MAX_WINDOW).rows[0].kind.user_agent,
+        "new"
+    );
+}
