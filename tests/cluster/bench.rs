@@ -84,9 +84,8 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
 #[tokio::test]
 async fn bench_says_how_to_let_the_proxy_watch_its_objects() {
     let (plane, home) = (ControlPlane::shared().await, Scratch::new());
-    let (account, admin) = (plane.account(&[]).await, plane.admin().kubeconfig(&home, "admin"));
-    let reviews = rule("*", "*", &["create"]);
-    plane.grant(&account.user(), None, &[reviews]).await;
+    let account = plane.account(&[rule("*", "*", &["create"])]).await;
+    let admin = plane.admin().kubeconfig(&home, "admin");
     let proxy = plane.setup(account.clone()).start("").await.ready().await;
     let bench = async || {
         let mut bench = command(&home);

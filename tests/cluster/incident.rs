@@ -38,7 +38,7 @@ async fn a_bad_release_is_found_counted_and_stopped_and_nothing_else_is() {
     });
     let mut watches = Vec::new();
     for agent in good.iter().chain(&bad) {
-        watches.push(agent.watch(&format!("{path}&watch=1")).await.hit());
+        watches.push(agent.watch(&path).await.hit());
         agent.get(&path).await.hit();
         agent.get(NODES).await.hit();
     }
@@ -146,7 +146,7 @@ async fn estimate_reads_the_apiservers_own_log() {
     let (plane, home) = (ControlPlane::shared().await, Scratch::new());
     let (crd, account) = (plane.crd(false).await, plane.account(&[everything()]).await);
     let agent = plane.anonymous().token(&account.token);
-    let mut watch = agent.watch(&format!("{}?watch=1", crd.path())).await;
+    let mut watch = agent.watch(&format!("{}?resourceVersion=0", crd.path())).await;
     agent.create(&crd.path(), crd.plain("w")).await;
     watch.change().await;
     for _ in 0..100 {

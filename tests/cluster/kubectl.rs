@@ -91,8 +91,6 @@ async fn a_kubeconfig_that_cannot_work_says_why() {
         run(write).await.1
     };
     let (server, nowhere) = (proxy.anonymous().url(), format!("https://{}", free_address()));
-    assert!(write(&nowhere, "-o a --state-dir other").await.contains("other had no CA"));
-    assert!(write(&server, "-o b --state-dir other").await.contains("does not trust the proxy"));
     assert_eq!(write(&server, "-o through").await, "");
 
     // The proxy's account may not impersonate this certificate's user.
@@ -101,4 +99,7 @@ async fn a_kubeconfig_that_cannot_work_says_why() {
         !passed && output.lines().last().unwrap().contains("--proxy-client-cert-file"),
         "{output}"
     );
+
+    assert!(write(&nowhere, "-o a --state-dir other").await.contains("other had no CA"));
+    assert!(write(&server, "-o b --state-dir other").await.contains("does not trust the proxy"));
 }

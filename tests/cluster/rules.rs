@@ -90,8 +90,9 @@ async fn only_preset_rules_gives_calico_a_rule_and_only_for_its_affinities() {
         ["calico-node", "calico-cni-plugin"]
             .map(|name| format!("system:serviceaccount:{namespace}:{name}"))
     });
-    let calico =
-        json!({ "users": users.concat(), "resources": ["blockaffinities.crd.projectcalico.org"] });
+    let users =
+        [&["system:serviceaccount:kube-system:canal".to_owned()][..], &users.concat()].concat();
+    let calico = json!({ "users": users, "resources": ["blockaffinities.crd.projectcalico.org"] });
     assert_eq!(
         rules(&format!("presetRules=true,presets.calico=true,{others},{own}")).await,
         json!([

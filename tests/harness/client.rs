@@ -147,7 +147,7 @@ impl Client {
     ) -> Result<Response<Incoming>> {
         let mut request = Request::builder().method(method);
         for (name, value) in &self.headers {
-            request = request.header(name, value);
+            request = request.header(name, value.as_bytes());
         }
         if body.is_some() && !self.headers.iter().any(|(name, _)| name == "content-type") {
             let media =

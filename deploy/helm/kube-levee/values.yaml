@@ -46,9 +46,10 @@ extraSharedIdentities: []
 # affinities that is up to 3 s old; the other presets have no rules. See docs/rules.md.
 presetRules: false
 # Your own rules, as in the config file. They come before the presets' rules, and so win over them.
+# A change restarts no pod: the replicas reload it within about a minute.
 rules: []
 
-# Forward every request, and report which reads the cache would have answered.
+# Forward every request, and report how much of the apiserver's work the cache would have saved.
 observe: false
 
 # More settings for the proxy's config file (see docs/configuration.md). They override the chart's.

@@ -29,7 +29,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} answers 429 to over 5% of requests. `kube-levee status` names the clients."
+          summary: "{{ $labels.instance }} answers 429 to over 5% of requests. `kube-levee top` names the clients."
       - alert: KubeLeveeNotMirroring
         expr: sum by (instance) (rate(levee_requests_total{reason="no-mirror", code="200"}[10m])) > 0.1
         for: 15m
@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} may soon drop a mirror. Raise its memory limit."
+      - alert: KubeLeveeConfigBroken
+        expr: levee_config_broken == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot apply its config file, and would not start with it. Its log says why."
       - alert: KubeLeveeCertificateExpiring
         expr: levee_serving_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         labels: {severity: warning}
