@@ -19,7 +19,8 @@ use crate::{
 };
 
 const AGENTS: usize = 300;
-const DURATION: Duration = Duration::from_secs(20);
+const DURATION: Duration = Duration::from_secs(12);
+const FAN_OUT: FanOut = FanOut { agents: AGENTS, rate: 20.0, duration: DURATION, idle_watches: 0 };
 
 /// The cheapest cached read that there is: one small object, on a connection that stays open.
 pub async fn rules_and_counting(targets: &mut Targets) {
@@ -78,19 +79,34 @@ pub async fn predictions(targets: &mut Targets) {
         ("pod starts, Calico 3.22", Workload::Paced(4.0, Operation::PodStart(objects.clone()))),
         (
             "pod starts, Calico 3.31",
-            Workload::Paced(5.0, Operation::SelectivePodStart(objects.clone())),
+            Workload::Paced(12.0, Operation::SelectivePodStart(objects.clone())),
         ),
         ("0.3 whole lists/s", Workload::Paced(0.3, Operation::IpamList(objects.clone()))),
         ("GETs", Workload::Paced(200.0, Operation::Forwarded)),
     ] {
-        let start = fs::metadata(&log).unwrap().len() as usize;
-        let direct = cpu_of(&lab, idle, workload.run(&lab, &lab.direct)).await;
-        let slice = home.write("slice.log", &fs::read(&log).unwrap()[start..]);
-        let saved = {
+        let (mut directs, mut savings, slice) = (Vec::new(), Vec::new(), home.path("slice.log"));
+        for _ in 0..runs() {
+            let start = fs::metadata(&log).unwrap().len() as usize;
+            let direct = cpu_of(&lab, idle, workload.run(&lab, &lab.direct)).await;
+            fs::write(&slice, &fs::read(&log).unwrap()[start..]).unwrap();
             let (_replicas, side) = replicas(&lab, "").await;
-            100.0 * (1.0 - cpu_of(&lab, idle, workload.run(&lab, &side)).await / direct)
-        };
+            savings
+                .push(100.0 * (1.0 - cpu_of(&lab, idle, workload.run(&lab, &side)).await / direct));
+            directs.push(direct);
+        }
+        println!("{what}: the runs saved {savings:.0?}%");
+        let (direct, saved) = (middle(directs), middle(savings));
         targets.note(&format!("{what}: % of the apiserver's CPU saved"), saved);
+
+        // An observer predicts a share of what passes through it, and the updates do not.
+        let unseen = match &workload {
+            Workload::FanOut(objects) => {
+                let updates =
+                    FanOut { agents: 1, ..FAN_OUT }.run(&lab.fixture, &lab.direct, objects);
+                cpu_of(&lab, idle, updates.map(|sample| drop(sample.unwrap()))).await
+            }
+            _ => 0.0,
+        };
 
         let mut predictions = Vec::new();
         for (by, flags) in
@@ -111,6 +127,7 @@ pub async fn predictions(targets: &mut Targets) {
         for (by, reports) in predictions.into_iter().chain([("--observe", reports)]) {
             let sum =
                 |key: &str| reports.iter().map(|report| report[key].as_f64().unwrap()).sum::<f64>();
+            let saved = if by == "--observe" { saved * direct / (direct - unseen) } else { saved };
             let predicted = 100.0 * sum("savedWorkSeconds") / sum("workSeconds");
             println!(
                 "{by}: {predicted:.0}% of {:.1} s; direct took {direct:.1} s",
@@ -133,18 +150,18 @@ pub async fn predictions(targets: &mut Targets) {
 impl Workload {
     async fn run(&self, Lab { fixture, .. }: &Lab, side: &Side) {
         let sample = match self {
-            Self::FanOut(objects) => {
-                FanOut { agents: AGENTS, rate: 20.0, duration: DURATION, idle_watches: 0 }
-                    .run(fixture, side, objects)
-                    .await
-            }
+            Self::FanOut(objects) => FAN_OUT.run(fixture, side, objects).await,
             Self::ListStorm(objects) => {
                 ListStorm { agents: 100, ..ListStorm::default() }.run(fixture, side, objects).await
             }
             Self::Paced(rate, operation) => {
-                Paced { agents: AGENTS, rate: *rate, duration: DURATION }
-                    .run(fixture, side, operation.clone())
-                    .await
+                Paced {
+                    agents: if matches!(operation, Operation::Forwarded) { 50 } else { AGENTS },
+                    rate: *rate,
+                    duration: DURATION,
+                }
+                .run(fixture, side, operation.clone())
+                .await
             }
         };
         let sample = sample.unwrap();
@@ -166,7 +183,7 @@ async fn replicas(lab: &Lab, flags: &str) -> (Vec<Proxy>, Side) {
         side = side.and(replica.anonymous().url().parse().unwrap(), Meter::None);
         replicas.push(replica);
     }
-    (replicas, side)
+    (replicas, side.sticky())
 }
 
 /// Of the apiserver and etcd, from the agents' first connection on, less `idle` cores.

@@ -1,6 +1,6 @@
 //! What a request asks for, and whether we understand it in every part.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, hash::Hash, sync::Arc};
 
 use http::{HeaderMap, Method, Uri, header};
 
@@ -75,6 +75,16 @@ impl Read {
             Verb::List(_) => "list",
             Verb::Watch(_) => "watch",
         }
+    }
+
+    /// Equal for reads that are about the same objects.
+    pub fn selection(&self) -> impl Hash {
+        (
+            &self.resource,
+            &self.namespace,
+            &self.options.label_selector,
+            &self.options.field_selector,
+        )
     }
 
     /// The name that the apiserver gives its authorizer.

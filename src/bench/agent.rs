@@ -100,7 +100,10 @@ pub struct Agent {
 
 impl Agent {
     pub async fn connect(side: &Side, token: &str) -> Result<Self> {
-        let target = fastrand::choice(&side.targets).context("no server")?;
+        let choice =
+            if side.is_sticky { crc32fast::hash(token.as_bytes()) } else { fastrand::u32(..) };
+        let target =
+            side.targets.get(choice as usize % side.targets.len().max(1)).context("no server")?;
         Self::connect_to(target, &side.credentials, token).await
     }
 

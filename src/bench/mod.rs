@@ -38,6 +38,8 @@ pub struct Side {
     pub name: String,
     /// Each connection goes to one of them at random, as through a balancer.
     targets: Vec<Target>,
+    /// Instead, each token keeps to one, as through a relay.
+    is_sticky: bool,
     credentials: Arc<Credentials>,
     apiserver: Meter,
     proxy: Meter,
@@ -49,6 +51,7 @@ impl Side {
         Self {
             name: "direct".into(),
             targets: vec![Target::new(credentials.server.clone())],
+            is_sticky: false,
             credentials,
             apiserver,
             proxy: Meter::None,
@@ -61,6 +64,7 @@ impl Side {
         Ok(Self {
             name: name.into(),
             targets: vec![Target::new(url)],
+            is_sticky: false,
             credentials,
             apiserver: self.apiserver.clone(),
             proxy,
@@ -71,6 +75,10 @@ impl Side {
     pub fn and(mut self, url: Uri, proxy: Meter) -> Self {
         self.targets.push(Target::new(url));
         Self { proxy: self.proxy.and(proxy), ..self }
+    }
+
+    pub fn sticky(self) -> Self {
+        Self { is_sticky: true, ..self }
     }
 
     pub async fn reach(&self) -> Result<()> {

@@ -49,6 +49,8 @@ pub struct ConfigFile {
     values: HashMap<String, Vec<String>>,
     pub user_limits: Vec<(Glob, Quota)>,
     pub rules: Vec<Arc<Rule>>,
+    /// It has nothing but comments, not even `{}`.
+    pub is_empty: bool,
 }
 
 impl ConfigFile {
@@ -72,7 +74,7 @@ impl ConfigFile {
             anyhow!("{error}; write `flag-name: value` lines in YAML, and quote a value that starts with `*` or `[`")
         })?;
         let serve = Flags::augment_args(Command::new("serve"));
-        let mut file = Self::default();
+        let mut file = Self { is_empty: document.is_none(), ..Self::default() };
         for (key, value) in
             document.unwrap_or_default().into_iter().filter(|(_, value)| !value.is_null())
         {

@@ -61,6 +61,8 @@ pub struct Flags {
     pub user_limits: Vec<(Glob, Quota)>,
     #[arg(skip)]
     pub rules: Vec<Arc<Rule>>,
+    #[arg(skip)]
+    pub file_is_empty: bool,
 
     /// Each flag's words, wherever they came from.
     #[arg(skip)]

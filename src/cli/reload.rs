@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use tokio::{signal::unix::Signal, time::sleep};
 use tracing::{Level, error, info, warn};
 
@@ -25,21 +25,26 @@ pub async fn follow(
 ) {
     // The file may have changed since the start, so the first look always reads it.
     let mut last_read = None::<FileDigests>;
+    let is_a_file = started.config.as_ref().is_some_and(|path| path.is_file());
+    let mut was_empty = started.file_is_empty;
     loop {
         let is_asked = tokio::select! {
             _ = hangups.recv() => true,
             () = sleep(started.upstream.reload_interval) => false,
         };
-        let Some(path) = started.config.clone() else { continue };
+        // A pipe can be read only once.
+        let Some(path) = started.config.clone().filter(|_| is_a_file) else { continue };
         let is_first_look = last_read.is_none() && !is_asked;
         let known = last_read.clone().filter(|_| !is_asked);
-        let look =
-            move || Ok((!known.is_some_and(|known| known.is_current())).then(|| read(&path)));
+        let look = move || {
+            Ok((!known.is_some_and(|known| known.is_current())).then(|| read(&path, was_empty)))
+        };
         let Ok(Some((digests, flags))) = files::off_thread(look).await else { continue };
         last_read = Some(digests);
         match flags {
             Ok(flags) if is_first_look && flags.has_the_settings_of(&started) => {}
             Ok(flags) => {
+                was_empty = flags.file_is_empty;
                 set_log_level(flags.log.log_level);
                 apply(&flags, &started, &parts);
             }
@@ -53,17 +58,18 @@ pub async fn follow(
 }
 
 /// Reads the command line again too, since a flag or a variable beats the file.
-fn read(path: &Path) -> (FileDigests, Result<Flags>) {
+fn read(path: &Path, was_empty: bool) -> (FileDigests, Result<Flags>) {
     let mut digests = FileDigests::default();
     digests.add(path);
     let flags = || {
+        let Command::Serve(args) = super::parse()?.command else { bail!("only `serve` reloads") };
         // A program that rewrites a file empties it first. That must not lift every rule.
-        let is_empty = files::read_text(path)?.trim().is_empty();
-        ensure!(!is_empty, "{} is empty; to remove every setting, write `{{}}`", path.display());
-        match super::parse()?.command {
-            Command::Serve(args) => Ok(args.flags),
-            _ => None.context("only `serve` reloads"),
-        }
+        ensure!(
+            was_empty || !args.flags.file_is_empty,
+            "{} is empty; to remove every setting, write `{{}}`",
+            path.display()
+        );
+        args.flags.settings().map(|_| args.flags)
     };
     (digests, flags())
 }

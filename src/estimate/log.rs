@@ -38,6 +38,8 @@ pub struct Event {
     #[serde(default)]
     pub user_agent: String,
     #[serde(default)]
+    pub object_ref: ObjectRef,
+    #[serde(default)]
     pub response_status: ResponseStatus,
     pub request_received_timestamp: MicroTime,
     pub stage_timestamp: MicroTime,
@@ -49,6 +51,12 @@ pub enum Stage {
     ResponseStarted,
     ResponseComplete,
     Panic,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct ObjectRef {
+    #[serde(default)]
+    pub name: String,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -28,7 +28,7 @@ pub use self::{
 };
 use self::{
     log::{Event, Stage},
-    watches::{Watches, object_bytes},
+    watches::Watches,
 };
 use crate::{
     api::{
@@ -123,16 +123,17 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         let (received, is_watch) = (event.request_received_timestamp.0, event.verb == "watch");
         // A caller can choose its audit id, so that alone does not tell requests apart.
         let id = self.hash((&event.audit_id, received));
-        let counts = event.stage != Stage::RequestReceived
-            && (is_watch || event.stage != Stage::ResponseStarted);
+        let is_start = event.stage == Stage::ResponseStarted;
+        let counts = if is_start {
+            is_watch && !self.watches.is_full()
+        } else {
+            event.stage != Stage::RequestReceived
+        };
         if !counts || self.seen.put(self.hash((id, event.stage)), ()).is_some() {
             return;
         }
         self.now = self.now.max(self.instant(event.stage_timestamp.0));
-        if is_watch
-            && event.stage != Stage::ResponseStarted
-            && self.watches.close(id, &mut self.model)
-        {
+        if is_watch && !is_start && self.watches.close(id, &mut self.model) {
             return;
         }
         let (method, uri) =
@@ -144,7 +145,10 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             (RequestInfo::of(&method, &uri, &path), classified.read.ok().filter(|_| succeeded));
         let route = self.route_of(event, read.as_deref());
         self.note_caller(event, route);
-        let size = self.size_of(&info, read.as_deref().filter(|_| route == Route::Cacheable));
+        let size = read
+            .as_deref()
+            .filter(|_| route == Route::Cacheable)
+            .and_then(|read| self.size_of(&info, read));
         let took = between(received, event.stage_timestamp.0);
         let row = self.model.note_request(&Request {
             user: &event.user.username,
@@ -158,19 +162,18 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             took: if is_watch { Duration::ZERO } else { took },
         });
         if info.is_write() && succeeded {
-            self.watches.note_write(&info);
-            size.into_iter()
-                .for_each(|size| self.model.note_mirror_events(1.0, object_bytes(size).into()));
-        } else if let Some(read) = read.filter(|_| is_watch) {
-            let watch = self.watches.start(row, &info, &read, size.flatten(), &mut self.model);
-            if event.stage == Stage::ResponseStarted {
-                self.watches.keep_open(id, watch);
-            } else {
-                // The log does not have its start, so it gets its share of the writes so far.
-                let share =
-                    took.div_duration_f64((self.now - self.start.1).max(Duration::from_micros(1)));
-                self.watches.close_unseen(watch, share.min(1.0), &mut self.model);
-            }
+            self.watches.note_write(&info, &event.object_ref.name);
+        }
+        let watch = read
+            .filter(|_| is_watch)
+            .map(|read| self.watches.start(row, &info, &read, size, &mut self.model));
+        if is_start {
+            self.watches.keep_open(id, watch);
+        } else if let Some(watch) = watch {
+            // The log does not have its start, so it gets its share of the writes so far.
+            let share =
+                took.div_duration_f64((self.now - self.start.1).max(Duration::from_micros(1)));
+            self.watches.close_unseen(watch, share.min(1.0), &mut self.model);
         }
     }
 
@@ -189,22 +192,15 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
     }
 
-    /// `None` if the resource has no mirror. A `cacheable` read gives it one.
-    fn size_of(
-        &mut self,
-        info: &RequestInfo<'_>,
-        cacheable: Option<&Read>,
-    ) -> Option<Option<Size>> {
+    /// For a resource that would be cached. The cluster is asked once.
+    fn size_of(&mut self, info: &RequestInfo<'_>, read: &Read) -> Option<Size> {
         let key = self.hash((info.api_group, info.resource));
-        let known = self.mirrors.get(&key).copied();
-        let Some(read) = cacheable.filter(|_| known.is_none() && self.mirrors.len() < MAX_MIRRORS)
-        else {
-            return known;
-        };
-        let size = (self.size_of)(&read.resource);
-        self.mirrors.insert(key, size);
-        size.into_iter().for_each(|size| self.model.note_size(info, read, size, self.now));
-        Some(size)
+        if !self.mirrors.contains_key(&key) && self.mirrors.len() < MAX_MIRRORS {
+            let size = (self.size_of)(&read.resource)
+                .inspect(|size| self.model.note_size(info, read, *size, self.now));
+            self.mirrors.insert(key, size);
+        }
+        *self.mirrors.get(&key)?
     }
 
     fn note_caller(&mut self, event: &Event, route: Route) {

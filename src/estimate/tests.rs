@@ -25,7 +25,7 @@ fn request(user: &str, verb: &str, uri: &str, start: i64, took: i64) -> Vec<(i64
         stages.into_iter().filter(|(stage, _)| verb == "watch" || *stage != "ResponseStarted");
     let line = |(stage, at)| {
         let event = json!({
-            "auditID": id, "stage": stage, "verb": verb, "requestURI": uri, "user": { "username": user }, "userAgent": "é/1",
+            "auditID": id, "stage": stage, "verb": verb, "requestURI": uri, "user": { "username": user }, "userAgent": "é/1", "objectRef": { "name": "p" },
             "responseStatus": { "code": 200 }, "requestReceivedTimestamp": time(start), "stageTimestamp": time(at),
         });
         (at, format!("{event}\n"))
@@ -84,8 +84,10 @@ fn consistent_lists_are_absorbed_only_when_they_are_dear_and_frequent() {
 #[test]
 fn a_watch_costs_the_writes_that_any_apiserver_logged_while_it_was_open() {
     let watches = |query: &str| {
-        let uri = format!("/api/v1/pods?watch=1&resourceVersion=5{query}");
-        log((0..200).map(|_| request(CALICO, "watch", &uri, 0, 60_000)))
+        let uri = |n: i32| {
+            format!("/api/v1/pods?watch=1&resourceVersion=5{}", query.replace('#', &n.to_string()))
+        };
+        log((0..200).map(|n| request(CALICO, "watch", &uri(n), 0, 60_000)))
     };
     let writes = |from: i64| {
         log((0..1000).map(|n| {
@@ -104,11 +106,19 @@ fn a_watch_costs_the_writes_that_any_apiserver_logged_while_it_was_open() {
     let without_starts = String::from_iter(
         watches("").split_inclusive('\n').filter(|line| line.contains("ResponseComplete")),
     );
-    for watches in [watches(""), without_starts] {
+    for watches in [
+        watches(""),
+        without_starts,
+        watches("&labelSelector=a%3Db"),
+        watches("&fieldSelector=metadata.name%3Dp"),
+    ] {
         assert!((55.0..70.0).contains(&saving(&watches, &writes(10))));
     }
     assert!(saving(&watches(""), &writes(70_000)) < 10.0);
-    assert!(saving(&watches("&fieldSelector=spec.nodeName%3Da"), &writes(10)) < 10.0);
+    for query in ["&fieldSelector=spec.nodeName%3D#", "&fieldSelector=metadata.name%3Dother"] {
+        assert!(saving(&watches(query), &writes(10)) < 10.0);
+    }
+    assert_eq!(estimate(&watches("").replace(":200", ":403")).total.requests, 200);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tower::ServiceExt;
 
 use super::{
-    call::{Next, RuleUsed, Screened, Served},
+    call::{Next, RuleSlots, RuleUsed, Screened, Served},
     loaded_rules::{LoadedRules, RuleState},
     own_writes::{OwnWrites, WriteInFlight},
     refusal::Refusal,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::{
         options::Verb,
-        request::{Read, RequestInfo, decoded_path, user_agent},
+        request::{Class, Read, RequestInfo, decoded_path, user_agent},
     },
     limit::{ClientKey, RuleLimits, Shed, Slot},
     mirror::MaxAge,
@@ -48,6 +48,10 @@ impl ApplyRules {
         next: impl Next<Screened>,
     ) -> Result<Served, Refusal> {
         let Allowed { slots, max_age_by, write } = self.apply(&mut request)?;
+        let slots = (!slots.is_empty()).then(|| RuleSlots(slots.into()));
+        if let Some(slots) = slots.as_ref().filter(|_| request.call.class == Class::Stream) {
+            request.call.request.extensions_mut().insert(slots.clone());
+        }
         let Served(outcome, mut response) = next.oneshot(request).await?;
         if let Some(write) = write {
             write.finish(response.status().is_success());
@@ -58,10 +62,7 @@ impl ApplyRules {
             state.note_changed(Effect::MaxAge);
             response.extensions_mut().insert(RuleUsed(state.rule.clone()));
         }
-        Ok(Served(
-            outcome,
-            response.map(|body| body.holding_any((!slots.is_empty()).then_some(slots))),
-        ))
+        Ok(Served(outcome, response.map(|body| body.holding_any(slots))))
     }
 
     fn apply(

@@ -81,6 +81,10 @@ pub enum Outcome {
 #[derive(Clone)]
 pub struct RuleUsed(pub Arc<Rule>);
 
+/// In a request's extensions: its places under rules' `concurrency`, which a tunnel keeps after the response.
+#[derive(Clone)]
+pub struct RuleSlots(#[expect(dead_code, reason = "they are only held")] pub Arc<[Slot]>);
+
 /// The rest of the stack, as a step sees it.
 pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
 impl<S: Service<R, Response = Served, Error = E>, R, E> Next<R, E> for S {}

@@ -34,7 +34,9 @@ impl Count {
         let user = request.caller.last_known().map(|identity| &identity.user);
         let tally = tally_of(&self.recent, &request.call.request, &request.call.peer, user);
         let observed = self.observer.as_ref().map(|observer| observer.begin(&request));
+        let unanswered = Unanswered(&tally);
         let served = next.oneshot(request).await;
+        std::mem::forget(unanswered);
         let Served(outcome, response) =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
         tally.add(
@@ -50,6 +52,15 @@ impl Count {
     }
 }
 
+/// A caller who hangs up has mostly waited for a slow apiserver, and that is when it must be seen.
+struct Unanswered<'a>(&'a Tally);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        self.0.add(|counts| &counts.forwarded, 1);
+    }
+}
+
 pub fn tally_of<B>(
     recent: &Recent,
     request: &Request<B>,
@@ -62,4 +73,25 @@ pub fn tally_of<B>(
     let node = user.and_then(UserInfo::node).or_else(|| name.strip_prefix("system:node:"));
     let node = node.or_else(|| peer.ip.as_ref()?.to_str().ok()).unwrap_or_default();
     recent.tally(Names::of(name, user_agent(request.headers()), &info), node)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{Instant, timeout};
+
+    use crate::testing::{Cluster, millis, seconds};
+
+    #[tokio::test(start_paused = true)]
+    async fn callers_who_hang_up_or_are_refused_are_counted_too() {
+        let cluster = Cluster::with_apiservers(1);
+        let proxy = cluster.proxy("").await;
+        proxy.get("/version").await;
+        assert_eq!(proxy.with_token("junk").get("/version").await.status, 401);
+        cluster.apiservers[0].freeze_connections();
+        timeout(millis(100), proxy.get("/version")).await.unwrap_err();
+        let report = proxy.app.parts.recent.report(seconds(60), Instant::now());
+        let rows =
+            report.rows.iter().map(|row| (&*row.kind.user, row.rates.forwarded, row.rates.shed));
+        assert_eq!(Vec::from_iter(rows), [("agent", 2.0, 0.0), ("", 0.0, 1.0)]);
+    }
 }

@@ -10,7 +10,7 @@ use tracing::debug;
 
 use super::{
     Connections,
-    call::Admitted,
+    call::{Admitted, RuleSlots},
     forwarded_watch::{ForwardedWatch, resumes_from_revision},
     refusal::Refusal,
     upload::Upload,
@@ -89,6 +89,7 @@ impl Forwarding {
         let repeatable =
             request.method().is_safe() && !request.headers().contains_key(header::UPGRADE);
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
+        let rule_slots = request.extensions_mut().remove::<RuleSlots>();
         let stream = (class == Class::Stream).then(|| call.peer.streams.take());
         let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
         let answer =
@@ -102,7 +103,11 @@ impl Forwarding {
         match (response.status(), downstream) {
             (StatusCode::SWITCHING_PROTOCOLS, Some(downstream)) => {
                 let upstream = hyper::upgrade::on(&mut response);
-                self.connections.spawn_tunnel(tunnel(downstream, upstream, (slot, own_slot)));
+                self.connections.spawn_tunnel(tunnel(
+                    downstream,
+                    upstream,
+                    (slot, own_slot, rule_slots),
+                ));
                 return Ok(response);
             }
             (StatusCode::UNAUTHORIZED, _) => self.authenticator.forget(&caller),

@@ -15,12 +15,9 @@ use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::{
-        request::{Bypass, Class, Read, RequestInfo, decoded_path},
-        resource::Resource,
-    },
+    api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
     auth::{Caller, Identity},
-    traffic::{Model, Request, Route, RowId, Work, is_narrow},
+    traffic::{Model, Request, Route, RowId, Work},
     upstream::OwnClient,
 };
 
@@ -33,8 +30,8 @@ pub struct Observer {
 
 struct State {
     model: Model,
-    /// How many watches of each whole resource are open, of those that a mirror would serve.
-    watches: HashMap<Resource, usize>,
+    /// How many watches that a mirror would serve are open, by a hash of what they select.
+    watches: HashMap<u64, usize>,
 }
 
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
@@ -49,6 +46,8 @@ pub struct Observed {
     sent: Instant,
     status: Option<StatusCode>,
     row: Option<(RowId, bool)>,
+    /// Its key among the open watches.
+    selection: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -103,6 +102,7 @@ impl Observer {
             sent: Instant::now(),
             status: None,
             row: None,
+            selection: None,
         })
     }
 
@@ -152,34 +152,29 @@ impl Observed {
     pub fn answered(mut self: Box<Self>, status: StatusCode) -> Box<Self> {
         self.status = Some(status);
         if self.stays_open {
-            self.row = Some(self.tell_model(Duration::ZERO));
-            if let Some(resource) = self.shared_watch() {
-                *self.observer.state.lock().watches.entry(resource.clone()).or_default() += 1;
+            let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
+            let selection = self
+                .read
+                .as_ref()
+                .filter(|_| is_absorbed)
+                .map(|read| self.observer.hasher.hash_one(read.selection()));
+            if let Some(selection) = selection {
+                *self.observer.state.lock().watches.entry(selection).or_default() += 1;
             }
+            (self.row, self.selection) = (Some(row), selection);
         }
         self
     }
 
     /// The apiserver flushes each event, so a piece of a watch is taken for one.
     pub fn note_bytes(&self, bytes: usize) {
-        let Some(row @ (_, is_absorbed)) = self.row else { return };
+        let Some(row) = self.row else { return };
         let State { model, watches } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, bytes as f64);
-        if is_absorbed {
-            // A mirror gets once what each of these watchers gets.
-            let sharing = self.shared_watch().and_then(|resource| watches.get(resource));
-            model
-                .note_mirror_events(1.0 / sharing.map_or(1.0, |count| *count as f64), bytes as f64);
+        // A mirror gets once what each of these watchers gets.
+        if let Some(sharing) = self.selection.and_then(|selection| watches.get(&selection)) {
+            model.note_mirror_events(1.0 / *sharing as f64, bytes as f64);
         }
-    }
-
-    /// The resource of a watch that gets the same events as others do.
-    fn shared_watch(&self) -> Option<&Resource> {
-        let read = self
-            .read
-            .as_ref()
-            .filter(|read| !is_narrow(read) && self.row.is_some_and(|(_, absorbed)| absorbed));
-        read.map(|read| &read.resource)
     }
 
     fn tell_model(&self, took: Duration) -> (RowId, bool) {
@@ -204,11 +199,11 @@ impl Observed {
 
 impl Drop for Observed {
     fn drop(&mut self) {
-        if let Some(resource) = self.shared_watch() {
+        if let Some(selection) = &self.selection {
             let watches = &mut self.observer.state.lock().watches;
-            match watches.get_mut(resource) {
+            match watches.get_mut(selection) {
                 Some(count @ 2..) => *count -= 1,
-                _ => drop(watches.remove(resource)),
+                _ => drop(watches.remove(selection)),
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());

@@ -26,11 +26,16 @@ use crate::{
 };
 
 /// As measured on kube-apiserver 1.34.
-const GET: f64 = 1e-3;
-const WRITE: f64 = 3e-3;
-const REVIEW: f64 = 1.5e-3;
-const EVENT: f64 = 15e-6;
-const EVENT_BYTE: f64 = 5e-9;
+const GET: f64 = 1.5e-3;
+const WRITE: f64 = 5e-3;
+const REVIEW: f64 = 3e-3;
+const EVENT: f64 = 25e-6;
+const EVENT_BYTE: f64 = 8e-9;
+
+/// A list's garbage is collected on other cores, and after it has ended.
+const LIST_WORK_PER_SECOND: f64 = 1.4;
+
+const USUAL_OBJECT_BYTES: u64 = 2000;
 
 /// A slower list has mostly waited.
 const MAX_LIST: f64 = 5.0;
@@ -144,11 +149,7 @@ impl Model {
         let (work, proof) = match request.read {
             Some(read) => self.weigh_read(request, read),
             None if request.info.is_write() && request.succeeded => {
-                let (now, key) = (request.arrived, self.key_of(&request.info));
-                self.collections
-                    .peek_mut(&key)
-                    .into_iter()
-                    .for_each(|one| one.costs.note_events(1, now));
+                self.note_write(request);
                 (WRITE, None)
             }
             None if request.info.verb == "list" && request.succeeded => {
@@ -208,6 +209,16 @@ impl Model {
         total
     }
 
+    fn note_write(&mut self, request: &Request<'_>) {
+        let Some(collection) = self.collections.peek_mut(&self.key_of(&request.info)) else {
+            return;
+        };
+        collection.costs.note_events(1, request.arrived);
+        let (events, bytes) =
+            (collection.mirrored_since.map_or(0.0, |_| 1.0), Size::of_an_object(collection.size));
+        self.note_mirror_events(events, bytes);
+    }
+
     /// Its work, and if the cache would answer it, the work of proving that answer fresh.
     fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> (f64, Option<f64>) {
         let (now, is_cacheable) = (request.arrived, request.route == Route::Cacheable);
@@ -261,7 +272,10 @@ impl Model {
 
     /// The estimate falls quickly and rises slowly, so it stays near the quickest of recent lists.
     fn weigh_page(&mut self, request: &Request<'_>, is_later: bool) -> (f64, &Shape) {
-        let (shape, took) = (self.shape(request), request.took.as_secs_f64().clamp(GET, MAX_LIST));
+        let (shape, took) = (
+            self.shape(request),
+            (LIST_WORK_PER_SECOND * request.took.as_secs_f64()).clamp(GET, MAX_LIST),
+        );
         let usual = shape.page.unwrap_or(took);
         if is_later {
             shape.later_pages += 1.0;
@@ -359,6 +373,14 @@ impl Model {
 pub fn is_narrow(read: &Read) -> bool {
     read.options.fields.iter().any(|term| term.equal)
         || read.options.labels.iter().any(|term| matches!(term.operator, Operator::In(_)))
+}
+
+impl Size {
+    pub fn of_an_object(collection: Option<Self>) -> f64 {
+        collection
+            .and_then(|size| size.bytes.checked_div(size.objects))
+            .unwrap_or(USUAL_OBJECT_BYTES) as f64
+    }
 }
 
 impl Work {

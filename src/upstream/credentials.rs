@@ -100,6 +100,11 @@ impl Credentials {
             ensure!(supported, "`proxy-url` or HTTPS_PROXY: use an http:// or a socks5:// proxy");
         }
         read_user_files(&mut config.auth_info)?;
+        // Beside any of these, a plugin is not run.
+        let AuthInfo { exec, token, username, auth_provider, .. } = &config.auth_info;
+        if token.is_none() && username.is_none() && auth_provider.is_none() {
+            exec.iter().try_for_each(kubeconfig::check_plugin)?;
+        }
         let tls = |config: &Config| -> Result<_> {
             let mut tls = config.rustls_client_config()?;
             pinned::trust_listed_certificates(&mut tls, config);

@@ -55,7 +55,6 @@ impl Choice {
             (self.resolve(&paths, &mut files_read).with_context(|| origin.clone())?, origin)
         };
         let user = &config.auth_info;
-        user.exec.iter().try_for_each(check_plugin).with_context(|| origin.clone())?;
         for path in
             [&user.token_file, &user.client_certificate, &user.client_key].into_iter().flatten()
         {
@@ -154,7 +153,7 @@ fn read(path: &Path) -> Result<Kubeconfig> {
 }
 
 /// kube would report only that some file is missing.
-fn check_plugin(plugin: &ExecConfig) -> Result<()> {
+pub fn check_plugin(plugin: &ExecConfig) -> Result<()> {
     let command = plugin.command.as_deref().context("the user's `exec` has no `command`")?;
     let own_path = plugin
         .env

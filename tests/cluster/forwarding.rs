@@ -80,7 +80,17 @@ async fn forwarded_watches_beyond_the_stream_limit_open_more_connections() {
 #[tokio::test]
 async fn a_watch_over_websocket_is_tunnelled() {
     let plane = ControlPlane::shared().await;
-    let proxy = plane.proxy("--max-client-watches 1").await;
+    let rule = "rules: [{name: one, match: {verbs: watch}, limit: {concurrency: 1}}]";
+    let by_rule = format!("--config {}", plane.folder.write("one-watch.yaml", rule));
+    for (flags, refusal) in
+        [("--max-client-watches 1", "client-watches"), (&by_rule, r#"rule-limit; rule="one""#)]
+    {
+        a_tunnel_counts_as_a_watch(&plane, flags, refusal).await;
+    }
+}
+
+async fn a_tunnel_counts_as_a_watch(plane: &ControlPlane, flags: &str, refusal: &str) {
+    let proxy = plane.proxy(flags).await;
     let (account, namespace) = (plane.account(&[everything()]).await, plane.namespace().await);
     let client = proxy
         .client(&account)
@@ -103,7 +113,7 @@ async fn a_watch_over_websocket_is_tunnelled() {
     while !String::from_utf8_lossy(&seen).contains("tunnelled") {
         assert_ne!(socket.read_buf(&mut seen).await.unwrap(), 0);
     }
-    proxy.client(&account).get(&format!("{path}?watch=true")).await.assert_shed("client-watches");
+    proxy.client(&account).get(&format!("{path}?watch=true")).await.assert_shed(refusal);
 }
 
 /// The apiserver passes logs and `exec` on to a kubelet. This one has a log, and echoes in capitals.

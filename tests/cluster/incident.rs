@@ -121,7 +121,12 @@ async fn sighup_reloads_limits_and_the_log_level_and_a_broken_file_changes_nothi
             .all(|part| proxy.process.log().contains(part))
     );
 
-    for (broken, cause) in [("rules: [{name: half}]", "half"), ("", "is empty")] {
+    for (broken, cause) in [
+        ("rules: [{name: half}]", "half"),
+        ("", "is empty"),
+        ("tls-cert-file: a\nproxy-client-key-file: b", "go together"),
+        ("---\n# gone", "is empty"),
+    ] {
         reload(broken, "levee_config_broken", 1.0).await;
         until(cause, async || {
             proxy.status().await["config"]["problem"].to_string().contains(cause)
