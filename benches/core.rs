@@ -15,13 +15,8 @@ use std::{sync::Arc, task::Waker};
 use criterion::{Criterion, criterion_group, criterion_main};
 use source::{
     api::{
-        self,
-        accept::{Encoding, Projection},
-        checks::pod_schema,
-        event::EventType,
-        object::Object,
-        selector::Selector,
-        tests::Pod,
+        self, accept::Encoding, checks::pod_schema, event::EventType, object::Object,
+        render::Detail, selector::Selector, tests::Pod,
     },
     cache::{self, Cache, Listing, Paging, Segments, Store},
 };
@@ -68,11 +63,7 @@ fn serving(criterion: &mut Criterion) {
         let fields = api::fields::parse(&format!("spec.nodeName=node-{number}")).unwrap();
         watchers.push(
             cache
-                .subscribe(
-                    Selector::resolve(&schema, None, &[], &fields).unwrap(),
-                    Projection::Full,
-                    PODS,
-                )
+                .subscribe(Selector::resolve(&schema, None, &[], &fields).unwrap().into(), PODS)
                 .unwrap(),
         );
     }
@@ -80,7 +71,7 @@ fn serving(criterion: &mut Criterion) {
         b.iter(|| {
             let revision = cache.revision() + 1;
             cache.apply(EventType::Modified, object(revision % PODS, revision)).unwrap();
-            cache.poll(watchers[(revision % PODS) as usize], Waker::noop())
+            cache.poll(watchers[(revision % PODS) as usize], Waker::noop(), None)
         });
     });
     let segments = Segments::new(64 << 20);
@@ -89,11 +80,12 @@ fn serving(criterion: &mut Criterion) {
             let mut listing = Listing::list(
                 cache::View::new(cache.snapshot(), Selector::default(), schema.namespaced),
                 schema.clone(),
-                Projection::Full,
+                Detail::FULL,
                 Paging::default(),
                 true,
             );
-            std::iter::from_fn(|| listing.next_chunk(&segments)).count()
+            let mut gzip = cache::gzip::Stream::default();
+            std::iter::from_fn(|| listing.next_chunk(&segments, Some(&mut gzip))).count()
         });
     });
 }

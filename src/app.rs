@@ -4,7 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::future::OptionFuture;
-use prometheus_client::registry::Registry;
+use prometheus_client::{metrics::counter::Counter, registry::Registry};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
@@ -137,6 +137,12 @@ impl App {
             endpoints: endpoints.clone(),
         };
         registry.register_collector(Box::new(parts.rules.clone()));
+        let bytes = Counter::default();
+        registry.register(
+            "response_bytes",
+            "Bytes of response bodies, as they were sent",
+            bytes.clone(),
+        );
         let audit = settings.audit_log_path.as_ref().map(|path| AuditLog::open(path, registry));
         let steps = Steps {
             metrics: parts.requests.clone(),
@@ -147,6 +153,7 @@ impl App {
             }),
             screen: Arc::new(Screen { policy: settings.mirror.policy.clone(), observing }),
             count: Arc::new(Count {
+                bytes,
                 recent: parts.recent.clone(),
                 observer: parts.observer.clone(),
             }),

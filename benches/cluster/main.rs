@@ -12,6 +12,7 @@ mod harness;
 mod baseline;
 mod consistent;
 mod demo;
+mod fewer_bytes;
 mod footprint;
 mod forwarding;
 mod isolation;
@@ -19,6 +20,7 @@ mod lab;
 mod lists;
 mod nginx;
 mod operating;
+mod real_objects;
 mod soak;
 mod staying_right;
 mod watches;
@@ -61,6 +63,8 @@ async fn main() {
     parts! {
         "offload" => watches::offload,
         "fan-out" => watches::fan_out,
+        "bytes" => fewer_bytes::deliveries,
+        "cold-starts" => fewer_bytes::cold_starts,
         "scale" => watches::scale,
         "paced" => consistent::paced,
         "pod-starts" => consistent::pod_starts,

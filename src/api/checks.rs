@@ -10,8 +10,9 @@ use super::{
     event::{Event, EventType, Framer},
     fields, labels,
     list::Page,
+    noise::Noise,
     object::Object,
-    render::{ListMeta, Renderer},
+    render::{Detail, ListMeta, Renderer},
     request::classify,
     resource::{Pattern, Resource},
     schema::{Schema, Types, WatchList},
@@ -93,7 +94,7 @@ pub fn upstream(encoding: Encoding, input: &[u8]) {
     }
 
     let Ok(object) = Object::parse(&schema, input) else { return };
-    let renderer = Renderer { schema: &schema, projection: Projection::Full };
+    let renderer = Renderer { schema: &schema, detail: Detail::FULL };
     let mut frame = Vec::new();
     renderer.event(&mut frame, EventType::Deleted, &object, 1234);
     let frame = if encoding == Encoding::Protobuf { &frame[4..] } else { &frame };
@@ -103,8 +104,15 @@ pub fn upstream(encoding: Encoding, input: &[u8]) {
     assert_eq!((&again.key, again.revision, again.uid()), (&object.key, 1234, object.uid()));
     assert!(again.labels().eq(object.labels()) && again.fields().eq(object.fields()));
 
+    Noise::PodContainerStatus.is_all_that_differs(encoding, [input, again.item()]);
+    let omitting =
+        Renderer { detail: Detail { omits_managed_fields: true, ..Detail::FULL }, ..renderer };
+    omitting.event(&mut Vec::new(), EventType::Deleted, &object, 1234);
+    assert!(omitting.item_len(&object) <= renderer.item_len(&object));
+
     for projection in [Projection::Full, Projection::Metadata] {
-        let (renderer, mut item) = (Renderer { projection, ..renderer }, Vec::new());
+        let (renderer, mut item) =
+            (Renderer { detail: Detail { projection, ..Detail::FULL }, ..renderer }, Vec::new());
         renderer.item(&mut item, &object);
         assert_eq!(item.len(), renderer.item_len(&object));
         let (head, tail) = renderer

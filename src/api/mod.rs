@@ -13,6 +13,7 @@ pub mod identity;
 pub mod json;
 pub mod labels;
 pub mod list;
+pub mod noise;
 pub mod object;
 pub mod options;
 pub mod protobuf;

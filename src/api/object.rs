@@ -26,7 +26,7 @@ pub type Key = Arc<str>;
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 
 /// What an object costs beyond its bytes and spans: four allocations and a slot in the store.
-const OVERHEAD: usize = 192;
+const OVERHEAD: usize = 200;
 
 #[derive(Debug)]
 pub struct Object {
@@ -42,6 +42,8 @@ pub struct Object {
     /// The list item, then any values that it does not hold literally.
     bytes: Box<[u8]>,
     metadata: Span,
+    /// The part of the metadata that goes if `managedFields` does.
+    managed_fields: Span,
     /// The uid, each field of the schema, then each label's key and value.
     spans: Box<[Span]>,
 }
@@ -76,6 +78,7 @@ impl Object {
             item_len: item.len() as u32,
             field_count: schema.fields.len() as u32,
             metadata: locate(scan.metadata),
+            managed_fields: Span::new(scan.managed_fields),
             spans: scan.values.iter().map(|value| locate(value)).collect(),
             bytes: [item, &tail].concat().into(),
         })
@@ -127,20 +130,33 @@ impl Object {
         self.bytes.len() + self.key.len() + size_of_val(&*self.spans) + OVERHEAD
     }
 
-    /// The item and its metadata under another revision, as a DELETED event carries them.
-    pub fn restamped(&self, encoding: Encoding, revision: Revision) -> Option<(Vec<u8>, Vec<u8>)> {
+    /// The item and its metadata under `revision`, which differs in a DELETED event, and perhaps less
+    /// `managedFields`.
+    pub fn edited(
+        &self,
+        encoding: Encoding,
+        revision: Revision,
+        omits_managed_fields: bool,
+    ) -> [Cow<'_, [u8]>; 2] {
         let (item, old) = (self.item(), self.metadata());
-        match encoding {
-            Encoding::Json => {
-                let stamp = Members::parse(json::utf8(old).ok()?).ok()?.get("resourceVersion")?;
-                let new = splice(old, stamp.as_bytes(), format!("\"{revision}\"").as_bytes())?;
-                Some((splice(item, old, &new)?, new))
-            }
-            Encoding::Protobuf => {
-                let new = replace_field(old, 6, revision.to_string().as_bytes())?;
-                Some((replace_field(item, 1, &new)?, new))
-            }
+        let mut new = Cow::Borrowed(old);
+        if omits_managed_fields && self.managed_fields_len() > 0 {
+            new.to_mut()
+                .drain(self.managed_fields.start as usize..self.managed_fields.end as usize);
         }
+        if revision != self.revision {
+            new = restamped(encoding, &new, revision).map_or(new, Cow::Owned);
+        }
+        let edited = match (&new, encoding) {
+            (Cow::Borrowed(_), _) => None,
+            (_, Encoding::Json) => splice(item, old, &new),
+            (_, Encoding::Protobuf) => replace_field(item, 1, &new),
+        };
+        [edited.map_or(item.into(), Cow::Owned), new]
+    }
+
+    pub fn managed_fields_len(&self) -> usize {
+        (self.managed_fields.end - self.managed_fields.start) as usize
     }
 
     fn at(&self, span: Span) -> &[u8] {
@@ -173,6 +189,26 @@ fn range_in(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
     (start + part.len() <= whole.len()).then(|| start..start + part.len())
 }
 
+fn restamped(encoding: Encoding, metadata: &[u8], revision: Revision) -> Option<Vec<u8>> {
+    match encoding {
+        Encoding::Json => {
+            let stamp = Members::parse(json::utf8(metadata).ok()?).ok()?.get("resourceVersion")?;
+            splice(metadata, stamp.as_bytes(), format!("\"{revision}\"").as_bytes())
+        }
+        Encoding::Protobuf => replace_field(metadata, 6, revision.to_string().as_bytes()),
+    }
+}
+
+/// Where the member `key` of a JSON object is, from the end of the member before it.
+fn member_with_its_comma(object: &[u8], members: &Members<'_>, key: &str) -> Option<Range<usize>> {
+    let at = members.0.iter().position(|(name, _)| name.0 == key)?;
+    let end_of = |at: usize| Some(range_in(object, members.0[at].1.get().as_bytes())?.end);
+    match at.checked_sub(1) {
+        Some(before) => Some(end_of(before)?..end_of(at)?),
+        None => Some(1..end_of(at)? + memchr::memchr(b',', &object[end_of(at)?..])? + 1),
+    }
+}
+
 fn splice(whole: &[u8], old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
     let range = range_in(whole, old)?;
     Some([&whole[..range.start], new, &whole[range.end..]].concat())
@@ -188,6 +224,8 @@ fn replace_field(message: &[u8], number: u64, value: &[u8]) -> Option<Vec<u8>> {
 /// The values found in one item.
 struct Scan<'a> {
     metadata: &'a [u8],
+    /// Within the metadata.
+    managed_fields: Range<usize>,
     name: Cow<'a, [u8]>,
     namespace: Cow<'a, [u8]>,
     revision: Cow<'a, [u8]>,
@@ -232,6 +270,8 @@ impl<'a> Scan<'a> {
         }
         Ok(Self {
             metadata: encoded.as_bytes(),
+            managed_fields: member_with_its_comma(encoded.as_bytes(), &metadata, "managedFields")
+                .unwrap_or_default(),
             name: bytes(metadata.text("name")?),
             namespace: bytes(metadata.text("namespace")?),
             revision: bytes(metadata.text("resourceVersion")?),
@@ -252,13 +292,22 @@ impl<'a> Scan<'a> {
                 _ => field.zero.as_bytes().into(),
             });
         }
+        let (mut managed_fields, mut at) = (0..0, 0);
         for field in protobuf::fields(metadata) {
-            if let protobuf::Field { number: 11, value: Value::Bytes(label), .. } = field? {
-                values.extend([string(label, 1)?, string(label, 2)?]);
+            let field = field?;
+            let range = at..at + field.encoded.len();
+            at = range.end;
+            match (field.number, field.value) {
+                (11, Value::Bytes(label)) => values.extend([string(label, 1)?, string(label, 2)?]),
+                // Go writes the entries of a list one after another.
+                (17, _) if managed_fields.end == range.start => managed_fields.end = range.end,
+                (17, _) => managed_fields = range,
+                _ => {}
             }
         }
         Ok(Self {
             metadata,
+            managed_fields,
             name: string(metadata, 1)?,
             namespace: string(metadata, 3)?,
             revision: string(metadata, 6)?,

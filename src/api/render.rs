@@ -31,25 +31,47 @@ pub struct ListMeta {
     pub remaining: Option<usize>,
 }
 
+/// How much of each object is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Detail {
+    pub projection: Projection,
+    /// Only a rule asks for this.
+    pub omits_managed_fields: bool,
+}
+
+impl Detail {
+    pub const FULL: Self = Self { projection: Projection::Full, omits_managed_fields: false };
+}
+
 /// Writes one resource in one form.
 #[derive(Clone, Copy, Debug)]
 pub struct Renderer<'a> {
     pub schema: &'a Schema,
-    pub projection: Projection,
+    pub detail: Detail,
 }
 
 impl Renderer<'_> {
     /// Appends an item of a list. In JSON, the caller writes the commas.
     pub fn item(self, out: &mut Vec<u8>, object: &Object) {
+        let [item, metadata] =
+            object.edited(self.schema.encoding, object.revision, self.detail.omits_managed_fields);
         if self.schema.encoding == Encoding::Protobuf {
-            out.put_header(2, self.message_len(object.item(), object.metadata()));
+            out.put_header(2, self.message_len(item.len(), metadata.len()));
         }
-        self.message(out, object.item(), object.metadata());
+        self.message(out, &item, &metadata);
     }
 
     /// The number of bytes that [`Self::item`] appends.
     pub fn item_len(self, object: &Object) -> usize {
-        let len = self.message_len(object.item(), object.metadata());
+        let (item, old) = (object.item().len(), object.metadata().len());
+        let new =
+            old - if self.detail.omits_managed_fields { object.managed_fields_len() } else { 0 };
+        let len = match self.schema.encoding {
+            Encoding::Json => self.message_len(item - old + new, new),
+            Encoding::Protobuf => {
+                self.message_len(item + protobuf::field_len(new) - protobuf::field_len(old), new)
+            }
+        };
         match self.schema.encoding {
             Encoding::Json => len,
             Encoding::Protobuf => protobuf::field_len(len),
@@ -74,7 +96,7 @@ impl Renderer<'_> {
             head.put_bytes(1, list_meta);
             return (head, ENVELOPE_END.into());
         }
-        let unstructured = self.schema.is_unstructured(self.projection);
+        let unstructured = self.schema.is_unstructured(self.detail.projection);
         let revision = meta.revision.map(|revision| format!(r#""resourceVersion":"{revision}""#));
         let token = (unstructured || !token.is_empty()).then(|| format!(r#""continue":"{token}""#));
         let remaining = meta.remaining.map(|count| format!(r#""remainingItemCount":{count}"#));
@@ -88,7 +110,7 @@ impl Renderer<'_> {
             )
         } else {
             let meta = join([revision, token, remaining]);
-            let null = items_len == 0 && self.projection == Projection::Metadata;
+            let null = items_len == 0 && self.detail.projection == Projection::Metadata;
             let (open, close) = if null { ("null", "") } else { ("[", "]") };
             (
                 format!(
@@ -108,12 +130,9 @@ impl Renderer<'_> {
         object: &Object,
         revision: Revision,
     ) {
-        let restamped =
-            (revision != object.revision).then(|| object.restamped(self.schema.encoding, revision));
-        match restamped.flatten() {
-            Some((item, metadata)) => self.framed(out, event_type.name(), &item, &metadata),
-            None => self.framed(out, event_type.name(), object.item(), object.metadata()),
-        }
+        let [item, metadata] =
+            object.edited(self.schema.encoding, revision, self.detail.omits_managed_fields);
+        self.framed(out, event_type.name(), &item, &metadata);
     }
 
     pub fn bookmark(self, revision: Revision, ends_initial_events: bool) -> Vec<u8> {
@@ -134,7 +153,7 @@ impl Renderer<'_> {
                 }
                 metadata = members.to_string().into();
                 let TypeNames { api_version, kind, .. } = self.types();
-                let object = if self.schema.is_unstructured(self.projection) {
+                let object = if self.schema.is_unstructured(self.detail.projection) {
                     json!({ "apiVersion": api_version, "kind": kind, "metadata": members })
                 } else {
                     json!({ "metadata": members })
@@ -163,11 +182,11 @@ impl Renderer<'_> {
     }
 
     fn types(&self) -> TypeNames<'_> {
-        self.schema.types(self.projection)
+        self.schema.types(self.detail.projection)
     }
 
     fn message(self, out: &mut Vec<u8>, item: &[u8], metadata: &[u8]) {
-        match (self.projection, self.schema.encoding) {
+        match (self.detail.projection, self.schema.encoding) {
             (Projection::Full, _) => out.extend_from_slice(item),
             (Projection::Metadata, Encoding::Protobuf) => out.put_bytes(1, metadata),
             (Projection::Metadata, Encoding::Json) => {
@@ -178,19 +197,17 @@ impl Renderer<'_> {
         }
     }
 
-    fn message_len(self, item: &[u8], metadata: &[u8]) -> usize {
-        match (self.projection, self.schema.encoding) {
-            (Projection::Full, _) => item.len(),
-            (Projection::Metadata, Encoding::Protobuf) => protobuf::field_len(metadata.len()),
-            (Projection::Metadata, Encoding::Json) => {
-                JSON_METADATA_START.len() + metadata.len() + 1
-            }
+    fn message_len(self, item_len: usize, metadata_len: usize) -> usize {
+        match (self.detail.projection, self.schema.encoding) {
+            (Projection::Full, _) => item_len,
+            (Projection::Metadata, Encoding::Protobuf) => protobuf::field_len(metadata_len),
+            (Projection::Metadata, Encoding::Json) => JSON_METADATA_START.len() + metadata_len + 1,
         }
     }
 
     /// Appends an event whose object is `item` with its type put back.
     fn framed(self, out: &mut Vec<u8>, event_type: &str, item: &[u8], metadata: &[u8]) {
-        let (types, len) = (self.types(), self.message_len(item, metadata));
+        let (types, len) = (self.types(), self.message_len(item.len(), metadata.len()));
         if self.schema.encoding == Encoding::Protobuf {
             let body_len = protobuf::body_len(types.api_version, types.kind, len);
             self.frame(out, event_type, body_len, |out| {
@@ -198,7 +215,7 @@ impl Renderer<'_> {
                 self.message(out, item, metadata);
                 out.extend_from_slice(ENVELOPE_END);
             });
-        } else if self.projection == Projection::Full && self.schema.resource.is_builtin() {
+        } else if self.detail.projection == Projection::Full && self.schema.resource.is_builtin() {
             let prefix = type_prefix(types);
             self.frame(out, event_type, prefix.len() + len - 1, |out| {
                 out.extend_from_slice(prefix.as_bytes());

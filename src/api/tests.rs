@@ -25,6 +25,10 @@ pub struct Pod {
     pub host_network: bool,
     /// An annotation, which no selector sees.
     pub note: String,
+    /// In `managedFields`.
+    pub managers: Vec<String>,
+    /// In the status of a container, which is noise.
+    pub restarts: u64,
 }
 
 impl Pod {
@@ -35,13 +39,18 @@ impl Pod {
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
         let (uid, revision) = (self.uid.to_string(), self.revision.to_string());
         if encoding == Encoding::Json {
-            let metadata = json!({
+            let mut metadata = json!({
                 "annotations": { "resourceVersion": self.note }, "labels": self.labels, "name": self.name,
                 "namespace": self.namespace, "resourceVersion": revision, "uid": uid,
             });
+            if !self.managers.is_empty() {
+                metadata["managedFields"] =
+                    self.managers.iter().map(|name| json!({ "manager": name })).collect();
+            }
+            let status = json!({ "containerStatuses": [{ "restartCount": self.restarts }] });
             let spec =
                 json!({ "nodeName": self.node, "hostNetwork": self.host_network.then_some(true) });
-            return json!({ "decoy": { "metadata": { "name": "no" } }, "metadata": metadata, "spec": spec }).to_string().into();
+            return json!({ "decoy": { "metadata": { "name": "no" } }, "metadata": metadata, "spec": spec, "status": status }).to_string().into();
         }
         let (mut metadata, mut spec, mut pod) = (Vec::new(), Vec::new(), Vec::new());
         for (number, value) in [(1, &self.name), (3, &self.namespace), (5, &uid), (6, &revision)] {
@@ -55,10 +64,14 @@ impl Pod {
             entry.put_bytes(2, value);
             metadata.put_bytes(number, entry);
         }
+        self.managers.iter().for_each(|name| metadata.put_bytes(17, name));
+        let mut status = Vec::new();
+        status.put_bytes(8, self.restarts.to_string());
         spec.put_bytes(10, &self.node);
         spec.put_varint(11, self.host_network.into());
         pod.put_bytes(1, metadata);
         pod.put_bytes(2, spec);
+        pod.put_bytes(3, status);
         pod
     }
 }
@@ -93,6 +106,8 @@ fn scanners_find_what_was_encoded_and_survive_damage() {
             node: join(rng, &awkward, 3),
             host_network: rng.bool(),
             note: join(rng, &awkward, 6),
+            managers: (0..rng.usize(..3)).map(|_| join(rng, &awkward, 2)).collect(),
+            restarts: rng.u64(..3),
         };
         for encoding in [Encoding::Json, Encoding::Protobuf] {
             let (schema, mut bytes) = (pod_schema(encoding), pod.encode(encoding));
@@ -118,8 +133,12 @@ fn scanners_find_what_was_encoded_and_survive_damage() {
                 ["spec.host", "spec.hostNetwork", "status.phase"].map(field),
                 expected.map(str::as_bytes)
             );
-            let (restamped, _) = object.restamped(encoding, 7).unwrap();
-            assert_eq!(restamped, Pod { revision: 7, ..pod.clone() }.encode(encoding));
+            for (revision, omits) in [(7, false), (7, true), (pod.revision, true)] {
+                let mut expected = Pod { revision, ..pod.clone() };
+                expected.managers.retain(|_| !omits);
+                let [item, _] = object.edited(encoding, revision, omits);
+                assert_eq!(item, expected.encode(encoding), "seed {seed}");
+            }
             for _ in 0..4 {
                 checks::upstream(encoding, &bytes);
                 mutate(rng, &mut bytes);

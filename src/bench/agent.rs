@@ -231,18 +231,19 @@ impl Agent {
         bail!("{} was refused {MAX_RETRIES} times", request.path)
     }
 
-    /// Opens a watch, and cancels it once its body holds `marker`. Returns its head and that body.
+    /// Opens a watch, and cancels it once `is_enough`, which is given each piece of its body.
     pub async fn watch_until(
         &mut self,
         request: &Request,
-        marker: &str,
-    ) -> Result<(Head, Vec<u8>)> {
-        let (ours, mut head, mut body) = (self.start(request), Head::default(), Vec::new());
-        while memchr::memmem::rfind(&body, marker.as_bytes()).is_none() {
+        mut is_enough: impl FnMut(Head, &[u8]) -> Result<bool>,
+    ) -> Result<Head> {
+        let (ours, mut head) = (self.start(request), Head::default());
+        loop {
             match timeout(SILENCE, self.next()).await?? {
                 (stream, _) if stream != ours => {}
                 (_, Part::Head(received)) => head = received,
-                (_, Part::Data(data)) => body.extend_from_slice(&data),
+                (_, Part::Data(data)) if is_enough(head, &data)? => break,
+                (_, Part::Data(_)) => {}
                 (_, Part::End | Part::Reset) => {
                     bail!("{} ended with {}", request.path, head.status)
                 }
@@ -250,7 +251,7 @@ impl Agent {
         }
         self.frame(RST_STREAM, 0, ours, &CANCEL.to_be_bytes());
         self.unacknowledged.remove(&ours);
-        self.flush().await.map(|()| (head, body))
+        self.flush().await.map(|()| head)
     }
 
     /// The body of a successful answer.

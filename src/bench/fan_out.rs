@@ -1,10 +1,10 @@
 //! Agents watch, while objects are updated at a steady rate.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, io::Write, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use flate2::write::MultiGzDecoder;
 use http::Method;
-use serde_json::json;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -22,6 +22,10 @@ use crate::api::{Revision, accept::Encoding, event::Framer, list::Page, parse_re
 
 /// After the last update, how long agents get to receive what they are owed.
 const CATCH_UP: Duration = Duration::from_secs(60);
+
+/// Real agents inflate on their own machines. So ours keep what is compressed, with the time of its
+/// arrival, until the updates have ended and nothing has come for this long.
+const QUIET: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct FanOut {
@@ -81,6 +85,9 @@ impl FanOut {
                 own,
                 from,
                 seen: Vec::new(),
+                framer: Framer::new(objects.kind.encoding()),
+                inflater: None,
+                compressed: Vec::new(),
                 tally: Tally::default(),
             };
             watchers.spawn(watcher.run(
@@ -100,7 +107,7 @@ impl FanOut {
                 update(fixture, objects, spread, self.rate, sleep(self.duration), &side.name)
                     .await?;
             // Those that are done keep their connections, so that closing them is not measured.
-            let updates = Arc::new(updates);
+            let updates = Arc::new(if objects.updates.are_skipped { Vec::new() } else { updates });
             plan.send_replace(Some(updates.clone()));
             let mut finished = std::pin::pin!(watchers.join_all());
             let finished = match timeout(CATCH_UP, &mut finished).await {
@@ -140,13 +147,21 @@ pub(super) async fn update(
         for number in (0..).take_while(|_| rate > 0.0) {
             sleep_until(started + Duration::from_secs_f64(number as f64 / rate)).await;
             let (admin, object) = (fixture.admin.clone(), number % spread.max(1));
-            let path = objects.object_path(object);
+            let (path, patch) = (
+                objects.object_path(object) + objects.updates.subresource,
+                (objects.updates.patch)(object),
+            );
             writes.spawn(async move {
-                let patch = json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } });
                 let sent_at = Instant::now();
                 let written = admin.call(Method::PATCH, &path, Some(&patch)).await?;
-                let revision = written["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok());
-                anyhow::Ok(Update { object, revision: revision.context("no resourceVersion")?, sent_at })
+                let revision = written["metadata"]["resourceVersion"]
+                    .as_str()
+                    .and_then(|text| text.parse().ok());
+                anyhow::Ok(Update {
+                    object,
+                    revision: revision.context("no resourceVersion")?,
+                    sent_at,
+                })
             });
             bar.tick();
         }
@@ -177,6 +192,9 @@ struct Watcher {
     own: Option<usize>,
     from: Revision,
     seen: Vec<(Revision, Instant)>,
+    framer: Framer,
+    inflater: Option<MultiGzDecoder<Vec<u8>>>,
+    compressed: Vec<(Vec<u8>, Instant)>,
     tally: Tally,
 }
 
@@ -189,7 +207,8 @@ impl Watcher {
         mut plan: Plan,
         give_up: CancellationToken,
     ) -> Result<Self> {
-        let request = |path| Request { accept: self.kind.accept(), ..Request::get(path) };
+        let accept = self.kind.accept();
+        let request = |path| Request { accept, gzip: true, ..Request::get(path) };
         let mut paths: HashMap<u32, String> = HashMap::new();
         for i in 0..idle {
             let path = format!(
@@ -200,8 +219,7 @@ impl Watcher {
         }
         let mut main =
             self.agent.start(&request(format!("{}&resourceVersion={}", self.path, self.from)));
-        let (mut framer, mut opened, mut unopened) =
-            (Framer::new(self.kind.encoding()), Some(opened), idle + 1);
+        let (mut opened, mut unopened) = (Some(opened), idle + 1);
         let (mut last_owed, mut pause) = (None, None);
         let mut planned =
             std::pin::pin!(async { plan.wait_for(Option::is_some).await.ok()?.clone() });
@@ -215,25 +233,28 @@ impl Watcher {
                     last_owed = Some(updates.iter().flat_map(|all| all.iter()).rfind(owed).map_or(0, |update| update.revision));
                     continue;
                 }
+                () = async { sleep(QUIET).await }, if last_owed.is_some() && !self.compressed.is_empty() => {
+                    self.inflate()?;
+                    continue;
+                }
                 () = &mut gave_up => break,
             };
             match part {
                 Part::Head(head) if head.status == 200 => {
                     self.tally.hits += u64::from(head.hit);
+                    if stream == main {
+                        self.inflater = head.gzip.then(|| MultiGzDecoder::new(Vec::new()));
+                    }
                     unopened = unopened.saturating_sub(1);
                     opened.take_if(|_| unopened == 0);
                 }
                 Part::Head(head) if head.retry_after.is_some() => pause = head.retry_after,
                 Part::Head(head) => bail!("a watch got {}", head.status),
                 Part::Data(data) if stream == main && pause.is_none() => {
-                    let now = Instant::now();
-                    framer.push(&data);
-                    while let Some(frame) = framer.next_frame()? {
-                        if let Some(revision) = changed_revision(self.kind.encoding(), &frame)? {
-                            self.tally.bytes += frame.len() as u64;
-                            self.seen.push((revision, now));
-                            self.from = revision;
-                        }
+                    self.tally.bytes += data.len() as u64;
+                    match self.inflater {
+                        Some(_) => self.compressed.push((data.to_vec(), Instant::now())),
+                        None => self.read(&data, Instant::now())?,
                     }
                 }
                 Part::Data(_) => {}
@@ -244,7 +265,8 @@ impl Watcher {
                     if let Some(path) = paths.remove(&stream) {
                         paths.insert(self.agent.start(&request(path.clone())), path);
                     } else if stream == main {
-                        framer = Framer::new(self.kind.encoding());
+                        self.inflate()?;
+                        self.framer = Framer::new(self.kind.encoding());
                         main = self.agent.start(&request(format!(
                             "{}&resourceVersion={}",
                             self.path, self.from
@@ -253,7 +275,30 @@ impl Watcher {
                 }
             }
         }
-        Ok(self)
+        self.inflate().map(|()| self)
+    }
+
+    fn inflate(&mut self) -> Result<()> {
+        for (data, arrived) in std::mem::take(&mut self.compressed) {
+            let (inflater, started) =
+                (self.inflater.as_mut().context("no gzip stream")?, Instant::now());
+            inflater.write_all(&data).and_then(|()| inflater.flush())?;
+            self.tally.inflating += started.elapsed();
+            let plain = std::mem::take(inflater.get_mut());
+            self.read(&plain, arrived)?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, data: &[u8], arrived: Instant) -> Result<()> {
+        self.framer.push(data);
+        while let Some(frame) = self.framer.next_frame()? {
+            if let Some(revision) = changed_revision(self.kind.encoding(), &frame)? {
+                self.seen.push((revision, arrived));
+                self.from = revision;
+            }
+        }
+        Ok(())
     }
 
     /// Each update once, in order, and nothing else.

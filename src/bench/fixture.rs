@@ -62,9 +62,45 @@ pub struct Population {
     pub count: usize,
     pub(super) resource: Resource,
     pub path: String,
+    pub(super) updates: Updates,
+}
+
+/// How the objects are changed while they are watched.
+#[derive(Clone, Copy, Debug)]
+pub struct Updates {
+    /// Empty, or `/status`.
+    pub subresource: &'static str,
+    /// A merge patch for the object of this number.
+    pub patch: fn(usize) -> Value,
+    /// If so, a watcher must get none of them.
+    pub are_skipped: bool,
+}
+
+impl Updates {
+    pub const ANNOTATION: Self = Self {
+        subresource: "",
+        patch: |_| json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } }),
+        are_skipped: false,
+    };
 }
 
 impl Population {
+    /// Built-in objects that the caller has made itself, under the names that [`name`] gives.
+    pub fn existing(plural: &str, namespace: Option<&str>, count: usize) -> Self {
+        let resource = Resource::new("", "v1", plural);
+        Self {
+            kind: Kind::Pods,
+            count,
+            path: resource.path(namespace),
+            resource,
+            updates: Updates::ANNOTATION,
+        }
+    }
+
+    pub fn updated_by(&self, updates: Updates) -> Self {
+        Self { updates, ..self.clone() }
+    }
+
     pub(super) fn object_path(&self, number: usize) -> String {
         format!("{}/{}", self.path, name(number))
     }
@@ -227,6 +263,7 @@ impl Fixture {
             count: count.max(have),
             path: resource.path(Some(&self.namespace)),
             resource,
+            updates: Updates::ANNOTATION,
         };
         let bar = progress("setup", "creating objects", population.count - have);
         let create = async |number| {
@@ -261,7 +298,7 @@ impl Fixture {
     }
 }
 
-fn name(number: usize) -> String {
+pub fn name(number: usize) -> String {
     format!("{NAME_PREFIX}{number:0NAME_DIGITS$}")
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use flate2::write::GzDecoder;
+use flate2::write::{GzDecoder, MultiGzDecoder};
 use memchr::memmem;
 use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -15,6 +15,7 @@ use super::{
     fixture::{NAME_DIGITS, NAME_PREFIX},
     progress,
 };
+use crate::api::render::INITIAL_EVENTS_END;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ListStorm {
@@ -126,6 +127,28 @@ pub(super) async fn list(
         }
         request.path = format!("{}&continue={token}", first.path);
     }
+}
+
+/// The same for a streaming list, up to the bookmark that ends its start.
+pub(super) async fn streaming_list(
+    agent: &mut Agent,
+    request: &Request,
+    count: usize,
+    tally: &mut Tally,
+) -> Result<bool> {
+    let mut decoder = MultiGzDecoder::new(Check::default());
+    let head = agent.watch_until(request, |head, data| {
+        tally.bytes += data.len() as u64;
+        if head.gzip {
+            decoder.write_all(data).and_then(|()| decoder.flush())
+        } else {
+            decoder.get_mut().write_all(data)
+        }?;
+        Ok(memmem::find(&decoder.get_ref().tail, INITIAL_EVENTS_END.as_bytes()).is_some())
+    });
+    let hit = head.await?.hit;
+    tally.hits += u64::from(hit);
+    Ok(!decoder.get_ref().disordered && decoder.get_ref().next == count)
 }
 
 /// Follows the objects' numbers through a body, and keeps only its end.

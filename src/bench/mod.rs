@@ -22,7 +22,7 @@ use serde::Serialize;
 
 use self::agent::Agent;
 pub use self::{
-    fixture::{Fixture, Kind, Population},
+    fixture::{Fixture, Kind, Population, Updates, name as object_name},
     meter::Meter,
 };
 pub use crate::tls::files::install_provider;
@@ -141,7 +141,10 @@ pub struct Sample {
     pub retries: u64,
     /// Responses that came from the proxy's cache.
     pub hits: u64,
+    /// Of bodies, as they were sent.
     pub bytes: u64,
+    /// What all agents together spent on inflating their watches.
+    pub inflate_seconds: f64,
     pub seconds: f64,
     pub median_ms: f64,
     pub p99_ms: f64,
@@ -193,6 +196,7 @@ struct Tally {
     retries: u64,
     hits: u64,
     bytes: u64,
+    inflating: Duration,
 }
 
 impl Sample {
@@ -212,6 +216,7 @@ impl Sample {
             retries: total(|tally| tally.retries),
             hits: total(|tally| tally.hits),
             bytes: total(|tally| tally.bytes),
+            inflate_seconds: tallies.iter().map(|tally| tally.inflating.as_secs_f64()).sum(),
             median_ms: percentile(50),
             p99_ms: percentile(99),
             ..self

@@ -11,12 +11,15 @@ use super::{
     Fixture, Kind, Population, Side, Tally,
     agent::{Agent, Request},
     fixture::{NAME_PREFIX, node},
-    list_storm::list,
+    list_storm::{list, streaming_list},
 };
 use crate::api::render::INITIAL_EVENTS_END;
 
 /// With its metadata, the answer has 21 KB.
 const FORWARDED_DATA_BYTES: usize = 20_600;
+
+const STREAMING: &str =
+    "watch=true&allowWatchBookmarks=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
 
 #[derive(Clone, Debug)]
 pub enum Operation {
@@ -36,6 +39,8 @@ pub enum Operation {
     SelectiveConsistentList(Population),
     /// The start of a streaming list of one node's objects, up to its end bookmark.
     StreamingList(Population),
+    /// An informer's start: all objects in gzip, by a list or by a streaming list.
+    ColdStart { objects: Population, streams: bool },
 }
 
 impl Operation {
@@ -48,6 +53,8 @@ impl Operation {
             Self::SelectiveList(_) => "one node's list",
             Self::SelectiveConsistentList(_) => "one node's consistent list",
             Self::StreamingList(_) => "one node's streaming list",
+            Self::ColdStart { streams: false, .. } => "start by a list",
+            Self::ColdStart { streams: true, .. } => "start by a streaming list",
         }
     }
 
@@ -107,11 +114,27 @@ impl Script {
                 own_list(agent, objects, *number, "limit=500", tally).await?
             }
             Operation::StreamingList(objects) => {
-                let query = "watch=true&allowWatchBookmarks=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
-                let request = own_request(objects, *number, query);
-                let (head, body) = agent.watch_until(&request, INITIAL_EVENTS_END).await?;
-                tally.hits += u64::from(head.hit);
+                let (request, mut body) = (own_request(objects, *number, STREAMING), Vec::new());
+                let head = agent.watch_until(&request, |_, data| {
+                    body.extend_from_slice(data);
+                    Ok(memmem::rfind(&body, INITIAL_EVENTS_END.as_bytes()).is_some())
+                });
+                tally.hits += u64::from(head.await?.hit);
                 holds_one_object(&body)
+            }
+            Operation::ColdStart { objects, streams } => {
+                let path = format!(
+                    "{}?resourceVersion=0&{}",
+                    objects.path,
+                    if *streams { STREAMING } else { "" }
+                );
+                let request =
+                    Request { accept: objects.kind.accept(), gzip: true, ..Request::get(path) };
+                if *streams {
+                    streaming_list(agent, &request, objects.count, tally).await?
+                } else {
+                    list(agent, &request, objects.count, tally).await?
+                }
             }
             Operation::PodStart(objects) | Operation::SelectivePodStart(objects) => {
                 let mut ipam = Agent::connect(&self.side, token).await?;

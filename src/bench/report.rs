@@ -8,7 +8,7 @@ use tabwriter::TabWriter;
 
 use super::{Cost, Sample};
 
-const COLUMNS: [&str; 14] = [
+const COLUMNS: [&str; 15] = [
     "WORKLOAD",
     "SIDE",
     "AGENTS",
@@ -19,6 +19,7 @@ const COLUMNS: [&str; 14] = [
     "MEDIAN",
     "P99",
     "CPU EACH",
+    "BYTES EACH",
     "API WATCHES",
     "API CPU",
     "PROXY CPU",
@@ -28,7 +29,7 @@ const COLUMNS: [&str; 14] = [
 const COLORS: [RGBColor; 3] =
     [RGBColor(0xc2, 0x41, 0x0c), RGBColor(0x03, 0x69, 0xa1), RGBColor(0x57, 0x53, 0x4e)];
 
-fn cells(sample: &Sample) -> [String; 14] {
+fn cells(sample: &Sample) -> [String; 15] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let cpu = |cost: Option<Cost>| or_dash(cost.map(|cost| time(cost.cpu_seconds)));
     [
@@ -42,6 +43,13 @@ fn cells(sample: &Sample) -> [String; 14] {
         time(sample.median_ms / 1e3),
         time(sample.p99_ms / 1e3),
         or_dash(sample.cpu_per_operation().filter(|_| sample.operations > 0).map(time)),
+        or_dash(
+            sample
+                .bytes
+                .checked_div(sample.operations)
+                .filter(|each| *each > 0)
+                .map(|each| each.to_string()),
+        ),
         or_dash(sample.apiserver_watches.map(|watches| watches.to_string())),
         cpu(sample.apiserver),
         cpu(sample.proxy),

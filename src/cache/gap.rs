@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Inconsistent, Store, feeds::CHUNK_BYTES, log::Change};
+use super::{Inconsistent, Store, batch::CHUNK_BYTES, log::Change};
 use crate::api::{Revision, object::Object, render::Renderer, selector::Selector};
 
 /// Whether an object can have other bytes than before under the same revision.
@@ -44,7 +44,7 @@ impl Bridge {
         {
             *passed += 1;
             if let Some(event_type) = change.event_for(selector) {
-                chunk.extend_from_slice(change.frame(renderer, event_type));
+                chunk.extend_from_slice(&change.frame(renderer, event_type).plain);
             }
         }
         (!chunk.is_empty()).then(|| chunk.into())

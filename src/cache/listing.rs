@@ -8,14 +8,14 @@ use bytes::Bytes;
 
 use super::{
     Segments, Store, View,
-    gzip::{self, Checksum},
-    segments::{Layout, Segment, SegmentKey},
+    gzip::{Piece, Stream},
+    segments::{Layout, SegmentKey},
 };
 use crate::api::{
-    accept::{Encoding, Projection},
+    accept::Encoding,
     event::EventType,
     object::{Key, Object},
-    render::{ListMeta, Renderer},
+    render::{Detail, ListMeta, Renderer},
     schema::Schema,
     token::ContinueToken,
 };
@@ -44,7 +44,7 @@ pub struct Paging<'a> {
 pub struct Listing {
     view: View,
     schema: Arc<Schema>,
-    projection: Projection,
+    detail: Detail,
     layout: Layout,
     from: Key,
     /// How many matches are still to be sent.
@@ -56,7 +56,8 @@ pub struct Listing {
     tested: usize,
     head: Vec<u8>,
     tail: Vec<u8>,
-    gzip: Option<gzip::Stream>,
+    /// If not, it is too small to be worth it.
+    is_compressed: bool,
     has_more_pages: bool,
 }
 
@@ -64,11 +65,11 @@ impl Listing {
     pub fn list(
         view: View,
         schema: Arc<Schema>,
-        projection: Projection,
+        detail: Detail,
         paging: Paging<'_>,
         may_gzip: bool,
     ) -> Self {
-        let mut listing = Self::new(view, schema, projection, Layout::FirstItems);
+        let mut listing = Self::new(view, schema, detail, Layout::FirstItems);
         let prefix = paging.namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
         listing.from = format!("{prefix}{}", paging.start.unwrap_or_default()).into();
         let (items_len, last) = listing.measure(paging.limit);
@@ -85,10 +86,8 @@ impl Listing {
             listing.has_more_pages = true;
         }
         (listing.head, listing.tail) = listing.renderer().list_envelope(&meta, items_len);
-        if may_gzip && listing.head.len() + items_len + listing.tail.len() > GZIP_THRESHOLD {
-            let (stream, head) = gzip::Stream::start(&listing.head);
-            (listing.gzip, listing.head) = (Some(stream), head);
-        }
+        listing.is_compressed =
+            may_gzip && listing.head.len() + items_len + listing.tail.len() > GZIP_THRESHOLD;
         listing
     }
 
@@ -96,12 +95,13 @@ impl Listing {
     pub fn initial_events(
         view: View,
         schema: Arc<Schema>,
-        projection: Projection,
+        detail: Detail,
         tail: Vec<u8>,
+        may_gzip: bool,
     ) -> Self {
-        let mut listing = Self::new(view, schema, projection, Layout::AddedEvents);
-        listing.measure(None);
-        Self { tail, ..listing }
+        let mut listing = Self::new(view, schema, detail, Layout::AddedEvents);
+        let (items_len, _) = listing.measure(None);
+        Self { tail, is_compressed: may_gzip && items_len > GZIP_THRESHOLD, ..listing }
     }
 
     pub fn store(&self) -> &Store {
@@ -120,7 +120,7 @@ impl Listing {
     }
 
     pub fn is_compressed(&self) -> bool {
-        self.gzip.is_some()
+        self.is_compressed
     }
 
     pub fn has_more_pages(&self) -> bool {
@@ -131,27 +131,43 @@ impl Listing {
         self.left == 0 && self.head.is_empty() && self.tail.is_empty()
     }
 
-    pub fn next_chunk(&mut self, segments: &Segments) -> Option<Bytes> {
-        let mut chunk = std::mem::take(&mut self.head);
-        // Plain segments go out as they are: a reader that lags would hold a large joined copy.
-        if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed() && self.left > 0 {
-            return Some(if chunk.is_empty() { self.next_segment(segments) } else { chunk.into() });
-        }
-        while self.left > 0 && chunk.len() < MIN_CHUNK_BYTES {
-            chunk.extend_from_slice(&self.next_segment(segments));
-        }
-        if self.left == 0 {
-            let tail = std::mem::take(&mut self.tail);
-            chunk.extend(self.gzip.take().map(|gzip| gzip.finish(&tail)).unwrap_or(tail));
+    /// If it [`Self::is_compressed`], it needs the response's `gzip` stream, which the caller finishes.
+    pub fn next_chunk(
+        &mut self,
+        segments: &Segments,
+        mut gzip: Option<&mut Stream>,
+    ) -> Option<Bytes> {
+        let mut chunk = Vec::new();
+        while let Some(piece) = self.next_piece(segments, gzip.is_some()) {
+            let bytes = gzip.as_mut().map_or_else(|| piece.bytes.clone(), |gzip| gzip.push(&piece));
+            // Plain segments go out as they are: a reader that lags would hold a large joined copy.
+            if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed {
+                return Some(bytes);
+            }
+            chunk.extend_from_slice(&bytes);
+            if chunk.len() >= MIN_CHUNK_BYTES && self.left > 0 {
+                break;
+            }
         }
         (!chunk.is_empty()).then(|| chunk.into())
     }
 
-    fn new(view: View, schema: Arc<Schema>, projection: Projection, layout: Layout) -> Self {
+    fn next_piece(&mut self, segments: &Segments, is_gzip: bool) -> Option<Piece> {
+        let plain = match self.left {
+            _ if !self.head.is_empty() => Piece::plain(std::mem::take(&mut self.head)),
+            1.. if self.is_compressed => return Some(self.next_segment(segments)),
+            1.. => self.next_segment(segments),
+            0 if self.tail.is_empty() => return None,
+            0 => Piece::plain(std::mem::take(&mut self.tail)),
+        };
+        Some(if is_gzip { Piece::stored(&plain.bytes) } else { plain })
+    }
+
+    fn new(view: View, schema: Arc<Schema>, detail: Detail, layout: Layout) -> Self {
         Self {
             view,
             schema,
-            projection,
+            detail,
             layout,
             from: "".into(),
             left: 0,
@@ -160,13 +176,13 @@ impl Listing {
             tested: 0,
             head: Vec::new(),
             tail: Vec::new(),
-            gzip: None,
+            is_compressed: false,
             has_more_pages: false,
         }
     }
 
     fn renderer(&self) -> Renderer<'_> {
-        Renderer { schema: &self.schema, projection: self.projection }
+        Renderer { schema: &self.schema, detail: self.detail }
     }
 
     /// Counts the matches to send. Returns their encoded size and the last one's key.
@@ -194,7 +210,7 @@ impl Listing {
         self.is_compressed() || (MIN_CHUNK_BYTES..=segments.plain_limit).contains(&self.items_len)
     }
 
-    fn next_segment(&mut self, segments: &Segments) -> Bytes {
+    fn next_segment(&mut self, segments: &Segments) -> Piece {
         let (mut run, mut len) = (Vec::new(), 0);
         for object in self.view.scan(&self.from).take(self.left) {
             let item_len = self.renderer().item_len(object);
@@ -209,7 +225,7 @@ impl Listing {
         }
         let segment = if self.is_worth_sharing(segments) {
             let serials = run.iter().map(|object| object.serial).collect();
-            let key = SegmentKey { layout: self.layout, projection: self.projection, serials };
+            let key = SegmentKey { layout: self.layout, detail: self.detail, serials };
             segments.get(&key, self.is_compressed(), || self.encode(&run, len))
         } else {
             self.encode(&run, len)
@@ -223,13 +239,10 @@ impl Listing {
         if self.layout == Layout::FirstItems {
             self.layout = Layout::LaterItems;
         }
-        if let Some(gzip) = &mut self.gzip {
-            gzip.add(segment.checksum);
-        }
-        segment.bytes
+        segment
     }
 
-    fn encode(&self, run: &[&Object], items_len: usize) -> Segment {
+    fn encode(&self, run: &[&Object], items_len: usize) -> Piece {
         let mut plain = Vec::with_capacity(items_len + run.len());
         for object in run {
             if self.layout == Layout::AddedEvents {
@@ -242,10 +255,6 @@ impl Listing {
             }
             self.renderer().item(&mut plain, object);
         }
-        if self.is_compressed() {
-            Segment { bytes: gzip::deflate(&plain).into(), checksum: Checksum::of(&plain) }
-        } else {
-            Segment { bytes: plain.into_boxed_slice().into(), checksum: Checksum::default() }
-        }
+        if self.is_compressed { Piece::deflated(&plain) } else { Piece::plain(plain) }
     }
 }

@@ -8,9 +8,10 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Unresumable;
+use super::{Unresumable, gzip::Piece};
 use crate::api::{
-    Malformed, Revision, event::EventType, object::Object, render::Renderer, selector::Selector,
+    Malformed, Revision, event::EventType, noise::Noise, object::Object, render::Renderer,
+    schema::Schema, selector::Selector,
 };
 
 /// A position in the log. Unlike a revision it has no holes and no repeats.
@@ -25,8 +26,22 @@ pub struct Change {
     step: Step,
     pub before: Option<Arc<Object>>,
     pub after: Option<Arc<Object>>,
-    /// By projection and event type: each is encoded once, for every feed that needs it.
-    frames: [[OnceLock<Bytes>; 3]; 2],
+    /// By detail and event type: each is encoded once, for every feed that needs it.
+    frames: [[OnceLock<Box<Frame>>; 3]; 4],
+    is_noise: OnceLock<bool>,
+}
+
+/// One event, as it is sent.
+#[derive(Debug)]
+pub struct Frame {
+    pub plain: Bytes,
+    deflated: OnceLock<Piece>,
+}
+
+impl Frame {
+    pub fn deflated(&self) -> &Piece {
+        self.deflated.get_or_init(|| Piece::deflated(&self.plain))
+    }
 }
 
 /// A bridged gap shows each difference in two halves, so that all deletions come first.
@@ -43,7 +58,14 @@ type Version = Option<Arc<Object>>;
 
 impl Change {
     pub fn write(revision: Revision, before: Version, after: Version) -> Self {
-        Self { revision, step: Step::Write, before, after, frames: Default::default() }
+        Self {
+            revision,
+            step: Step::Write,
+            before,
+            after,
+            frames: Default::default(),
+            is_noise: OnceLock::new(),
+        }
     }
 
     pub fn gap_removal(gap_start: Revision, before: Arc<Object>, after: Version) -> Self {
@@ -70,15 +92,29 @@ impl Change {
         }
     }
 
-    pub fn frame(&self, renderer: Renderer<'_>, event_type: EventType) -> &Bytes {
-        self.frames[renderer.projection as usize][event_type as usize].get_or_init(|| {
+    /// Whether all that it changes is the resource's [`Noise`].
+    pub fn is_noise(&self, schema: &Schema) -> bool {
+        *self.is_noise.get_or_init(|| {
+            match (Noise::of(&schema.resource), &self.before, &self.after) {
+                (Some(noise), Some(before), Some(after)) => {
+                    noise.is_all_that_differs(schema.encoding, [before.item(), after.item()])
+                }
+                _ => false,
+            }
+        })
+    }
+
+    pub fn frame(&self, renderer: Renderer<'_>, event_type: EventType) -> &Frame {
+        let detail = 2 * renderer.detail.projection as usize
+            + usize::from(renderer.detail.omits_managed_fields);
+        self.frames[detail][event_type as usize].get_or_init(|| {
             // An object that leaves a selection is shown as it last was inside it.
             let object = if event_type == EventType::Deleted { &self.before } else { &self.after };
             let mut frame = Vec::new();
             if let Some(object) = object {
                 renderer.event(&mut frame, event_type, object, self.revision);
             }
-            frame.into()
+            Box::new(Frame { plain: frame.into(), deflated: OnceLock::new() })
         })
     }
 

@@ -1,11 +1,13 @@
 //! The state of one mirror, with no I/O and no clock.
 
+mod batch;
 mod comparison;
 mod early_bookmarks;
 mod extent;
+mod feed;
 mod feeds;
 mod gap;
-mod gzip;
+pub mod gzip;
 mod index;
 mod listing;
 mod log;
@@ -15,6 +17,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod view;
+mod window;
 
 use std::{sync::Arc, task::Waker, time::Instant};
 
@@ -23,6 +26,7 @@ use bytes::Bytes;
 pub use self::{
     comparison::{Blame, Comparison, Difference, Version},
     extent::Extent,
+    feed::Interest,
     feeds::WatcherId,
     gap::{Bridge, Encoder},
     index::{BuiltIndex, MissingIndex},
@@ -38,8 +42,7 @@ use self::{
     retained::Retained,
 };
 use crate::api::{
-    Malformed, Revision, accept::Projection, event::EventType, object::Object, schema::Schema,
-    selector::Selector,
+    Malformed, Revision, event::EventType, object::Object, schema::Schema, selector::Selector,
 };
 
 /// Going further back than this many changes is left to the apiserver.
@@ -269,20 +272,31 @@ impl Cache {
     /// Starts a watcher on the changes after `revision`, which may be ahead of the cache.
     pub fn subscribe(
         &mut self,
-        selector: Selector,
-        projection: Projection,
+        interest: Interest,
         revision: Revision,
     ) -> Result<WatcherId, Unresumable> {
         let next = self.log.resume_point(revision)?;
-        Ok(self.feeds.subscribe((selector, projection), revision, next, &self.log, self.ending))
+        Ok(self.feeds.subscribe(interest, revision, next, &self.log, self.ending))
     }
 
     pub fn unsubscribe(&mut self, watcher: WatcherId) {
         self.feeds.unsubscribe(watcher);
     }
 
-    pub fn poll(&mut self, watcher: WatcherId, waker: &Waker) -> Next {
-        self.feeds.poll(watcher, waker, &self.log, &self.schema)
+    /// A watcher that has a `gzip` stream gets its events as part of that.
+    pub fn poll(
+        &mut self,
+        watcher: WatcherId,
+        waker: &Waker,
+        gzip: Option<&mut gzip::Stream>,
+    ) -> Next {
+        self.feeds.poll(watcher, waker, &self.log, &self.schema, gzip)
+    }
+
+    /// In place of a bookmark, for a watcher that takes none and skips noise: the newest event that it
+    /// skipped, if that would move its revision on.
+    pub fn take_skipped(&mut self, watcher: WatcherId) -> Option<Bytes> {
+        self.feeds.take_skipped(watcher, &self.log, &self.schema)
     }
 
     /// Whether a watcher's selector is one of many that are all tested against the same changes.
@@ -301,7 +315,7 @@ impl Cache {
 
     /// The revision up to which a watcher has been sent everything: the value for its bookmarks.
     pub fn position(&self, watcher: WatcherId) -> Revision {
-        self.feeds.position(watcher, &self.log, self.revision())
+        self.feeds.position(watcher, &self.log, &self.schema, self.revision())
     }
 
     /// Forgets snapshots and indexes that have gone unused for some calls.
@@ -341,7 +355,7 @@ impl Cache {
 
     fn append(&mut self, change: Change) {
         self.retained.note(change.before.as_deref());
-        self.feeds.dispatch(self.log.end(), &change);
+        self.feeds.dispatch(self.log.end(), &change, &self.schema);
         self.log.push(change);
     }
 }

@@ -5,12 +5,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::gzip::Checksum;
-use crate::api::accept::Projection;
+use super::gzip::Piece;
+use crate::api::render::Detail;
 
 /// A miss here costs only a copy, so keeping more would just double the size of large mirrors.
 const MAX_PLAIN_BYTES: usize = 32 << 20;
@@ -28,15 +27,8 @@ pub(super) enum Layout {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct SegmentKey {
     pub layout: Layout,
-    pub projection: Projection,
+    pub detail: Detail,
     pub serials: Box<[u64]>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Segment {
-    pub bytes: Bytes,
-    /// Of the plain bytes, if these are compressed.
-    pub checksum: Checksum,
 }
 
 /// Shared by all mirrors. Compressed segments have their own pool, as they are dear to rebuild.
@@ -57,7 +49,7 @@ struct Pool {
 
 #[derive(Debug, Default)]
 struct Entry {
-    segment: Arc<OnceLock<Segment>>,
+    segment: Arc<OnceLock<Piece>>,
     weight: usize,
     idle: bool,
 }
@@ -70,12 +62,7 @@ impl Segments {
         Self { plain_limit, plain: pool(plain_limit), compressed: pool(limit - plain_limit) }
     }
 
-    pub(super) fn get(
-        &self,
-        key: &SegmentKey,
-        gzip: bool,
-        build: impl FnOnce() -> Segment,
-    ) -> Segment {
+    pub(super) fn get(&self, key: &SegmentKey, gzip: bool, build: impl FnOnce() -> Piece) -> Piece {
         let pool = if gzip { &self.compressed } else { &self.plain };
         let slot = {
             let mut pool = pool.lock();

@@ -1,5 +1,6 @@
 //! The cache against a naive model of etcd.
 
+mod fewer_bytes;
 mod model;
 mod simulation;
 
@@ -7,14 +8,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use fastrand::Rng;
 
-use super::{Cache, Listing, Paging, Rebuild, Segments, Store, View};
+use super::{Cache, Listing, Paging, Rebuild, Segments, Store, View, gzip};
 use crate::api::{
     Revision,
-    accept::{Encoding, Projection},
+    accept::Encoding,
     checks::pod_schema,
     event::{Event, EventType, Framer},
     fields, labels,
     object::Object,
+    render::Detail,
     schema::Schema,
     selector::Selector,
     tests::Pod,
@@ -126,7 +128,7 @@ impl Etcd {
         };
         let before = self.state.remove(&new.key());
         let mut pod = Pod { revision: self.revision, ..before.clone().unwrap_or(new) };
-        match rng.u8(..3) {
+        match rng.u8(..5) {
             0 => {
                 pod.labels = rng
                     .choice([None, Some("x"), Some("y")])
@@ -136,8 +138,10 @@ impl Etcd {
                     .collect()
             }
             1 => pod.node = rng.choice(["", "1", "2"]).unwrap().into(),
+            2 | 3 => pod.restarts += 1,
             _ => pod.note = "n".repeat(rng.usize(..=self.note_bytes)),
         }
+        pod.managers = vec![format!("m{}", self.revision); rng.usize(..3)];
         let after = (before.is_none() || rng.u8(..4) > 0).then_some(pod);
         self.state.extend(after.clone().map(|pod| (pod.key(), pod)));
         self.history.push(Write { revision: self.revision, before, after });
@@ -196,20 +200,16 @@ impl Etcd {
         let mut listing = Listing::list(
             View::new(store, selector, true),
             self.schema.clone(),
-            Projection::Full,
+            Detail::FULL,
             paging,
             gzip,
         );
-        let compressed = listing.is_compressed();
-        let body = Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments))).concat();
+        let mut gzip = listing.is_compressed().then(gzip::Stream::default);
+        let body =
+            Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments, gzip.as_mut())))
+                .concat();
         assert!(listing.is_finished());
-        if !compressed {
-            return body;
-        }
-        let mut plain = Vec::new();
-        std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(&body[..]), &mut plain)
-            .unwrap();
-        plain
+        gzip.map(|gzip| inflate(&[&body[..], &gzip.finish(&[])].concat())).unwrap_or(body)
     }
 }
 
@@ -224,6 +224,13 @@ impl Write {
             [None, None] => None,
         }
     }
+}
+
+/// It checks the CRC and the length.
+fn inflate(gzip: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(gzip), &mut plain).unwrap();
+    plain
 }
 
 fn index_for(cache: &mut Cache, selector: &Selector) {

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::cache::{Listing, Segments};
+use crate::cache::{Listing, Segments, gzip};
 
 type Slot = Mutex<Option<Listing>>;
 
@@ -66,8 +66,12 @@ impl OpenListings {
 }
 
 impl OpenListing {
-    pub fn next_chunk(&self, segments: &Segments) -> Result<Option<Bytes>, TooSlow> {
-        Ok(self.0.lock().as_mut().ok_or(TooSlow)?.next_chunk(segments))
+    pub fn next_chunk(
+        &self,
+        segments: &Segments,
+        gzip: Option<&mut gzip::Stream>,
+    ) -> Result<Option<Bytes>, TooSlow> {
+        Ok(self.0.lock().as_mut().ok_or(TooSlow)?.next_chunk(segments, gzip))
     }
 
     pub fn is_finished(&self) -> bool {

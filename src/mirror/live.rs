@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, task::Waker, time::Duration};
 
+use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::{self, watch},
@@ -18,8 +19,8 @@ use super::{
     verification::Verifications,
 };
 use crate::{
-    api::{Revision, accept::Projection, schema::Schema, selector::Selector},
-    cache::{Cache, Ending, Next, Unresumable, WatcherId},
+    api::{Revision, schema::Schema, selector::Selector},
+    cache::{Cache, Ending, Interest, Next, Unresumable, WatcherId, gzip},
     limit::DecayingSum,
     upstream::Target,
 };
@@ -135,11 +136,10 @@ impl Live {
 
     pub fn subscribe(
         self: &Arc<Self>,
-        selector: Selector,
-        projection: Projection,
+        interest: Interest,
         after: Revision,
     ) -> Result<Subscription, Unresumable> {
-        let id = self.cache().subscribe(selector, projection, after)?;
+        let id = self.cache().subscribe(interest, after)?;
         Ok(Subscription { live: self.clone(), id })
     }
 
@@ -222,8 +222,13 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub fn poll(&self, waker: &Waker) -> Next {
-        self.live.cache().poll(self.id, waker)
+    pub fn poll(&self, waker: &Waker, gzip: Option<&mut gzip::Stream>) -> Next {
+        self.live.cache().poll(self.id, waker, gzip)
+    }
+
+    /// See [`Cache::take_skipped`].
+    pub fn take_skipped(&self) -> Option<Bytes> {
+        self.live.cache().take_skipped(self.id)
     }
 
     /// See [`Cache::is_crowding`].

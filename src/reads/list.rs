@@ -7,18 +7,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Response, header};
+use http::Response;
 use http_body::Frame;
 use tokio::time::Instant;
 
-use super::{MAX_LIST_TIME, Miss, Reading, respond};
+use super::{MAX_LIST_TIME, Miss, Reading, mark_as_gzip, respond};
 use crate::{
     api::{
         fields,
         options::{Freshness, ListOptions},
         request::Bypass,
     },
-    cache::{Listing, Paging, Segments},
+    cache::{Listing, Paging, Segments, gzip},
     http::Body,
     mirror::{OpenListing, TooSlow},
 };
@@ -36,8 +36,7 @@ impl Reading<'_> {
             self.live.note_later_page();
         }
         let store = self.state(options.freshness).await?;
-        let (schema, projection, gzip) =
-            (self.live.schema.clone(), read.form.projection, read.gzip);
+        let (schema, detail, gzip) = (self.live.schema.clone(), self.detail(), read.gzip);
         let (namespace, start, limit) =
             (read.namespace.clone(), options.start.clone(), options.limit);
         let count_remaining = read.options.labels.is_empty() && read.options.fields.is_empty();
@@ -46,7 +45,7 @@ impl Reading<'_> {
             Listing::list(
                 view,
                 schema,
-                projection,
+                detail,
                 Paging { namespace, start, limit, count_remaining },
                 gzip,
             )
@@ -59,15 +58,15 @@ impl Reading<'_> {
         let compressed = listing.is_compressed();
         let segments = self.reads.mirrors.segments.clone();
         let listing = self.reads.mirrors.open_listing(listing);
-        let body = ListBody { listing, segments, deadline: Instant::now() + MAX_LIST_TIME };
+        let body = ListBody {
+            listing,
+            segments,
+            gzip: compressed.then(gzip::Stream::default),
+            deadline: Instant::now() + MAX_LIST_TIME,
+        };
         let mut response = respond(&self.live.schema, false, Body::new(body).holding(room));
         if compressed {
-            response
-                .headers_mut()
-                .insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
-            response
-                .headers_mut()
-                .insert(header::VARY, HeaderValue::from_static("Accept-Encoding"));
+            mark_as_gzip(response.headers_mut());
         }
         Ok(response)
     }
@@ -88,6 +87,7 @@ impl Reading<'_> {
 struct ListBody {
     listing: OpenListing,
     segments: Arc<Segments>,
+    gzip: Option<gzip::Stream>,
     deadline: Instant,
 }
 
@@ -99,15 +99,16 @@ impl http_body::Body for ListBody {
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        if Instant::now() > self.deadline {
-            self.listing.cut_off();
+        let Self { listing, segments, gzip, deadline } = self.get_mut();
+        if Instant::now() > *deadline {
+            listing.cut_off();
         }
-        Poll::Ready(
-            self.listing.next_chunk(&self.segments).map(|chunk| chunk.map(Frame::data)).transpose(),
-        )
+        let chunk = listing.next_chunk(segments, gzip.as_mut());
+        let chunk = chunk.map(|chunk| chunk.or_else(|| Some(gzip.take()?.finish(&[]))));
+        Poll::Ready(chunk.map(|chunk| chunk.map(Frame::data)).transpose())
     }
 
     fn is_end_stream(&self) -> bool {
-        self.listing.is_finished()
+        self.gzip.is_none() && self.listing.is_finished()
     }
 }

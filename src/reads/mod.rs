@@ -9,13 +9,14 @@ mod watch_body;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Response, header};
+use http::{HeaderMap, HeaderValue, Response, header};
 use tokio::time::{Instant, timeout};
 
 pub use self::{resume::Resume, scans::Scans, watch_body::MIN_WATCH_TIME};
 use crate::{
     api::{
         options::{Freshness, Verb},
+        render::Detail,
         request::{Bypass, Read},
         schema::Schema,
         selector::Selector,
@@ -36,11 +37,20 @@ const REVISION_WAIT: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub struct WithinMaxAge;
 
-/// What decides how fresh an answer must be, besides the request itself, and who pays for it.
+/// What rules allow an answer to leave out, or to compress.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Savings {
+    pub compresses_watch: bool,
+    pub omits_managed_fields: bool,
+    pub skips_noise: bool,
+}
+
+/// What decides what an answer must hold, besides the request itself, and who pays for it.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub arrived: Instant,
     pub max_age: Option<MaxAge>,
+    pub savings: Savings,
     pub client: &'a Arc<Client>,
 }
 
@@ -139,6 +149,13 @@ impl Reading<'_> {
         }
     }
 
+    fn detail(&self) -> Detail {
+        Detail {
+            projection: self.read.form.projection,
+            omits_managed_fields: self.terms.savings.omits_managed_fields,
+        }
+    }
+
     fn view(&self, store: Store) -> View {
         View::new(store, self.selector.clone(), self.live.schema.namespaced)
     }
@@ -172,4 +189,9 @@ fn respond(schema: &Schema, watch: bool, body: Body) -> Response<Body> {
         headers.append(header::WARNING, warning.clone());
     }
     response
+}
+
+fn mark_as_gzip(headers: &mut HeaderMap) {
+    headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    headers.append(header::VARY, HeaderValue::from_static("Accept-Encoding"));
 }

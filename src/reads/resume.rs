@@ -21,13 +21,14 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::time::{Instant, sleep_until};
 
-use super::watch_body::Plan;
+use super::{mark_as_gzip, watch_body::Plan};
 use crate::{
     api::{
         Revision,
         accept::Encoding,
         event::{Framer, Step},
     },
+    cache::gzip,
     http::Body,
     limit::Slot,
     mirror::{HeldBridge, NoBridge},
@@ -107,7 +108,13 @@ impl Resume {
         let (mut head, replay) = response.into_parts();
         head.headers.remove(header::CONTENT_LENGTH);
         let framer = Framer::new(self.plan.live.schema.encoding);
-        let frames = stream::unfold(Stage::Replaying(self, replay, framer), next_frame);
+        let is_gzip = self.plan.is_gzip;
+        if is_gzip {
+            mark_as_gzip(&mut head.headers);
+        }
+        let frames = stream::unfold(Stage::Replaying(self, replay, framer), move |stage| {
+            next_frame(stage, is_gzip)
+        });
         Response::from_parts(head, Body::new(StreamBody::new(frames)))
     }
 
@@ -120,7 +127,7 @@ impl Resume {
         };
         let (revision, is_wanted) = match step {
             Step::Change(revision) => (revision, true),
-            Step::Bookmark(revision) => (revision, self.plan.bookmark_interval.is_some()),
+            Step::Bookmark(revision) => (revision, self.plan.allows_bookmarks),
             Step::Error { code: 410 } => {
                 drop(replay);
                 return match self.bridge().await {
@@ -165,10 +172,12 @@ impl Resume {
 
     async fn cross(mut self, held: Arc<HeldBridge>, mut passed: usize) -> Transition {
         let (plan, end) = (&self.plan, held.bridge.end);
-        if let Some(chunk) = held.bridge.next_chunk(&mut passed, &plan.selector, plan.renderer()) {
+        if let Some(chunk) =
+            held.bridge.next_chunk(&mut passed, &plan.interest.selector, plan.renderer())
+        {
             return (Some(chunk), Stage::Bridging(self, held, passed));
         }
-        let bookmark = plan.bookmark_interval.map(|_| plan.renderer().bookmark(end, false).into());
+        let bookmark = plan.allows_bookmarks.then(|| plan.renderer().bookmark(end, false).into());
         self.reach(end, bookmark.is_some());
         match self.follow() {
             Ok(following) => (bookmark, following),
@@ -200,8 +209,13 @@ impl Resume {
     }
 }
 
-async fn next_frame(mut stage: Stage) -> Option<(Result<Frame<Bytes>, Infallible>, Stage)> {
+async fn next_frame(
+    mut stage: Stage,
+    is_gzip: bool,
+) -> Option<(Result<Frame<Bytes>, Infallible>, Stage)> {
     loop {
+        // A gzip body may be several streams in a row. Until the mirror takes over, each chunk is one.
+        let needs_a_stream = is_gzip && !matches!(stage, Stage::Following(_));
         // Boxed, so that a watch that has been handed over does not keep their room.
         let (chunk, next) = match stage {
             Stage::Replaying(resume, replay, framer) => {
@@ -211,7 +225,9 @@ async fn next_frame(mut stage: Stage) -> Option<(Result<Frame<Bytes>, Infallible
             Stage::Following(mut body) => (Some(body.chunk().await.ok()??), Stage::Following(body)),
             Stage::Ended => return None,
         };
-        match chunk {
+        match chunk.map(
+            |chunk| if needs_a_stream { gzip::Stream::default().finish(&chunk) } else { chunk },
+        ) {
             Some(chunk) => return Some((Ok(Frame::data(chunk)), next)),
             None => stage = next,
         }

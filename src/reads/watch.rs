@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 use http::Response;
 
-use super::{Miss, Reading, Resume, respond, watch_body::Plan};
+use super::{Miss, Reading, Resume, mark_as_gzip, respond, watch_body::Plan};
 use crate::{
     api::{
         Revision,
@@ -58,24 +58,32 @@ impl Reading<'_> {
                 };
             }
         };
-        let crowding = plan.charge(&subscription)?;
+        let (crowding, is_gzip) = (plan.charge(&subscription)?, plan.is_gzip);
         let initial = match state {
-            Some(store) => Some(self.initial_events(store, streams && options.bookmarks).await?),
+            Some(store) => {
+                Some(self.initial_events(store, streams && options.bookmarks, is_gzip).await?)
+            }
             None => None,
         };
         let body = plan.into_body(subscription, after, initial);
-        Ok(respond(&live.schema, true, body.holding_any(crowding)))
+        let mut response = respond(&live.schema, true, body.holding_any(crowding));
+        if is_gzip {
+            mark_as_gzip(response.headers_mut());
+        }
+        Ok(response)
     }
 
     async fn initial_events(
         &self,
         store: Store,
         ends_in_bookmark: bool,
+        is_gzip: bool,
     ) -> Result<(OpenListing, Reservation), Miss> {
-        let (schema, projection) = (self.live.schema.clone(), self.read.form.projection);
+        let (schema, detail) = (self.live.schema.clone(), self.detail());
         let end = ends_in_bookmark.then(|| self.renderer().bookmark(store.revision, true));
-        let start =
-            move |view| Listing::initial_events(view, schema, projection, end.unwrap_or_default());
+        let start = move |view| {
+            Listing::initial_events(view, schema, detail, end.unwrap_or_default(), is_gzip)
+        };
         let (listing, room) =
             self.reads.scans.start(self.terms.client, self.view(store), start).await?;
         Ok((self.reads.mirrors.open_listing(listing), room))
@@ -87,6 +95,6 @@ impl Reading<'_> {
     }
 
     fn renderer(&self) -> Renderer<'_> {
-        Renderer { schema: &self.live.schema, projection: self.read.form.projection }
+        Renderer { schema: &self.live.schema, detail: self.detail() }
     }
 }

@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -16,10 +16,16 @@ use tokio::time::{Instant, Sleep, sleep_until};
 use super::{MAX_LIST_TIME, Reading};
 use crate::{
     api::{
-        Revision, accept::Projection, options::WatchOptions, render::Renderer, request::Bypass,
-        selector::Selector, status::Status,
+        Revision,
+        options::{WatchOptions, WatchStart},
+        render::{Detail, Renderer},
+        request::Bypass,
+        status::Status,
     },
-    cache::{Ending, Next, Segments, Unresumable},
+    cache::{
+        Ending, Interest, Next, Segments, Unresumable,
+        gzip::{self, Piece},
+    },
     http::Body,
     limit::{Client, Reservation, Slot},
     mirror::{Live, Mirrors, OpenListing, Subscription, TooSlow},
@@ -36,10 +42,10 @@ pub(super) struct Plan {
     pub mirrors: Arc<Mirrors>,
     pub live: Arc<Live>,
     pub client: Arc<Client>,
-    pub selector: Selector,
-    projection: Projection,
-    /// `None` if the caller does not allow bookmarks.
-    pub bookmark_interval: Option<Duration>,
+    pub interest: Interest,
+    pub is_gzip: bool,
+    pub allows_bookmarks: bool,
+    bookmark_interval: Duration,
     pub started: Instant,
     pub deadline: Instant,
     end_requested: BoxFuture<'static, ()>,
@@ -52,14 +58,29 @@ impl Plan {
         end_requested: BoxFuture<'static, ()>,
     ) -> Self {
         let as_the_apiserver = || Duration::from_secs(fastrand::u64(1800..3600));
-        let started = Instant::now();
+        let (started, read, savings) = (Instant::now(), reading.read, reading.terms.savings);
+        // From 1.37, the apiserver compresses these too.
+        let is_streaming_list = options.needs_watch_list
+            && options.bookmarks
+            && matches!(options.start, WatchStart::State(_));
+        // In a shared window, the size of an event tells whoever wrote it about its neighbours' contents.
+        let is_confidential = matches!(
+            (&*read.resource.group, &*read.resource.plural),
+            ("", "secrets" | "configmaps")
+        );
         Self {
             mirrors: reading.reads.mirrors.clone(),
             live: reading.live.clone(),
             client: reading.terms.client.clone(),
-            selector: reading.selector.clone(),
-            projection: reading.read.form.projection,
-            bookmark_interval: options.bookmarks.then_some(reading.reads.bookmark_interval),
+            interest: Interest {
+                selector: reading.selector.clone(),
+                detail: reading.detail(),
+                skips_noise: savings.skips_noise,
+                shares_a_window: read.gzip && savings.compresses_watch && !is_confidential,
+            },
+            is_gzip: read.gzip && (savings.compresses_watch || is_streaming_list),
+            allows_bookmarks: options.bookmarks,
+            bookmark_interval: reading.reads.bookmark_interval,
             started,
             deadline: started + options.timeout.unwrap_or_else(as_the_apiserver),
             end_requested,
@@ -67,7 +88,7 @@ impl Plan {
     }
 
     pub fn renderer(&self) -> Renderer<'_> {
-        Renderer { schema: &self.live.schema, projection: self.projection }
+        Renderer { schema: &self.live.schema, detail: self.interest.detail }
     }
 
     pub fn earliest_silent_end(&self) -> Instant {
@@ -75,7 +96,7 @@ impl Plan {
     }
 
     pub fn subscribe(&self, after: Revision) -> Result<Subscription, Unresumable> {
-        self.live.subscribe(self.selector.clone(), self.projection, after)
+        self.live.subscribe(self.interest.clone(), after)
     }
 
     /// Has the client pay for what its watch costs others. The slot is held while the watch lasts.
@@ -92,8 +113,18 @@ impl Plan {
         initial: Option<(OpenListing, Reservation)>,
     ) -> Body {
         let (now, earliest_silent_end) = (Instant::now(), self.earliest_silent_end());
-        let Self { mirrors, live, projection, bookmark_interval, deadline, end_requested, .. } =
-            self;
+        let Self {
+            mirrors,
+            live,
+            interest,
+            is_gzip,
+            allows_bookmarks,
+            deadline,
+            end_requested,
+            ..
+        } = self;
+        let bookmark_interval =
+            (allows_bookmarks || interest.skips_noise).then_some(self.bookmark_interval);
         if after > live.revision() {
             // A watcher that is ahead of the mirror could not be bridged, so close the distance.
             drop(live.catch_up());
@@ -106,7 +137,9 @@ impl Plan {
         };
         Body::new(WatchBody {
             subscription,
-            projection,
+            detail: interest.detail,
+            gzip: is_gzip.then(gzip::Stream::default),
+            allows_bookmarks,
             requested: if initial.is_some() { 0 } else { after },
             initial,
             initial_deadline: deadline.min(now + MAX_LIST_TIME),
@@ -126,7 +159,9 @@ impl Plan {
 
 struct WatchBody {
     subscription: Subscription,
-    projection: Projection,
+    detail: Detail,
+    gzip: Option<gzip::Stream>,
+    allows_bookmarks: bool,
     /// No bookmark is sent at or below this.
     requested: Revision,
     /// The highest bookmark so far.
@@ -135,7 +170,7 @@ struct WatchBody {
     initial: Option<(OpenListing, Reservation)>,
     initial_deadline: Instant,
     segments: Arc<Segments>,
-    /// `None` if the caller does not allow bookmarks.
+    /// `None` if there is never anything to send in place of an event.
     bookmark_interval: Option<Duration>,
     deadline: Instant,
     /// The next bookmark or the deadline, whichever is first.
@@ -163,7 +198,7 @@ impl WatchBody {
             if !listing.is_finished() && Instant::now() >= self.initial_deadline {
                 listing.cut_off();
             }
-            match listing.next_chunk(&self.segments) {
+            match listing.next_chunk(&self.segments, self.gzip.as_mut()) {
                 Ok(Some(chunk)) => return Poll::Ready(Some(chunk)),
                 Ok(None) => self.initial = None,
                 // Its revisions so far are in no order, so none of them is a place to resume from.
@@ -176,11 +211,11 @@ impl WatchBody {
                 Stage::Ended => return Poll::Ready(None),
                 Stage::Lingering => return self.timer.poll_unpin(cx).map(|()| None),
                 Stage::Following if bookmark_due => Next::Bookmark,
-                Stage::Following => self.subscription.poll(cx.waker()),
+                Stage::Following => self.subscription.poll(cx.waker(), self.gzip.as_mut()),
                 Stage::Ending { chunks_left: 0 } => Next::End(Ending::Clean),
                 Stage::Ending { chunks_left } => {
                     *chunks_left -= 1;
-                    match self.subscription.poll(cx.waker()) {
+                    match self.subscription.poll(cx.waker(), self.gzip.as_mut()) {
                         Next::CaughtUp | Next::Bookmark => Next::End(Ending::Clean),
                         next => next,
                     }
@@ -226,20 +261,28 @@ impl WatchBody {
             Ending::Clean => self.bookmark(),
             Ending::Expired => {
                 let status = Status::too_old(self.requested, self.subscription.live.revision());
-                Some(self.renderer().error(&status).into())
+                Some(self.own(self.renderer().error(&status).into()))
             }
         }
     }
 
     fn bookmark(&mut self) -> Option<Bytes> {
+        if !self.allows_bookmarks {
+            return self.subscription.take_skipped().map(|event| self.own(event));
+        }
         let position = self.subscription.position().max(self.bookmarked);
         self.bookmarked = position;
-        let wanted = self.bookmark_interval.is_some() && position > self.requested;
-        wanted.then(|| self.renderer().bookmark(position, false).into())
+        (position > self.requested)
+            .then(|| self.own(self.renderer().bookmark(position, false).into()))
+    }
+
+    /// What to send for a frame that no other watcher gets.
+    fn own(&mut self, frame: Bytes) -> Bytes {
+        self.gzip.as_mut().map(|gzip| gzip.push(&Piece::stored(&frame))).unwrap_or(frame)
     }
 
     fn renderer(&self) -> Renderer<'_> {
-        Renderer { schema: &self.subscription.live.schema, projection: self.projection }
+        Renderer { schema: &self.subscription.live.schema, detail: self.detail }
     }
 }
 
@@ -251,6 +294,8 @@ impl http_body::Body for WatchBody {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        self.get_mut().poll_chunk(cx).map(|chunk| chunk.map(|chunk| Ok(Frame::data(chunk))))
+        let body = self.get_mut();
+        let chunk = ready!(body.poll_chunk(cx)).or_else(|| Some(body.gzip.take()?.finish(&[])));
+        Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }
 }

@@ -25,6 +25,7 @@ pub use self::{
     matcher::{Attributes, Glob},
     parse::parse,
 };
+use crate::api::noise::Noise;
 
 /// Callers choose some attributes, so there is a limit on the kinds of request that are remembered.
 const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
@@ -39,6 +40,9 @@ pub struct Rule {
     pub max_age: Option<Duration>,
     pub limit: Option<RuleLimit>,
     pub reject: Option<bool>,
+    pub compress_watches: Option<bool>,
+    pub omit_managed_fields: Option<bool>,
+    pub skip_updates: Option<Vec<Noise>>,
 }
 
 /// For each number, 0 is no limit.
@@ -60,6 +64,9 @@ pub enum Effect {
     Reject,
     Limit,
     MaxAge,
+    SkipUpdates,
+    Omit,
+    CompressWatches,
 }
 
 impl Rule {
@@ -69,6 +76,9 @@ impl Rule {
             Effect::Reject => self.reject,
             Effect::Limit => self.limit.map(|limit| limit != RuleLimit::default()),
             Effect::MaxAge => self.max_age.map(|age| !age.is_zero()),
+            Effect::SkipUpdates => self.skip_updates.as_ref().map(|kinds| !kinds.is_empty()),
+            Effect::Omit => self.omit_managed_fields,
+            Effect::CompressWatches => self.compress_watches,
         }
     }
 }

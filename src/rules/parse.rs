@@ -11,7 +11,7 @@ use super::{
     matcher::{Glob, Matcher},
     values::{boolean, count, only_keys, optional, rate},
 };
-use crate::api::units::parse_duration;
+use crate::api::{noise::Noise, units::parse_duration};
 
 const MATCH_KEYS: &str = "`users`, `groups`, `user-agents`, `verbs`, `resources` and `namespaces`";
 const VERBS: [&str; 8] =
@@ -35,7 +35,20 @@ pub fn parse(rules: &Value) -> Result<Vec<Arc<Rule>>> {
 }
 
 fn parse_rule(entry: &Value) -> Result<Rule> {
-    only_keys(entry, &["name", "match", "limit", "reject", "max-age", "dry-run"])?;
+    only_keys(
+        entry,
+        &[
+            "name",
+            "match",
+            "limit",
+            "reject",
+            "max-age",
+            "compress-watches",
+            "omit",
+            "skip-updates",
+            "dry-run",
+        ],
+    )?;
     let duration = |value: &Value| {
         parse_duration(&text(value).unwrap_or_default()).map_err(|why| anyhow!(why))
     };
@@ -46,18 +59,40 @@ fn parse_rule(entry: &Value) -> Result<Rule> {
         max_age: optional(entry, "max-age", duration)?,
         limit: optional(entry, "limit", parse_limit)?,
         reject: optional(entry, "reject", boolean)?,
+        compress_watches: optional(entry, "compress-watches", boolean)?,
+        omit_managed_fields: optional(entry, "omit", |list| choices(list, &["managed-fields"]))?
+            .map(|fields| !fields.is_empty()),
+        skip_updates: optional(entry, "skip-updates", |list| {
+            choices(list, &Vec::from_iter(Noise::iter()))
+        })?,
     };
     ensure!(
         Effect::iter().any(|effect| rule.has(effect).is_some()),
-        "it has no effect; add `limit`, `reject` or `max-age`"
+        "it has no effect; add one such as `limit`, `reject` or `max-age`"
     );
-    let verbs = &rule.matcher.verbs;
-    ensure!(
-        rule.max_age.is_none()
-            || verbs.is_empty()
-            || verbs.iter().any(|verb| verb.matches("list") || verb.matches("watch")),
-        "`max-age` affects only lists and watches; add `list` to its `verbs`"
-    );
+    let matches = |verb| {
+        rule.matcher.verbs.is_empty() || rule.matcher.verbs.iter().any(|glob| glob.matches(verb))
+    };
+    for (effect, name) in Effect::iter()
+        .filter(|effect| rule.has(*effect).is_some())
+        .map(|effect| (effect, <&str>::from(effect)))
+    {
+        match effect {
+            Effect::Reject | Effect::Limit => {}
+            Effect::MaxAge | Effect::Omit => {
+                ensure!(
+                    matches("list") || matches("watch"),
+                    "`{name}` affects only lists and watches; add `list` to its `verbs`"
+                )
+            }
+            Effect::SkipUpdates | Effect::CompressWatches => {
+                ensure!(
+                    matches("watch"),
+                    "`{name}` affects only watches; add `watch` to its `verbs`"
+                )
+            }
+        }
+    }
     Ok(rule)
 }
 
@@ -99,6 +134,16 @@ fn parse_limit(value: &Value) -> Result<RuleLimit> {
         concurrency: concurrency.unwrap_or(0) as usize,
         per_client: optional(value, "per", per_client)?.unwrap_or(true),
     })
+}
+
+/// A list of some of `known`, which may be empty.
+fn choices<T: Copy + Into<&'static str>>(list: &Value, known: &[T]) -> Result<Vec<T>> {
+    let names = || Vec::from_iter(known.iter().map(|choice| (*choice).into())).join("`, `");
+    let choose = |item: &Value| {
+        let choice = known.iter().copied().find(|choice| *item == (*choice).into());
+        choice.with_context(|| format!("{item} is unknown; the choices are `{}`", names()))
+    };
+    list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice).iter().map(choose).collect()
 }
 
 fn parse_match(value: &Value) -> Result<Matcher> {

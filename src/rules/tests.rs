@@ -116,6 +116,15 @@ fn a_mistake_names_its_rule_and_its_cause() {
         ("{name: r, match: {users: a}, limit: {concurrency: 1.5}}", "write a whole number"),
         ("{name: r, match: {users: a}, reject: 403}", "`reject`: write `true` or `false`"),
         ("{name: r, match: {users: a}, dry-run: true}", "it has no effect"),
+        (
+            "{name: r, match: {users: a}, omit: [status]}",
+            r#"`omit`: "status" is unknown; the choices are `managed-fields`"#,
+        ),
+        (
+            "{name: r, match: {users: a}, skip-updates: true}",
+            "`node-heartbeats`, `pod-container-status`",
+        ),
+        ("{name: r, match: {verbs: list}, compress-watches: true}", "affects only watches"),
         ("just-a-word", "rule 2: write a map"),
         (good, r#"two rules are named "good""#),
     ] {

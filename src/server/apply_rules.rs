@@ -5,20 +5,21 @@ use std::sync::Arc;
 use tower::ServiceExt;
 
 use super::{
-    call::{Next, RuleSlots, RuleUsed, Screened, Served},
+    call::{Cacheable, Next, Outcome, RuleSlots, RuleUsed, Screened, Served},
     loaded_rules::{LoadedRules, RuleState},
     own_writes::{OwnWrites, WriteInFlight},
     refusal::Refusal,
 };
 use crate::{
     api::{
+        noise::Noise,
         options::Verb,
         request::{Class, Read, RequestInfo, decoded_path, user_agent},
     },
     limit::{ClientKey, RuleLimits, Shed, Slot},
     mirror::MaxAge,
     reads::WithinMaxAge,
-    rules::{Attributes, Effect},
+    rules::{Attributes, Effect, Rule},
 };
 
 pub struct ApplyRules {
@@ -33,7 +34,8 @@ pub struct ApplyRules {
 struct Allowed<'a> {
     /// Its places under `concurrency`, which it keeps until its response has ended.
     slots: Vec<Slot>,
-    max_age_by: Option<Arc<RuleState>>,
+    /// What changes its answer, should that come from the cache.
+    on_a_hit: Vec<(Effect, Arc<RuleState>)>,
     write: Option<WriteInFlight<'a>>,
 }
 
@@ -47,7 +49,7 @@ impl ApplyRules {
         mut request: Screened,
         next: impl Next<Screened>,
     ) -> Result<Served, Refusal> {
-        let Allowed { slots, max_age_by, write } = self.apply(&mut request)?;
+        let Allowed { slots, on_a_hit, write } = self.apply(&mut request)?;
         let slots = (!slots.is_empty()).then(|| RuleSlots(slots.into()));
         if let Some(slots) = slots.as_ref().filter(|_| request.call.class == Class::Stream) {
             request.call.request.extensions_mut().insert(slots.clone());
@@ -56,11 +58,14 @@ impl ApplyRules {
         if let Some(write) = write {
             write.finish(response.status().is_success());
         }
-        if let Some(state) = max_age_by
-            && response.extensions_mut().remove::<WithinMaxAge>().is_some()
-        {
-            state.note_changed(Effect::MaxAge);
-            response.extensions_mut().insert(RuleUsed(state.rule.clone()));
+        let used_max_age = response.extensions_mut().remove::<WithinMaxAge>().is_some();
+        for (effect, state) in on_a_hit.into_iter().filter(|_| outcome == Outcome::Hit) {
+            if effect != Effect::MaxAge || used_max_age {
+                state.note_changed(effect);
+                if !self.rules.is_dry(&state.rule) {
+                    response.extensions_mut().get_or_insert(RuleUsed(state.rule.clone()));
+                }
+            }
         }
         Ok(Served(outcome, response.map(|body| body.holding_any(slots))))
     }
@@ -98,16 +103,22 @@ impl ApplyRules {
                         None => Shed::RuleLimit,
                     }
                 }
-                Effect::MaxAge => {
-                    if let (Ok(cacheable), Some(age)) = (&mut *cacheable, rule.max_age)
-                        && !is_dry
-                        && !is_a_later_page(&cacheable.read)
+                Effect::MaxAge | Effect::SkipUpdates | Effect::Omit | Effect::CompressWatches => {
+                    if let Ok(Cacheable { read, max_age, savings, .. }) = cacheable
+                        && has_a_bearing_on(read, effect, rule)
+                        && !(is_dry && effect == Effect::MaxAge)
                     {
-                        cacheable.max_age = Some(MaxAge {
-                            age,
-                            own_write: self.own_writes.last(&client(), resource),
-                        });
-                        allowed.max_age_by = Some(state.clone());
+                        allowed.on_a_hit.push((effect, state.clone()));
+                        match effect {
+                            _ if is_dry => {}
+                            Effect::SkipUpdates => savings.skips_noise = true,
+                            Effect::Omit => savings.omits_managed_fields = true,
+                            Effect::CompressWatches => savings.compresses_watch = true,
+                            _ => {
+                                let own_write = self.own_writes.last(&client(), resource);
+                                *max_age = rule.max_age.map(|age| MaxAge { age, own_write });
+                            }
+                        }
                     }
                     continue;
                 }
@@ -124,8 +135,18 @@ impl ApplyRules {
     }
 }
 
-fn is_a_later_page(read: &Read) -> bool {
-    matches!(&read.options.verb, Verb::List(list) if list.start.is_some())
+fn has_a_bearing_on(read: &Read, effect: Effect, rule: &Rule) -> bool {
+    match (effect, &read.options.verb) {
+        (Effect::MaxAge, Verb::List(list)) => list.start.is_none(),
+        (Effect::SkipUpdates | Effect::CompressWatches, Verb::List(_)) => false,
+        (Effect::SkipUpdates, _) => rule
+            .skip_updates
+            .iter()
+            .flatten()
+            .any(|noise| Some(*noise) == Noise::of(&read.resource)),
+        (Effect::CompressWatches, _) => read.gzip,
+        _ => true,
+    }
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use crate::{
     http::Body,
     limit::{Client, Cost, Shed, Slot},
     mirror::MaxAge,
+    reads::Savings,
     rules::Rule,
 };
 
@@ -52,6 +53,7 @@ pub struct Cacheable {
     pub identity: Arc<Identity>,
     /// If a rule allows an older answer.
     pub max_age: Option<MaxAge>,
+    pub savings: Savings,
 }
 
 /// A request that is within its client's limits.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::Request;
+use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
 use super::{
@@ -21,6 +22,8 @@ use crate::{
 
 pub struct Count {
     pub recent: Arc<Recent>,
+    /// One total, because compressed sizes by resource could tell a writer about others' objects.
+    pub bytes: Counter,
     /// Only with `--observe`.
     pub observer: Option<Arc<Observer>>,
 }
@@ -45,6 +48,7 @@ impl Count {
         );
         let observed = observed.map(|observed| observed.answered(response.status()));
         let on_data = move |bytes| {
+            self.bytes.inc_by(bytes as u64);
             tally.add(|counts| &counts.bytes, bytes);
             observed.iter().for_each(|observed| observed.note_bytes(bytes));
         };

@@ -67,7 +67,7 @@ impl Router {
         &self,
         // Exclusive only because a request's body cannot be shared between threads.
         call: &mut Call,
-        Cacheable { read, identity, max_age }: &Cacheable,
+        Cacheable { read, identity, max_age, savings }: &Cacheable,
         caller: &Caller,
         client: &Arc<Client>,
     ) -> Result<Response<Body>, Miss> {
@@ -77,7 +77,7 @@ impl Router {
             Access::Allowed => matches!(caller, Caller::Token { on_grace: true, .. }),
         };
         let peer = &call.peer;
-        let terms = Terms { arrived: call.arrived, max_age: *max_age, client };
+        let terms = Terms { arrived: call.arrived, max_age: *max_age, savings: *savings, client };
         let mut response = self.reads.serve(read, terms, || self.watch_end(peer, on_grace)).await?;
         if let Some(audit) = &self.audit {
             audit.record(call, &mut response, read, &identity.user);

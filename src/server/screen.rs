@@ -1,7 +1,7 @@
 //! The step that decides whether a mirror may answer a request at all.
 
 use super::call::{Authenticated, Cacheable, Call, Screened};
-use crate::{api::request::Bypass, auth::Caller, mirror::Policy};
+use crate::{api::request::Bypass, auth::Caller, mirror::Policy, reads::Savings};
 
 pub struct Screen {
     pub policy: Policy,
@@ -26,6 +26,6 @@ impl Screen {
         if self.observing {
             return Err(Bypass::Observe);
         }
-        Ok(Cacheable { read, identity, max_age: None })
+        Ok(Cacheable { read, identity, max_age: None, savings: Savings::default() })
     }
 }

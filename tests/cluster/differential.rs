@@ -307,7 +307,10 @@ fn compare_heads(case: &Case, ours: &Reply, theirs: &Reply) {
         ours.served(),
         theirs.text()
     );
-    for name in ["content-type", "content-encoding", "vary", "warning", "cache-control"] {
+    // Apiservers compress streaming lists only from 1.37.
+    let streams = case.hit && case.uri.contains("sendInitialEvents=true");
+    let coding: &[_] = if streams { &[] } else { &["content-encoding", "vary"] };
+    for &name in ["content-type", "warning", "cache-control"].iter().chain(coding) {
         assert_eq!(ours.header(name), theirs.header(name), "{name} of {case:?}");
     }
 }

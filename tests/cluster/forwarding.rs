@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{
-    ControlPlane,
+    ControlPlane, Proxy,
     fixtures::{everything, named, pod},
     https::serve_https,
     unique,
@@ -80,17 +80,12 @@ async fn forwarded_watches_beyond_the_stream_limit_open_more_connections() {
 #[tokio::test]
 async fn a_watch_over_websocket_is_tunnelled() {
     let plane = ControlPlane::shared().await;
-    let rule = "rules: [{name: one, match: {verbs: watch}, limit: {concurrency: 1}}]";
-    let by_rule = format!("--config {}", plane.folder.write("one-watch.yaml", rule));
-    for (flags, refusal) in
-        [("--max-client-watches 1", "client-watches"), (&by_rule, r#"rule-limit; rule="one""#)]
-    {
-        a_tunnel_counts_as_a_watch(&plane, flags, refusal).await;
-    }
+    a_tunnel_counts(&plane, plane.proxy("--max-client-watches 1").await, "client-watches").await;
+    let by_rule = plane.proxy_with_rule("limit: {concurrency: 1}", "").await;
+    a_tunnel_counts(&plane, by_rule, r#"rule-limit; rule="r""#).await;
 }
 
-async fn a_tunnel_counts_as_a_watch(plane: &ControlPlane, flags: &str, refusal: &str) {
-    let proxy = plane.proxy(flags).await;
+async fn a_tunnel_counts(plane: &ControlPlane, proxy: Proxy, refusal: &str) {
     let (account, namespace) = (plane.account(&[everything()]).await, plane.namespace().await);
     let client = proxy
         .client(&account)

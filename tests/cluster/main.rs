@@ -15,6 +15,7 @@ mod doctor;
 mod enrolment;
 mod fan_out;
 mod faults;
+mod fewer_bytes;
 mod forwarding;
 mod freshness;
 mod http2;

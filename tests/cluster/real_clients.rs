@@ -4,8 +4,10 @@ use std::{os::fd::AsFd, process::Command, sync::Arc, time::Duration};
 
 use serde_json::json;
 
+use crate::fewer_bytes::fellow_watchers;
 use crate::harness::{
     ControlPlane, Options, Process, Proxy,
+    client::Watch,
     fixtures::{Account, everything, pod},
     process::run,
     programs::on_path,
@@ -17,19 +19,37 @@ struct Stage {
     plane: Arc<ControlPlane>,
     proxy: Proxy,
     streaming: bool,
+    /// With them, a program that watches all nodes shares a window.
+    fellows: Vec<Watch>,
 }
 
 impl Stage {
-    /// One with streaming lists off, and one with them on.
-    async fn both(program: &str) -> Vec<Self> {
+    /// With streaming lists off and on, and then with compressed watches.
+    async fn all(program: &str) -> Vec<Self> {
         let plane = ControlPlane::start(Options { audit: true, ..Options::default() }).await;
         let mut stages = Vec::new();
-        for streaming in [false, true] {
+        for (streaming, compressed) in [(false, false), (true, false), (true, true)] {
             if !plane.programs.has(program) {
                 skip(program, "KUBEBUILDER_ASSETS does not have it");
             } else if !streaming || plane.streams_lists(program) {
-                let proxy = plane.proxy("--cache * --cache secrets --lone-list-qps 0").await;
-                stages.push(Self { plane: plane.clone(), proxy, streaming });
+                let (flags, mut fellows) =
+                    ("--cache * --cache secrets --lone-list-qps 0", Vec::new());
+                let proxy = match compressed {
+                    true => {
+                        plane
+                            .proxy_with_rule(
+                                "compress-watches: true, omit: [managed-fields]",
+                                flags,
+                            )
+                            .await
+                    }
+                    false => plane.proxy(flags).await,
+                };
+                if compressed {
+                    let agent = proxy.client(&plane.account(&[everything()]).await).protobuf();
+                    fellows = fellow_watchers(&agent, "/api/v1/nodes?resourceVersion=0").await;
+                }
+                stages.push(Self { plane: plane.clone(), proxy, streaming, fellows });
             }
         }
         stages
@@ -68,6 +88,11 @@ impl Stage {
             .filter(|event| event["verb"] == "list" || event["verb"] == "watch");
         assert_eq!(Vec::from_iter(upstream.map(|event| event["requestURI"].to_string())), [""; 0]);
         let hits = async |class| self.proxy.metric("levee_requests_total", &[class, "hit"]).await;
+        if !self.fellows.is_empty() {
+            let compressed =
+                self.proxy.metric("levee_rule_requests_total", &["compress-watches"]).await;
+            assert!(compressed >= self.fellows.len() as f64 + 3.0);
+        }
         assert!(hits(r#"class="watch""#).await >= 3.0);
         assert!(
             (hits(r#"class="list""#).await < hits(r#"class="watch""#).await / 2.0)
@@ -92,11 +117,14 @@ impl Stage {
 
 #[tokio::test]
 async fn kube_scheduler_binds_a_pod() {
-    for stage in Stage::both("kube-scheduler").await {
+    for stage in Stage::all("kube-scheduler").await {
         let (admin, name) = (stage.plane.admin(), unique("pod"));
         let (mut scheduler, account) =
             stage.start("kube-scheduler", &format!("--leader-elect-resource-name={name}")).await;
-        until("it watches", async || stage.proxy.metric("levee_watchers", &[]).await >= 10.0).await;
+        until("it watches", async || {
+            stage.proxy.metric("levee_watchers", &[]).await >= 10.0 + stage.fellows.len() as f64
+        })
+        .await;
         stage.node().await;
         admin.create("/api/v1/namespaces/default/pods", pod(&name, "")).await;
         until("the pod is bound", async || {
@@ -110,7 +138,7 @@ async fn kube_scheduler_binds_a_pod() {
 
 #[tokio::test]
 async fn kube_controller_manager_scales_a_deployment_and_collects_its_garbage() {
-    for stage in Stage::both("kube-controller-manager").await {
+    for stage in Stage::all("kube-controller-manager").await {
         let (admin, namespace, crd) =
             (stage.plane.admin(), stage.plane.namespace().await, stage.plane.crd(true).await);
         let flags = "--leader-elect=false --controllers=deployment,replicaset,garbagecollector --kube-api-qps=200";
@@ -151,7 +179,7 @@ async fn kube_proxy_writes_rules_for_a_new_service() {
     else {
         return skip("kube-proxy", "it needs root, nft and ip");
     };
-    for stage in Stage::both("kube-proxy").await {
+    for stage in Stage::all("kube-proxy").await {
         // Its rules go into a network namespace of its own, whose only way out is a relay.
         let mut holder = Command::new("unshare");
         holder

@@ -1,6 +1,9 @@
 //! `max-age`, from the chart's preset to the answers of a real cluster.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -66,7 +69,7 @@ async fn max_age_bounds_what_is_missed_and_spares_own_writes_and_other_callers()
 }
 
 #[tokio::test]
-async fn only_preset_rules_gives_calico_a_rule_and_only_for_its_affinities() {
+async fn only_preset_rules_gives_agents_rules_and_each_only_what_is_safe_for_it() {
     let rules = async |values: &str| {
         let rendered =
             output_of(helm("kube-levee", &format!("upstreams={{https://a}},{values}"))).await;
@@ -83,23 +86,29 @@ async fn only_preset_rules_gives_calico_a_rule_and_only_for_its_affinities() {
     };
     let others = "presets.cilium=true,presets.flannel=true,presets.kube-proxy=true";
     assert_eq!(rules("presets.calico=true").await, Value::Null);
-    assert_eq!(rules(&format!("presetRules=true,{others}")).await, Value::Null);
 
     let own = "rules[0].name=own,rules[0].match.users={me},rules[0].max-age=1s";
-    let users = ["kube-system", "calico-system"].map(|namespace| {
-        ["calico-node", "calico-cni-plugin"]
-            .map(|name| format!("system:serviceaccount:{namespace}:{name}"))
-    });
-    let users =
-        [&["system:serviceaccount:kube-system:canal".to_owned()][..], &users.concat()].concat();
-    let calico = json!({ "users": users, "resources": ["blockaffinities.crd.projectcalico.org"] });
+    let all = rules(&format!("presetRules=true,presets.calico=true,{others},{own}")).await;
+    assert_eq!(all[0], json!({ "name": "own", "match": { "users": ["me"] }, "max-age": "1s" }));
+    assert_eq!(all[1]["match"]["resources"], json!(["blockaffinities.crd.projectcalico.org"]));
+    // The accounts that get an effect, without their namespaces.
+    let who_gets = |effect: &str, value: &str| {
+        let rules =
+            all.as_array().unwrap().iter().filter(|rule| rule[effect].to_string().contains(value));
+        let users = rules.flat_map(|rule| rule["match"]["users"].as_array().unwrap());
+        let names = BTreeSet::from_iter(
+            users.map(|user| user.as_str().unwrap().rsplit(':').next().unwrap()),
+        );
+        Vec::from_iter(names).join(" ")
+    };
+    let everyone = "calico-cni-plugin calico-node canal cilium flannel kube-proxy";
+    assert_eq!(who_gets("max-age", "3s"), "calico-cni-plugin calico-node canal");
     assert_eq!(
-        rules(&format!("presetRules=true,presets.calico=true,{others},{own}")).await,
-        json!([
-            { "name": "own", "match": { "users": ["me"] }, "max-age": "1s" },
-            { "name": "calico-affinities", "match": calico, "max-age": "3s" },
-        ])
+        [who_gets("compress-watches", "true"), who_gets("omit", "managed-fields")],
+        [everyone; 2]
     );
+    assert_eq!(who_gets("skip-updates", "node-heartbeats"), "calico-node canal flannel");
+    assert_eq!(who_gets("skip-updates", "pod-container-status"), "calico-node canal");
 }
 
 #[tokio::test]

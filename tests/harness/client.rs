@@ -1,9 +1,14 @@
 //! A plain HTTP client for the Kubernetes API.
 
-use std::{io::Read, net::SocketAddr, sync::Arc};
+use std::{
+    io::{Read, Write},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use bytes::{Bytes, BytesMut};
+use flate2::write::MultiGzDecoder;
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -239,6 +244,9 @@ impl Client {
             Reply { status: head.status.as_u16(), headers: head.headers, body: Bytes::new() };
         Ok(Watch {
             protobuf: head.header("content-type").starts_with(PROTOBUF),
+            inflater: (head.header("content-encoding") == "gzip")
+                .then(|| MultiGzDecoder::new(Vec::new())),
+            wire_bytes: 0,
             head,
             body,
             buffer: BytesMut::new(),
@@ -331,6 +339,8 @@ pub struct Watch {
     pub head: Reply,
     protobuf: bool,
     body: Incoming,
+    inflater: Option<MultiGzDecoder<Vec<u8>>>,
+    pub wire_bytes: usize,
     buffer: BytesMut,
 }
 
@@ -349,9 +359,23 @@ impl Watch {
             }
             match self.body.frame().await.transpose()? {
                 Some(frame) => {
-                    self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default())
+                    let mut data = frame.into_data().unwrap_or_default();
+                    self.wire_bytes += data.len();
+                    if let Some(inflater) = &mut self.inflater {
+                        inflater.write_all(&data).and_then(|()| inflater.flush())?;
+                        data = std::mem::take(inflater.get_mut()).into();
+                    }
+                    self.buffer.extend_from_slice(&data)
                 }
-                None if self.buffer.is_empty() => return Ok(None),
+                None if self.buffer.is_empty() => {
+                    // This checks the CRC.
+                    self.inflater
+                        .as_mut()
+                        .filter(|_| self.wire_bytes > 0)
+                        .map(MultiGzDecoder::try_finish)
+                        .transpose()?;
+                    return Ok(None);
+                }
                 None => anyhow::bail!("the stream ended inside an event"),
             }
         }

@@ -88,6 +88,15 @@ impl ControlPlane {
         self.setup(self.account_in(PROXIES).await).start(flags).await.ready().await
     }
 
+    /// The same, with one rule that gives every caller `effects`, which are YAML.
+    pub async fn proxy_with_rule(&self, effects: &str, flags: &str) -> Proxy {
+        let setup = self.setup(self.account_in(PROXIES).await);
+        let config = setup
+            .folder
+            .write("rule.yaml", format!("rules: [{{name: r, match: {{users: '*'}}, {effects}}}]"));
+        setup.start(&format!("--config {config} {flags}")).await.ready().await
+    }
+
     pub fn setup(&self, account: Account) -> Setup {
         self.setup_of(&program(), account)
     }

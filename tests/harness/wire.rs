@@ -202,7 +202,7 @@ fn varint(bytes: &mut &[u8]) -> u64 {
 }
 
 /// The values of a field. A number comes still encoded.
-fn fields(mut message: &[u8], number: u64) -> Vec<&[u8]> {
+pub fn fields(mut message: &[u8], number: u64) -> Vec<&[u8]> {
     let mut values = Vec::new();
     while !message.is_empty() {
         let tag = varint(&mut message);

@@ -42,8 +42,8 @@ extraResources: []
 # runs in a different namespace from the one that its preset expects.
 extraSharedIdentities: []
 
-# Add the rules of each chosen preset. Recommended. Calico's rule lets its IPAM get a list of block
-# affinities that is up to 3 s old; the other presets have no rules. See docs/rules.md.
+# Add the rules of each chosen preset. Recommended. They compress the agents' watches, leave out fields and
+# updates that those agents do not read, and let Calico's list of block affinities be 3 s old. See docs/rules.md.
 presetRules: false
 # Your own rules, as in the config file. They come before the presets' rules, and so win over them.
 # A change restarts no pod: the replicas reload it within about a minute.

@@ -97,11 +97,11 @@ fn plain_lists_share_their_bytes_unless_they_would_flood_the_pool() {
         let mut listing = Listing::list(
             View::new(store.clone(), selector, true),
             schema,
-            Projection::Full,
+            Detail::FULL,
             Paging::default(),
             false,
         );
-        Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments)))
+        Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments, None)))
     };
     let (roomy, tight) = (Segments::new(64 << 20), Segments::new(1 << 20));
     let (first, second) = (chunks(&roomy), chunks(&roomy));
@@ -149,7 +149,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                 rng.choice(SELECTIONS).unwrap(),
                 (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1),
             );
-            match cache.subscribe(selection.resolve(&etcd.schema), Projection::Full, at) {
+            match cache.subscribe(selection.resolve(&etcd.schema).into(), at) {
                 Ok(id) => watchers.push(Watcher {
                     id,
                     selection,
@@ -177,7 +177,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                     return true;
                 }
                 watcher.woken.0.store(false, Relaxed);
-                let next = cache.poll(watcher.id, &watcher.woken.clone().into());
+                let next = cache.poll(watcher.id, &watcher.woken.clone().into(), None);
                 watcher.asleep = next == Next::CaughtUp;
                 match &next {
                     Next::Events(chunk) => {
@@ -239,14 +239,13 @@ fn changes_that_cannot_follow_are_refused() {
 fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
     let (etcd, now) = (Etcd::new(Encoding::Json, 1, 0), Instant::now());
     let mut cache = Cache::new(etcd.schema.clone(), Store::default(), usize::MAX);
-    let mut subscribe = |selection: Selection| {
-        cache.subscribe(selection.resolve(&etcd.schema), Projection::Full, 0).unwrap()
-    };
+    let mut subscribe =
+        |selection: Selection| cache.subscribe(selection.resolve(&etcd.schema).into(), 0).unwrap();
     let watchers =
         Vec::from_iter((0..1000).map(|_| SELECTIONS[0]).chain([SELECTIONS[1]]).map(&mut subscribe));
     for (revision, namespace, woken) in [(1, "b", 1000), (2, "a", 1), (3, "b", 0)] {
         for watcher in &watchers {
-            while revision < 3 && cache.poll(*watcher, Waker::noop()) != Next::CaughtUp {}
+            while revision < 3 && cache.poll(*watcher, Waker::noop(), None) != Next::CaughtUp {}
         }
         let pod = Pod {
             namespace: namespace.into(),
@@ -258,7 +257,7 @@ fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
         assert_eq!(cache.take_wakers(now).len(), woken);
     }
     assert_eq!(cache.take_wakers(cache.next_wake().unwrap()).len(), 1000);
-    let Next::Events(chunk) = cache.poll(watchers[0], Waker::noop()) else { panic!() };
+    let Next::Events(chunk) = cache.poll(watchers[0], Waker::noop(), None) else { panic!() };
     assert_eq!((etcd.events(&chunk).len(), cache.next_wake()), (2, None));
 }
 

@@ -100,7 +100,10 @@ impl World<'_> {
             replica.cache.close(Ending::Expired);
             for informer in &mut self.informers {
                 if let Some((_, id)) = informer.watch.take_if(|(replica, ..)| *replica == at) {
-                    assert_eq!(replica.cache.poll(id, Waker::noop()), Next::End(Ending::Expired));
+                    assert_eq!(
+                        replica.cache.poll(id, Waker::noop(), None),
+                        Next::End(Ending::Expired)
+                    );
                     informer.revision = None;
                     informer.in_transit.clear();
                 }
@@ -149,7 +152,7 @@ impl World<'_> {
             let (bridge, selector) =
                 (Bridge::between(&then, &ours).unwrap(), informer.selection.resolve(&etcd.schema));
             let (renderer, mut passed) =
-                (Renderer { schema: &etcd.schema, projection: Projection::Full }, 0);
+                (Renderer { schema: &etcd.schema, detail: Detail::FULL }, 0);
             let chunks = std::iter::from_fn(|| bridge.next_chunk(&mut passed, &selector, renderer));
             informer.in_transit = chunks.flat_map(|chunk| etcd.events(&chunk)).collect();
             bridge.end
@@ -214,14 +217,14 @@ impl World<'_> {
                 page.revision
             });
             let revision = informer.goes_on_from.take().unwrap_or(revision);
-            match cache.subscribe(selector, Projection::Full, revision) {
+            match cache.subscribe(selector.into(), revision) {
                 Ok(id) => informer.watch = Some((chosen, id)),
                 Err(_) => self.resume(number, chosen, revision),
             }
             return true;
         };
         let cache = &mut self.replicas[replica].cache;
-        let next = cache.poll(id, Waker::noop());
+        let next = cache.poll(id, Waker::noop(), None);
         match &next {
             Next::Events(chunk) => informer.in_transit = self.etcd.events(chunk).into(),
             Next::End(Ending::Expired) => informer.revision = None,

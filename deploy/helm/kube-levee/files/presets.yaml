@@ -21,13 +21,22 @@ calico:
     - kube-system:calico-cni-plugin
     - calico-system:calico-node
     - calico-system:calico-cni-plugin
-  # With `presetRules`. Each rule's `users` are the accounts above.
+  # With `presetRules`. Each rule's `users` are the accounts above, unless it names some itself.
   rules:
     # IPAM checks each affinity again with a GET before it uses it, so an old list does no harm.
     - name: calico-affinities
       match:
         resources: [blockaffinities.crd.projectcalico.org]
       max-age: 3s
+    - {name: calico-bytes, match: {}, compress-watches: true, omit: [managed-fields]}
+    # Of a pod's status, Felix and Typha read only the phase and the addresses. Of a node's, no condition.
+    - name: calico-noise
+      match:
+        users:
+          - system:serviceaccount:kube-system:canal
+          - system:serviceaccount:kube-system:calico-node
+          - system:serviceaccount:calico-system:calico-node
+      skip-updates: [node-heartbeats, pod-container-status]
 # Cilium also watches a few ConfigMaps. They are left out, because a mirror holds a whole resource: every
 # replica would get to read and keep all the ConfigMaps of the cluster. Those watches are forwarded.
 cilium:
@@ -42,11 +51,17 @@ cilium:
     - "*.cilium.io"
   accounts:
     - kube-system:cilium
+  # Never `skip-updates`: Cilium writes back its own copies, and can exit on a conflict.
+  rules:
+    - {name: cilium-bytes, match: {}, compress-watches: true, omit: [managed-fields]}
 flannel:
   resources:
     - nodes:json
   accounts:
     - kube-flannel:flannel
+  rules:
+    - {name: flannel-bytes, match: {}, compress-watches: true, omit: [managed-fields]}
+    - {name: flannel-noise, match: {}, skip-updates: [node-heartbeats]}
 kube-proxy:
   resources:
     - nodes
@@ -55,3 +70,5 @@ kube-proxy:
     - servicecidrs.networking.k8s.io
   accounts:
     - kube-system:kube-proxy
+  rules:
+    - {name: kube-proxy-bytes, match: {}, compress-watches: true, omit: [managed-fields]}

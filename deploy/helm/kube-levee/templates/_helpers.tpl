@@ -82,7 +82,7 @@ securityContext:
 {{- $users = concat $users $accounts }}
 {{- if $.Values.presetRules }}
 {{- range $preset.rules }}
-{{- $_ := set .match "users" $accounts }}
+{{- $_ := set .match "users" (.match.users | default $accounts) }}
 {{- $rules = append $rules . }}
 {{- end }}
 {{- end }}
