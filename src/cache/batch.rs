@@ -4,10 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{
-    gzip::Piece,
-    log::{Frame, Sequence},
-};
+use super::{frame::Frame, gzip::Piece, log::Sequence};
 use crate::api::Revision;
 
 /// A chunk is closed once its events have this size.

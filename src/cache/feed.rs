@@ -112,9 +112,20 @@ impl Feed {
         true
     }
 
-    pub fn remove_watcher(&mut self, slot: usize) {
-        self.watchers.remove(slot);
-        self.window.take_if(|_| self.watchers.len() < MIN_WATCHERS_OF_A_WINDOW / 2);
+    /// Returns whether it opened one.
+    pub fn open_window_if_worth_it(&mut self) -> bool {
+        let opens = self.window.is_none()
+            && self.interest.shares_a_window
+            && self.watchers.len() >= MIN_WATCHERS_OF_A_WINDOW;
+        if opens {
+            self.window = Some(Box::new(Window::new()));
+        }
+        opens
+    }
+
+    /// Returns whether it closed one.
+    pub fn close_window_unless_worth_it(&mut self) -> bool {
+        self.window.take_if(|_| self.watchers.len() < MIN_WATCHERS_OF_A_WINDOW / 2).is_some()
     }
 
     pub fn is_caught_up(&self, watcher: &Watcher, log: &Log, schema: &Schema) -> bool {
@@ -130,14 +141,11 @@ impl Feed {
         last: &mut LastChunks,
         gzip: Option<&mut Stream>,
     ) -> Result<Option<Bytes>, FellBehind> {
-        let wants_a_window =
-            self.interest.shares_a_window && self.watchers.len() >= MIN_WATCHERS_OF_A_WINDOW;
-        let mut window =
-            self.window.take().or_else(|| wants_a_window.then(|| Box::new(Window::new())));
+        let mut window = self.window.take();
         let renderer = Renderer { schema, detail: self.interest.detail };
         let taken = self.pending(&self.watchers[slot], log, schema).map(|pending| {
             let events = pending.map(|(at, change, event_type)| {
-                (at, change.revision, change.frame(renderer, event_type))
+                (at, change.revision, change.frame(renderer, event_type, &log.frames))
             });
             match gzip {
                 Some(gzip) => self.deflated(events, window.as_deref_mut(), gzip, |batch, join| {
@@ -169,12 +177,8 @@ impl Feed {
             return None;
         }
         self.watchers[slot].sent = change.revision;
-        Some(
-            change
-                .frame(Renderer { schema, detail: self.interest.detail }, EventType::Modified)
-                .plain
-                .clone(),
-        )
+        let renderer = Renderer { schema, detail: self.interest.detail };
+        Some(change.frame(renderer, EventType::Modified, &log.frames).plain.clone())
     }
 
     fn deflated<'a>(

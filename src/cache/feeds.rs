@@ -33,6 +33,9 @@ use crate::api::{Revision, object::Object, schema::Schema, selector::Attribute};
 /// More feeds than this under one term are a crowd.
 const FEW_FEEDS: usize = 16;
 
+/// Each window compresses its events while the cache is held, and one client can open many feeds.
+const MAX_WINDOWS: usize = 8;
+
 /// After waking a feed's watchers, we delay its next wake-up by about twice the time that writing to
 /// them all takes. Events that come meanwhile share one write, so a busy feed costs half a core
 /// rather than every core. An event on a quiet feed goes out at once.
@@ -59,6 +62,7 @@ pub struct Feeds {
     dirty: Vec<usize>,
     last_chunks: LastChunks,
     watchers: usize,
+    windows: usize,
 }
 
 impl Feeds {
@@ -93,13 +97,21 @@ impl Feeds {
             waker: None,
         };
         self.watchers += 1;
-        WatcherId { feed, slot: self.feeds[feed].watchers.insert(watcher) }
+        let slot = self.feeds[feed].watchers.insert(watcher);
+        if self.windows < MAX_WINDOWS && self.feeds[feed].open_window_if_worth_it() {
+            self.windows += 1;
+        }
+        WatcherId { feed, slot }
     }
 
     pub fn unsubscribe(&mut self, id: WatcherId) {
         self.watchers -= 1;
-        self.feeds[id.feed].remove_watcher(id.slot);
-        if self.feeds[id.feed].watchers.is_empty() {
+        let feed = &mut self.feeds[id.feed];
+        feed.watchers.remove(id.slot);
+        if feed.close_window_unless_worth_it() {
+            self.windows -= 1;
+        }
+        if feed.watchers.is_empty() {
             self.remove_feed(id.feed);
         }
     }

@@ -6,9 +6,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use bytes::Bytes;
-
-use super::{Unresumable, gzip::Piece};
+use super::{
+    Unresumable,
+    frame::{Frame, Meter},
+};
 use crate::api::{
     Malformed, Revision, event::EventType, noise::Noise, object::Object, render::Renderer,
     schema::Schema, selector::Selector,
@@ -29,19 +30,6 @@ pub struct Change {
     /// By detail and event type: each is encoded once, for every feed that needs it.
     frames: [[OnceLock<Box<Frame>>; 3]; 4],
     is_noise: OnceLock<bool>,
-}
-
-/// One event, as it is sent.
-#[derive(Debug)]
-pub struct Frame {
-    pub plain: Bytes,
-    deflated: OnceLock<Piece>,
-}
-
-impl Frame {
-    pub fn deflated(&self) -> &Piece {
-        self.deflated.get_or_init(|| Piece::deflated(&self.plain))
-    }
 }
 
 /// A bridged gap shows each difference in two halves, so that all deletions come first.
@@ -104,7 +92,7 @@ impl Change {
         })
     }
 
-    pub fn frame(&self, renderer: Renderer<'_>, event_type: EventType) -> &Frame {
+    pub fn frame(&self, renderer: Renderer<'_>, event_type: EventType, meter: &Meter) -> &Frame {
         let detail = 2 * renderer.detail.projection as usize
             + usize::from(renderer.detail.omits_managed_fields);
         self.frames[detail][event_type as usize].get_or_init(|| {
@@ -114,7 +102,7 @@ impl Change {
             if let Some(object) = object {
                 renderer.event(&mut frame, event_type, object, self.revision);
             }
-            Box::new(Frame { plain: frame.into(), deflated: OnceLock::new() })
+            Box::new(Frame::new(frame, meter))
         })
     }
 
@@ -136,6 +124,7 @@ pub struct Log {
     limit: usize,
     /// The weight of all that was ever pushed. It wraps around.
     logged: usize,
+    pub frames: Meter,
 }
 
 impl Log {
@@ -148,6 +137,7 @@ impl Log {
             weight: 0,
             limit,
             logged: 0,
+            frames: Meter::default(),
         }
     }
 
@@ -158,7 +148,7 @@ impl Log {
     ) -> Result<Self, Malformed> {
         let version = |version: &Version| version.as_ref().map(&convert).transpose();
         let (gaps, changes) = (self.gaps.clone(), VecDeque::new());
-        let mut log = Self { changes, gaps, weight: 0, ..*self };
+        let mut log = Self { changes, gaps, weight: 0, frames: Meter::default(), ..*self };
         for Change { revision, step, before, after, .. } in &self.changes {
             log.push(Change {
                 step: *step,
@@ -235,6 +225,22 @@ impl Log {
             && let Some(forgotten) = self.gaps.pop_front()
         {
             self.floor = self.floor.max(forgotten.end);
+        }
+    }
+
+    /// A change weighs one frame, but watchers may ask for it in many forms. So frames are only a cache,
+    /// within that much room, and the oldest are made again if anyone needs them.
+    pub fn forget_excess_frames(&mut self) {
+        let room = self.weight / 2;
+        if self.frames.bytes() <= room {
+            return;
+        }
+        for change in self.changes.iter_mut().rev().skip(MIN_CHANGES).rev() {
+            // Well below the limit, so that this seldom runs.
+            if self.frames.bytes() <= room / 4 * 3 {
+                break;
+            }
+            change.frames = Default::default();
         }
     }
 

@@ -6,6 +6,7 @@ mod early_bookmarks;
 mod extent;
 mod feed;
 mod feeds;
+mod frame;
 mod gap;
 pub mod gzip;
 mod index;
@@ -290,7 +291,9 @@ impl Cache {
         waker: &Waker,
         gzip: Option<&mut gzip::Stream>,
     ) -> Next {
-        self.feeds.poll(watcher, waker, &self.log, &self.schema, gzip)
+        let next = self.feeds.poll(watcher, waker, &self.log, &self.schema, gzip);
+        self.log.forget_excess_frames();
+        next
     }
 
     /// In place of a bookmark, for a watcher that takes none and skips noise: the newest event that it

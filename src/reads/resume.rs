@@ -225,6 +225,9 @@ async fn next_frame(
             Stage::Following(mut body) => (Some(body.chunk().await.ok()??), Stage::Following(body)),
             Stage::Ended => return None,
         };
+        // No bytes at all would not be gzip.
+        let chunk =
+            chunk.or_else(|| (needs_a_stream && matches!(next, Stage::Ended)).then(Bytes::new));
         match chunk.map(
             |chunk| if needs_a_stream { gzip::Stream::default().finish(&chunk) } else { chunk },
         ) {

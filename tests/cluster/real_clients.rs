@@ -80,7 +80,7 @@ impl Stage {
         )
     }
 
-    async fn assert_absorbed(&self, account: &Account) {
+    async fn assert_absorbed(&self, account: &Account, accepts_gzip: bool) {
         let upstream = self
             .plane
             .audit(&account.user())
@@ -89,9 +89,12 @@ impl Stage {
         assert_eq!(Vec::from_iter(upstream.map(|event| event["requestURI"].to_string())), [""; 0]);
         let hits = async |class| self.proxy.metric("levee_requests_total", &[class, "hit"]).await;
         if !self.fellows.is_empty() {
-            let compressed =
-                self.proxy.metric("levee_rule_requests_total", &["compress-watches"]).await;
-            assert!(compressed >= self.fellows.len() as f64 + 3.0);
+            let own = async |effect| {
+                self.proxy.metric("levee_rule_requests_total", &[effect]).await
+                    - self.fellows.len() as f64
+            };
+            assert!(own("omit").await >= 3.0);
+            assert_eq!(own("compress-watches").await >= 3.0, accepts_gzip);
         }
         assert!(hits(r#"class="watch""#).await >= 3.0);
         assert!(
@@ -132,7 +135,8 @@ async fn kube_scheduler_binds_a_pod() {
             admin.get(&format!("/api/v1/namespaces/default/pods/{name}")).await.json()["spec"]["nodeName"].is_string()
         })
         .await;
-        stage.assert_absorbed(&account).await;
+        // It turns compression off in its own code.
+        stage.assert_absorbed(&account, false).await;
     }
 }
 
@@ -168,7 +172,8 @@ async fn kube_controller_manager_scales_a_deployment_and_collects_its_garbage() 
         admin.delete(&format!("{deployments}/d")).await;
         until_count(&pods, 0).await;
         until_count(&crd.path_in(&namespace), 0).await;
-        stage.assert_absorbed(&account).await;
+        // It turns compression off in its own code.
+        stage.assert_absorbed(&account, false).await;
     }
 }
 
@@ -243,6 +248,6 @@ async fn kube_proxy_writes_rules_for_a_new_service() {
         let service =
             stage.plane.admin().create("/api/v1/namespaces/default/services", service).await;
         until_rules_have(service["spec"]["clusterIP"].as_str().unwrap()).await;
-        stage.assert_absorbed(&account).await;
+        stage.assert_absorbed(&account, true).await;
     }
 }

@@ -207,7 +207,7 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
     }
     let Totals { in_step, out_of_step, back_in_step, skipped_sent } = totals;
     assert!(
-        in_step > out_of_step && out_of_step > 1000 && back_in_step > 300 && skipped_sent > 20,
+        in_step > 1000 && out_of_step > 1000 && back_in_step > 300 && skipped_sent > 20,
         "{totals:?}"
     );
 }
@@ -231,5 +231,48 @@ fn watchers_in_step_are_sent_the_very_same_bytes() {
             }
         });
         assert!(writes == 0 || chunks.iter().all(|chunk| chunk.as_ptr() == chunks[0].as_ptr()));
+    }
+}
+
+#[test]
+fn only_a_few_feeds_of_a_mirror_have_a_window() {
+    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 3, 10));
+    let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
+    for round in 0..2 {
+        let feeds = Vec::from_iter((0..20).map(|n| {
+            let labels = labels::parse(&format!("!k{round}-{n}")).unwrap();
+            let selector = Selector::resolve(&etcd.schema, None, &labels, &[]).unwrap();
+            let interest = Interest { shares_a_window: true, ..selector.into() };
+            [(); 16].map(|()| cache.subscribe(interest.clone(), etcd.revision).unwrap())
+        }));
+        let write = etcd.write(rng);
+        etcd.deliver(&write, &mut cache);
+        let in_step = feeds.iter().filter(|watchers| {
+            let mut gzip = gzip::Stream::default();
+            let next = cache.poll(watchers[0], Waker::noop(), Some(&mut gzip));
+            assert!(matches!(next, Next::Events(_)));
+            gzip.last_block.is_some()
+        });
+        assert_eq!(in_step.count(), 8);
+        feeds.into_iter().flatten().for_each(|watcher| cache.unsubscribe(watcher));
+    }
+}
+
+#[test]
+fn frames_in_many_forms_stay_within_what_the_log_weighs() {
+    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 3, 4000));
+    let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
+    for _ in 0..300 {
+        let write = etcd.write(rng);
+        etcd.deliver(&write, &mut cache);
+    }
+    for (selection, omits_managed_fields) in
+        SELECTIONS.into_iter().flat_map(|s| [(s, false), (s, true)])
+    {
+        let detail = Detail { omits_managed_fields, ..Detail::FULL };
+        let interest = Interest { detail, ..selection.resolve(&etcd.schema).into() };
+        let (watcher, mut gzip) = (cache.subscribe(interest, 1).unwrap(), gzip::Stream::default());
+        while let Next::Events(_) = cache.poll(watcher, Waker::noop(), Some(&mut gzip)) {}
+        assert!((1..=cache.log.weight() / 2).contains(&cache.log.frames.bytes()));
     }
 }
