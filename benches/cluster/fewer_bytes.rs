@@ -11,7 +11,7 @@ use kube_levee::bench::{
 use crate::{
     harness::Proxy,
     lab::{Lab, Targets, cpu_each, medians, middle, runs},
-    real_objects::{self, HEARTBEAT, POD_STATUS},
+    real_objects::{self, GRACE_PERIOD, HEARTBEAT, POD_STATUS},
     watches::STEADY,
 };
 
@@ -41,8 +41,8 @@ pub async fn deliveries(targets: &mut Targets) {
         })
         .await
     };
-    for (rate, cpu) in [(20.0, 0.8), (200.0, 0.5)] {
-        let [without, with] = both(FanOut { rate, ..STEADY }, [&pods; 2]).await;
+    for (rate, updates, cpu) in [(20.0, Updates::ANNOTATION, 0.8), (200.0, GRACE_PERIOD, 0.5)] {
+        let [without, with] = both(FanOut { rate, ..STEADY }, [&pods.updated_by(updates); 2]).await;
         targets.at_most(
             &format!("{rate}/s: bytes of a delivery, to no rules"),
             bytes_each(&with) / bytes_each(&without),

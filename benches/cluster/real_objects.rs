@@ -1,7 +1,10 @@
 //! Pods and nodes as their controllers and the kubelet write them, with each one's managedFields.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use fastrand::Rng;
 use futures_util::{StreamExt, stream};
+use http::Method;
 use kube_levee::bench::{Population, Updates, object_name};
 use serde_json::{Value, json};
 
@@ -17,14 +20,25 @@ const WORDS: [&str; 24] = [
 /// A container restarts.
 pub const POD_STATUS: Updates = Updates {
     subresource: "/status?fieldManager=kubelet",
-    patch: |number| json!({ "status": { "containerStatuses": container_statuses(&containers(number % WORKLOADS)) } }),
-    are_skipped: false,
+    body: |number| json!({ "status": { "containerStatuses": container_statuses(&containers(number % WORKLOADS)) } }),
+    ..Updates::ANNOTATION
+};
+
+/// A terminating pod gets less time. Watchers get the whole pod, as for any update. But the apiserver
+/// tracks no field's manager, which for a patch is so much work that two cores cannot take 200 a second.
+pub const GRACE_PERIOD: Updates = Updates {
+    method: &Method::DELETE,
+    body: |_| {
+        static SECONDS: AtomicU32 = AtomicU32::new(10_000_000);
+        json!({ "gracePeriodSeconds": SECONDS.fetch_sub(1, Relaxed) })
+    },
+    ..Updates::ANNOTATION
 };
 
 pub const HEARTBEAT: Updates = Updates {
     subresource: "/status?fieldManager=kubelet",
-    patch: |_| json!({ "status": { "conditions": node_conditions() } }),
-    are_skipped: false,
+    body: |_| json!({ "status": { "conditions": node_conditions() } }),
+    ..Updates::ANNOTATION
 };
 
 /// Each is of another workload than the one before it, so neighbours in a stream are not alike.

@@ -13,7 +13,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Fixture, Kind, Population, Sample, Side, Tally,
+    Fixture, Kind, Population, Sample, Side, Tally, Updates,
     agent::{Agent, Part, Request},
     fixture::node,
     progress,
@@ -147,13 +147,11 @@ pub(super) async fn update(
         for number in (0..).take_while(|_| rate > 0.0) {
             sleep_until(started + Duration::from_secs_f64(number as f64 / rate)).await;
             let (admin, object) = (fixture.admin.clone(), number % spread.max(1));
-            let (path, patch) = (
-                objects.object_path(object) + objects.updates.subresource,
-                (objects.updates.patch)(object),
-            );
+            let Updates { method, subresource, body, .. } = objects.updates;
+            let (path, body) = (objects.object_path(object) + subresource, body(object));
             writes.spawn(async move {
                 let sent_at = Instant::now();
-                let written = admin.call(Method::PATCH, &path, Some(&patch)).await?;
+                let written = admin.call(method.clone(), &path, Some(&body)).await?;
                 let revision = written["metadata"]["resourceVersion"]
                     .as_str()
                     .and_then(|text| text.parse().ok());

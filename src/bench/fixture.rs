@@ -68,18 +68,20 @@ pub struct Population {
 /// How the objects are changed while they are watched.
 #[derive(Clone, Copy, Debug)]
 pub struct Updates {
+    pub method: &'static Method,
     /// Empty, or `/status`.
     pub subresource: &'static str,
-    /// A merge patch for the object of this number.
-    pub patch: fn(usize) -> Value,
+    /// For the object of this number. With PATCH, it is a merge patch.
+    pub body: fn(usize) -> Value,
     /// If so, a watcher must get none of them.
     pub are_skipped: bool,
 }
 
 impl Updates {
     pub const ANNOTATION: Self = Self {
+        method: &Method::PATCH,
         subresource: "",
-        patch: |_| json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } }),
+        body: |_| json!({ "metadata": { "annotations": { "update": format!("{:08x}", fastrand::u32(..)) } } }),
         are_skipped: false,
     };
 }
