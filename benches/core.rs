@@ -33,6 +33,8 @@ fn pod(number: u64, revision: u64) -> Pod {
         node,
         host_network: false,
         note: "x".repeat(2000),
+        managers: Vec::new(),
+        restarts: 0,
     }
 }
 

@@ -20,6 +20,8 @@ use crate::{
 
 const AGENTS: usize = 300;
 const DURATION: Duration = Duration::from_secs(12);
+/// New replicas forward their first lists, and a few requests are lost in the noise of an idle apiserver.
+const DURATION_OF_A_TRICKLE: Duration = Duration::from_secs(30);
 const FAN_OUT: FanOut = FanOut { agents: AGENTS, rate: 20.0, duration: DURATION, idle_watches: 0 };
 
 /// The cheapest cached read that there is: one small object, on a connection that stays open.
@@ -158,7 +160,7 @@ impl Workload {
                 Paced {
                     agents: if matches!(operation, Operation::Forwarded) { 50 } else { AGENTS },
                     rate: *rate,
-                    duration: DURATION,
+                    duration: if *rate < 5.0 { DURATION_OF_A_TRICKLE } else { DURATION },
                 }
                 .run(fixture, side, operation.clone())
                 .await

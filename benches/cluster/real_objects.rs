@@ -155,7 +155,7 @@ fn pod(number: usize) -> [Value; 2] {
         "metadata": {
             "name": object_name(number), "generateName": format!("{app}-{hash}-"), "ownerReferences": [owner],
             "labels": { "app.kubernetes.io/name": app, "app.kubernetes.io/part-of": words(rng, "-"), "pod-template-hash": hash },
-            "annotations": { "checksum/config": rng.bool().then(|| hex(rng, 64)).unwrap_or_default() },
+            "annotations": { "checksum/config": if rng.bool() { hex(rng, 64) } else { String::new() } },
         },
         "spec": {
             "nodeName": format!("ip-10-0-0-{node}.nodes.example"), "serviceAccountName": app, "containers": containers,

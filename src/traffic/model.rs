@@ -26,11 +26,11 @@ use crate::{
 };
 
 /// As measured on kube-apiserver 1.34.
-const GET: f64 = 1.5e-3;
-const WRITE: f64 = 5e-3;
-const REVIEW: f64 = 3e-3;
-const EVENT: f64 = 25e-6;
-const EVENT_BYTE: f64 = 8e-9;
+const GET: f64 = 2e-3;
+const WRITE: f64 = 7e-3;
+const REVIEW: f64 = 4e-3;
+const EVENT: f64 = 40e-6;
+const EVENT_BYTE: f64 = 12e-9;
 
 /// A list's garbage is collected on other cores, and after it has ended.
 const LIST_WORK_PER_SECOND: f64 = 1.4;
