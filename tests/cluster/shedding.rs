@@ -187,12 +187,22 @@ async fn abuse_of_every_kind_stays_within_the_memory_bound() {
     let selective = join_all((0..50).map(async |connection| {
         let client = bad.fresh();
         let paths = Vec::from_iter((0..200).map(|i| {
-            format!("{}?resourceVersion=0&labelSelector=!k{connection}-{i},unused", small.path())
+            format!("{}?resourceVersion=0&labelSelector=unused%3D{connection}-{i}", small.path())
         }));
         join_all(paths.iter().map(async |path| client.watch(path).await.hit())).await
     }))
     .await;
     assert!(proxy.metric("levee_mirror_feeds", &[]).await > 10_000.0);
+
+    // Every change is tested against these. The first 16, counting the informers' own, are no crowd yet.
+    let mut crowding = Vec::new();
+    for i in 0..100 {
+        let path = format!("{}?resourceVersion=0&labelSelector=!k{i},unused", small.path());
+        crowding.push(bad.watch(&path).await);
+    }
+    let hits = crowding.iter().take_while(|watch| watch.head.served() == "hit").count();
+    assert!((12 + 64..=16 + 64).contains(&hits), "{hits}");
+    assert!(crowding[hits..].iter().all(|watch| watch.head.served() == "selector"));
 
     let unread = format!("{}?resourceVersion=0", medium.path());
     let deaf = join_all((0..40).map(async |i| {
@@ -228,7 +238,7 @@ async fn abuse_of_every_kind_stays_within_the_memory_bound() {
         (64 << 20) + (24 << 20) + CONNECTIONS * (128 << 10) + 10_050 * (4 << 10) + 40 * (1 << 20);
     assert!(proxy.process.memory("VmHWM") < bound, "{} of {bound}", proxy.process.memory("VmHWM"));
     assert!(proxy.metric("levee_cache_bytes", &[]).await < f64::from(24 << 20));
-    drop((selective, deaf, half_open));
+    drop((selective, crowding, deaf, half_open));
 
     // Fewer descriptors than it counted on at start-up.
     let limit = Rlimit { current: Some(100), maximum: Some(100) };
