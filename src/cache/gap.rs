@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Inconsistent, Store, batch::CHUNK_BYTES, frame::Meter, log::Change};
+use super::{Inconsistent, Store, batch::CHUNK_BYTES, log::Change};
 use crate::api::{Revision, object::Object, render::Renderer, selector::Selector};
 
 /// Whether an object can have other bytes than before under the same revision.
@@ -23,20 +23,16 @@ pub enum Encoder {
 #[derive(Debug)]
 pub struct Bridge {
     changes: Vec<Change>,
-    frames: Meter,
     pub end: Revision,
 }
 
 impl Bridge {
     pub fn between(old: &Store, new: &Store) -> Result<Self, Inconsistent> {
-        Ok(Self {
-            changes: changes(old, new, Encoder::Other)?,
-            frames: Meter::default(),
-            end: new.revision,
-        })
+        Ok(Self { changes: changes(old, new, Encoder::Other)?, end: new.revision })
     }
 
-    /// The next events for one watcher, who has passed `passed` changes so far.
+    /// The next events for one watcher, who has passed `passed` changes so far. No frame is kept: each
+    /// watcher needs its own copy anyway, and the budget has room only for a bridge's objects.
     pub fn next_chunk(
         &self,
         passed: &mut usize,
@@ -49,7 +45,7 @@ impl Bridge {
         {
             *passed += 1;
             if let Some(event_type) = change.event_for(selector) {
-                chunk.extend_from_slice(&change.frame(renderer, event_type, &self.frames).plain);
+                change.write_event(&mut chunk, renderer, event_type);
             }
         }
         (!chunk.is_empty()).then(|| chunk.into())

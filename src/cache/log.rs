@@ -96,14 +96,18 @@ impl Change {
         let detail = 2 * renderer.detail.projection as usize
             + usize::from(renderer.detail.omits_managed_fields);
         self.frames[detail][event_type as usize].get_or_init(|| {
-            // An object that leaves a selection is shown as it last was inside it.
-            let object = if event_type == EventType::Deleted { &self.before } else { &self.after };
             let mut frame = Vec::new();
-            if let Some(object) = object {
-                renderer.event(&mut frame, event_type, object, self.revision);
-            }
+            self.write_event(&mut frame, renderer, event_type);
             Box::new(Frame::new(frame, meter))
         })
+    }
+
+    pub fn write_event(&self, out: &mut Vec<u8>, renderer: Renderer<'_>, event_type: EventType) {
+        // An object that leaves a selection is shown as it last was inside it.
+        let object = if event_type == EventType::Deleted { &self.before } else { &self.after };
+        if let Some(object) = object {
+            renderer.event(out, event_type, object, self.revision);
+        }
     }
 
     /// The old version, which only history keeps alive, and one frame.

@@ -12,6 +12,7 @@ mod installation;
 mod kube_proxy;
 mod pod;
 mod publish;
+mod sightings;
 mod survey;
 #[cfg(test)]
 mod tests;

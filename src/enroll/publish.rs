@@ -1,12 +1,12 @@
 //! Keeping the Secrets, the ConfigMaps and the webhook's CA as they should be.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::try_join_all;
 use http::Method;
@@ -20,6 +20,7 @@ use super::{
     certificates::{Certificates, Stored},
     installation::{PUBLISHED, RELAY, SECRETS, Settings, is_giving_back},
     pod::ROOT_CA_CONFIG_MAP,
+    sightings::Sightings,
     webhook::Webhook,
 };
 use crate::{
@@ -27,21 +28,17 @@ use crate::{
     upstream::directory::{Apiserver, Directory, Replica},
 };
 
-/// An apiserver leaves its Service while it restarts, and kubelets take a minute or more to deliver a
-/// change. Were its address dropped at once, a rolling restart could leave readers with only a dead one.
-const KEEP_DEPARTED: Duration = Duration::from_secs(900);
-
 pub struct Publisher<'a> {
     installation: &'a Installation,
     webhook: &'a Webhook,
-    last_seen: BTreeMap<Apiserver, Instant>,
+    sightings: Sightings,
     /// Not during a give-back, which is about to delete all that we make.
     may_create: bool,
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(installation: &'a Installation, webhook: &'a Webhook) -> Self {
-        Self { installation, webhook, last_seen: BTreeMap::new(), may_create: false }
+        Self { installation, webhook, sightings: Sightings::default(), may_create: false }
     }
 
     pub async fn publish(&mut self) -> Result<()> {
@@ -53,7 +50,8 @@ impl<'a> Publisher<'a> {
             return Ok(());
         };
         if published.is_none() {
-            self.check_that_no_relays_are_older_than(&relays).await?;
+            let all = api.list("/apis/apps/v1/daemonsets", &[("labelSelector", RELAY)]).await?;
+            check_that_no_relays_are_older(&relays, &all)?;
         }
         self.may_create = !published.as_ref().is_some_and(is_giving_back);
 
@@ -66,7 +64,7 @@ impl<'a> Publisher<'a> {
         let directory = Directory {
             replicas: self.replicas(&settings).await?,
             apiservers: self.apiservers(&settings, published.as_ref()).await?,
-            departed: self.departed(),
+            departed: self.sightings.departed(),
         };
         let own = json!({
             "ca.crt": bundle,
@@ -91,26 +89,6 @@ impl<'a> Publisher<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Two installations' relays would share a port, and show each other's agents the wrong CA. Ours do
-    /// not start until we have published.
-    async fn check_that_no_relays_are_older_than(&self, ours: &Value) -> Result<()> {
-        let all = self
-            .installation
-            .api
-            .list("/apis/apps/v1/daemonsets", &[("labelSelector", RELAY)])
-            .await?;
-        let age = |relays: &Value| {
-            ["creationTimestamp", "namespace", "name"]
-                .map(|key| text(&relays["metadata"][key]).to_owned())
-        };
-        match all.iter().map(age).find(|other| *other < age(ours)) {
-            Some([_, namespace, name]) => bail!(
-                "{namespace}/{name} already has the relays' port; uninstall one of the two releases"
-            ),
-            None => Ok(()),
-        }
     }
 
     async fn renew_certificates(&self) -> Result<Certificates> {
@@ -158,43 +136,21 @@ impl<'a> Publisher<'a> {
                 .map(|url| Apiserver { url: url.clone(), address: None })
                 .collect());
         }
-        let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-        if self.last_seen.is_empty() {
+        if self.sightings.is_empty() {
             let old = published.and_then(|map| {
                 serde_json::from_str::<Directory>(text(&map["data"][Directory::ENDPOINTS])).ok()
             });
-            let old = old.into_iter().flat_map(|old| old.apiservers);
-            self.last_seen.extend(old.map(|apiserver| (apiserver, Instant::now())));
+            self.sightings.note(old.into_iter().flat_map(|old| old.apiservers), Instant::now());
         }
-        let now = Instant::now();
-        for slice in self
-            .installation
-            .api
-            .list(path, &[("labelSelector", "kubernetes.io/service-name=kubernetes")])
-            .await?
-        {
-            let hosts =
-                items(&slice["endpoints"]).flat_map(|endpoint| items(&endpoint["addresses"]));
-            for address in hosts.filter_map(|host| address(host, &slice["ports"][0]["port"])) {
-                // Every apiserver's certificate has this name, while few have its address.
-                let url = format!("https://kubernetes.default.svc:{}", address.port());
-                self.last_seen.insert(Apiserver { url, address: Some(address) }, now);
-            }
-        }
-        let newest = self
-            .last_seen
-            .values()
-            .max()
-            .copied()
-            .context("the `kubernetes` Service has no addresses; set `upstreams`")?;
-        self.last_seen.retain(|_, seen| newest - *seen < KEEP_DEPARTED);
-        Ok(self.last_seen.keys().cloned().collect())
-    }
-
-    fn departed(&self) -> Vec<SocketAddr> {
-        let newest = self.last_seen.values().max();
-        let departed = self.last_seen.iter().filter(|(_, seen)| Some(*seen) != newest);
-        departed.filter_map(|(apiserver, _)| apiserver.address).collect()
+        let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+        let query = [("labelSelector", "kubernetes.io/service-name=kubernetes")];
+        let slices = self.installation.api.list(path, &query).await?;
+        self.sightings.note(slices.iter().flat_map(apiservers_in), Instant::now());
+        ensure!(
+            !self.sightings.is_empty(),
+            "the `kubernetes` Service has no addresses; set `upstreams`"
+        );
+        Ok(self.sightings.all())
     }
 
     /// Gives the object at `path` the data of `new`, unless it has them. `old` is that object as last read.
@@ -215,6 +171,30 @@ impl<'a> Publisher<'a> {
         info!(path, "published");
         Ok(())
     }
+}
+
+/// Two installations' relays would share a port, and show each other's agents the wrong CA. Ours do not
+/// start until we have published.
+pub(super) fn check_that_no_relays_are_older(ours: &Value, all: &[Value]) -> Result<()> {
+    let age = |relays: &Value| {
+        ["creationTimestamp", "namespace", "name"]
+            .map(|key| text(&relays["metadata"][key]).to_owned())
+    };
+    match all.iter().map(age).find(|other| *other < age(ours)) {
+        Some([_, namespace, name]) => bail!(
+            "{namespace}/{name} already has the relays' port; uninstall one of the two releases"
+        ),
+        None => Ok(()),
+    }
+}
+
+fn apiservers_in(slice: &Value) -> impl Iterator<Item = Apiserver> {
+    let hosts = items(&slice["endpoints"]).flat_map(|endpoint| items(&endpoint["addresses"]));
+    hosts.filter_map(|host| address(host, &slice["ports"][0]["port"])).map(|address| Apiserver {
+        // Every apiserver's certificate has this name, while few have its address.
+        url: format!("https://kubernetes.default.svc:{}", address.port()),
+        address: Some(address),
+    })
 }
 
 fn stored_in(secret: &Value) -> Option<Stored> {

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{
     certificates::Certificates,
@@ -10,8 +11,10 @@ use super::{
     give_back::pods_at_a_time,
     kube_proxy,
     pod::{self, ACCOUNT_FOLDER},
+    publish::check_that_no_relays_are_older,
+    sightings::{KEEP_DEPARTED, Sightings},
 };
-use crate::tls::pki::LIFETIME;
+use crate::{tls::pki::LIFETIME, upstream::directory::Apiserver};
 
 fn kube_proxy_spec() -> Value {
     let sources = json!([{ "serviceAccountToken": { "path": "token" } }, { "configMap": { "name": "kube-root-ca.crt" } }]);
@@ -156,4 +159,37 @@ fn pods_are_given_back_as_fast_as_their_daemon_set_would_roll() {
         )
     };
     assert_eq!([json!(3), json!("10%"), json!(0), json!(null)].map(at_a_time), [3, 6, 1, 1]);
+}
+
+#[test]
+fn of_two_installations_only_the_older_starts_its_relays() {
+    let relays = |name, second: u32| json!({ "metadata": { "namespace": "ns", "name": name, "creationTimestamp": format!("2030-01-01T00:00:0{second}Z") } });
+    for all in [[relays("old", 1), relays("new", 2)], [relays("old", 1), relays("tied", 1)]] {
+        check_that_no_relays_are_older(&all[0], &all).unwrap();
+        let refusal = check_that_no_relays_are_older(&all[1], &all).unwrap_err().to_string();
+        assert!(refusal.starts_with("ns/old already has"), "{refusal}");
+    }
+}
+
+#[test]
+fn an_apiserver_that_leaves_its_service_is_published_for_a_while() {
+    let (mut sightings, start) = (Sightings::default(), Instant::now());
+    let apiserver =
+        |&port| Apiserver { url: String::new(), address: Some(([127, 0, 0, 1], port).into()) };
+    let minute = Duration::from_secs(60);
+    for (after, present, published, departed) in [
+        (Duration::ZERO, &[1, 2][..], &[1, 2][..], &[][..]),
+        (minute, &[2], &[1, 2], &[1]),
+        (2 * minute, &[1], &[1, 2], &[2]),
+        (2 * KEEP_DEPARTED, &[], &[1, 2], &[2]),
+        (3 * KEEP_DEPARTED, &[1], &[1], &[]),
+    ] {
+        sightings.note(present.iter().map(apiserver), start + after);
+        assert_eq!(sightings.all(), Vec::from_iter(published.iter().map(apiserver)), "{after:?}");
+        assert_eq!(
+            Vec::from_iter(sightings.departed().iter().map(|at| at.port())),
+            departed,
+            "{after:?}"
+        );
+    }
 }

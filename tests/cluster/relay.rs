@@ -68,6 +68,28 @@ async fn a_replica_that_is_not_ready_is_not_used() {
 }
 
 #[tokio::test]
+async fn an_apiserver_that_has_left_its_service_is_tried_last() {
+    let (plane, ca) = (ControlPlane::shared().await, Ca::new("ours"));
+    let [departed, present] = [
+        Relay::start(&[], Duration::ZERO).await,
+        Relay::start(&[plane.address], Duration::ZERO).await,
+    ];
+    let relay = NodeRelay::start(&ca, &plane.ca, &[], &[]).await;
+    relay.publish_departure(departed.address, present.address);
+    let agent = relay.program.client(&plane.account(&[everything()]).await);
+    let has_failed = || relay.program.process.log().contains("cannot connect");
+    for _ in 0..20 {
+        agent.fresh().get(NODES).await.ok();
+    }
+    assert!(!has_failed());
+
+    departed.set_backends(&[plane.address]);
+    present.set_backends(&[]);
+    agent.fresh().get(NODES).await.ok();
+    until("the other was tried first", async || has_failed()).await;
+}
+
+#[tokio::test]
 async fn peers_whose_certificates_are_wrong_get_nothing() {
     let (plane, ca, other) = (ControlPlane::shared().await, Ca::new("ours"), Ca::new("other"));
     let name = "replica.kube-levee.invalid";

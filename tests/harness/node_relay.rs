@@ -39,7 +39,7 @@ impl NodeRelay {
         ca.server("relay").save(&folder, "tls");
         folder.write("replica-ca.crt", ca.pem());
         folder.write("cluster-ca.crt", cluster_ca.pem());
-        publish(&folder, replicas, apiservers);
+        publish(&folder, replicas, apiservers, &[]);
         let mut relay = command(&folder);
         relay.args("relay --node-name n --directory . --tls-dir . --log-format json".split(' '));
         relay.args("--listen 127.0.0.1:0 --admin-listen 127.0.0.1:0".split(' '));
@@ -48,11 +48,21 @@ impl NodeRelay {
     }
 
     pub fn publish(&self, replicas: &[SocketAddr], apiservers: &[SocketAddr]) {
-        publish(&self.program.folder, replicas, apiservers);
+        publish(&self.program.folder, replicas, apiservers, &[]);
+    }
+
+    /// No replica, and two apiservers, of which one has left its Service.
+    pub fn publish_departure(&self, departed: SocketAddr, present: SocketAddr) {
+        publish(&self.program.folder, &[], &[departed, present], &[departed]);
     }
 }
 
-fn publish(folder: &Scratch, replicas: &[SocketAddr], apiservers: &[SocketAddr]) {
+fn publish(
+    folder: &Scratch,
+    replicas: &[SocketAddr],
+    apiservers: &[SocketAddr],
+    departed: &[SocketAddr],
+) {
     let replicas = Value::from_iter(
         replicas.iter().map(|at| json!({ "name": at.to_string(), "address": at })),
     );
@@ -61,6 +71,6 @@ fn publish(folder: &Scratch, replicas: &[SocketAddr], apiservers: &[SocketAddr])
     );
     folder.write(
         "endpoints.json",
-        json!({ "replicas": replicas, "apiservers": apiservers }).to_string(),
+        json!({ "replicas": replicas, "apiservers": apiservers, "departed": departed }).to_string(),
     );
 }
