@@ -63,7 +63,8 @@ async fn omit_gives_the_apiservers_objects_less_their_managed_fields() {
         }
         assert!(agent.get(&one).await.text().contains("second"), "a forwarded answer is untouched");
 
-        let from = format!("{path}?resourceVersion={revision}");
+        // The mirror's history starts where it was filled, which may be after another test's write.
+        let from = format!("{path}?resourceVersion={}", agent.get(&list).await.list().revision);
         let (mut ours, mut theirs) = (agent.watch(&from).await, direct.watch(&from).await);
         assert_eq!(ours.head.served(), BY_RULE);
         let mut copy = agent.accept("application/json").get(&any).await.list().items[0].json();
