@@ -64,7 +64,8 @@ pub async fn predictions(targets: &mut Targets) {
     let flags = vec![
         format!("--audit-policy-file={policy}"),
         format!("--audit-log-path={log}"),
-        "--audit-log-maxsize=0".into(),
+        // The log must not rotate, and 0 would mean 100 MB.
+        "--audit-log-maxsize=10000".into(),
     ];
     let mut lab = Lab::start_with(Options { flags, ..Options::default() }, AGENTS).await;
     let objects = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();

@@ -180,7 +180,7 @@ impl ControlPlane {
             command.args([
                 "--audit-policy-file=audit.json",
                 "--audit-log-path=audit.log",
-                "--audit-log-maxsize=0",
+                "--audit-log-maxsize=10000",
             ]);
         }
         if let Some(link) = &self.events_link {
