@@ -33,7 +33,9 @@ pub fn time_each() -> Result<Duration> {
         let tally = tally_of(&recent, black_box(&request), peer, Some(&user));
         tally.add(|counts| &counts.hits, 1);
         tally.add(|counts| &counts.bytes, 1);
-        black_box(Body::empty().measured(move |bytes| tally.add(|counts| &counts.bytes, bytes)));
+        black_box(
+            Body::empty().measured(move |data| tally.add(|counts| &counts.bytes, data.len())),
+        );
     }
     Ok(started.elapsed() / (NODES * ROUNDS))
 }

@@ -160,6 +160,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             succeeded,
             arrived: self.instant(received),
             took: if is_watch { Duration::ZERO } else { took },
+            bytes: None,
         });
         if info.is_write() && succeeded {
             self.watches.note_write(&info, &event.object_ref.name);

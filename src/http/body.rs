@@ -18,10 +18,11 @@ pub struct Body {
     /// All of it, if that is in hand and none has been read.
     whole: Option<Bytes>,
     guards: Guards,
-    on_data: Option<Box<dyn Fn(usize) + Send>>,
+    on_data: Option<OnData>,
 }
 
 pub(super) type Guards = Vec<Box<dyn Send>>;
+type OnData = Box<dyn FnMut(&[u8]) + Send>;
 
 impl Body {
     pub fn new(
@@ -75,8 +76,8 @@ impl Body {
         guard.into_iter().fold(self, Self::holding)
     }
 
-    /// Calls `on_data` with the length of each piece that is read, instead of any earlier such function.
-    pub fn measured(self, on_data: impl Fn(usize) + Send + 'static) -> Self {
+    /// Calls `on_data` with each piece that is read, instead of any earlier such function.
+    pub fn measured(self, on_data: impl FnMut(&[u8]) + Send + 'static) -> Self {
         Self { on_data: Some(Box::new(on_data)), ..self }
     }
 
@@ -123,8 +124,8 @@ impl http_body::Body for Body {
     ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         self.whole = None;
         let polled = Pin::new(&mut self.inner).poll_frame(cx).map_err(BodyError);
-        if let (Poll::Ready(Some(Ok(frame))), Some(on_data)) = (&polled, &self.on_data) {
-            on_data(frame.data_ref().map_or(0, Bytes::len));
+        if let (Poll::Ready(Some(Ok(frame))), Some(on_data)) = (&polled, &mut self.on_data) {
+            on_data(frame.data_ref().map_or(&[], |data| data));
         }
         polled
     }

@@ -46,11 +46,11 @@ impl Count {
             |counts| if outcome == Outcome::Hit { &counts.hits } else { &counts.forwarded },
             1,
         );
-        let observed = observed.map(|observed| observed.answered(response.status()));
-        let on_data = move |bytes| {
-            self.bytes.inc_by(bytes as u64);
-            tally.add(|counts| &counts.bytes, bytes);
-            observed.iter().for_each(|observed| observed.note_bytes(bytes));
+        let mut observed = observed.map(|observed| observed.answered(&response));
+        let on_data = move |data: &[u8]| {
+            self.bytes.inc_by(data.len() as u64);
+            tally.add(|counts| &counts.bytes, data.len());
+            observed.iter_mut().for_each(|observed| observed.note_data(data));
         };
         Ok(Served(outcome, response.map(|body| body.measured(on_data))))
     }

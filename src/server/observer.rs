@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Method, StatusCode, Uri, header};
+use http::{HeaderValue, Method, Response, StatusCode, Uri, header};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
@@ -17,6 +17,7 @@ use super::call::Screened;
 use crate::{
     api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
     auth::{Caller, Identity},
+    http::Body,
     traffic::{Model, Request, Route, RowId, Work},
     upstream::OwnClient,
 };
@@ -45,9 +46,17 @@ pub struct Observed {
     stays_open: bool,
     sent: Instant,
     status: Option<StatusCode>,
+    length: Length,
     row: Option<(RowId, bool)>,
     /// Its key among the open watches.
     selection: Option<u64>,
+}
+
+/// Of a body before any compression.
+enum Length {
+    Plain(usize),
+    /// The last four bytes so far. A gzip stream ends with its inflated length.
+    Gzip(u32),
 }
 
 #[derive(Debug, Serialize)]
@@ -101,6 +110,7 @@ impl Observer {
             stays_open: matches!(call.class, Class::Watch | Class::Stream),
             sent: Instant::now(),
             status: None,
+            length: Length::Plain(0),
             row: None,
             selection: None,
         })
@@ -149,8 +159,11 @@ impl Observer {
 }
 
 impl Observed {
-    pub fn answered(mut self: Box<Self>, status: StatusCode) -> Box<Self> {
-        self.status = Some(status);
+    pub fn answered(mut self: Box<Self>, response: &Response<Body>) -> Box<Self> {
+        self.status = Some(response.status());
+        if response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip") {
+            self.length = Length::Gzip(0);
+        }
         if self.stays_open {
             let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
             let selection = self
@@ -166,14 +179,14 @@ impl Observed {
         self
     }
 
-    /// The apiserver flushes each event, so a piece of a watch is taken for one.
-    pub fn note_bytes(&self, bytes: usize) {
-        let Some(row) = self.row else { return };
+    pub fn note_data(&mut self, data: &[u8]) {
+        let Some(row) = self.row else { return self.length.add(data) };
+        // The apiserver flushes each event, so a piece of a watch is taken for one.
         let State { model, watches } = &mut *self.observer.state.lock();
-        model.note_events(row, 1.0, bytes as f64);
+        model.note_events(row, 1.0, data.len() as f64);
         // A mirror gets once what each of these watchers gets.
         if let Some(sharing) = self.selection.and_then(|selection| watches.get(&selection)) {
-            model.note_mirror_events(1.0 / *sharing as f64, bytes as f64);
+            model.note_mirror_events(1.0 / *sharing as f64, data.len() as f64);
         }
     }
 
@@ -193,7 +206,28 @@ impl Observed {
             succeeded,
             arrived: self.sent,
             took,
+            bytes: Some(self.length.bytes()),
         })
+    }
+}
+
+impl Length {
+    fn add(&mut self, data: &[u8]) {
+        match self {
+            Self::Plain(bytes) => *bytes += data.len(),
+            Self::Gzip(last) => {
+                for byte in &data[data.len().saturating_sub(4)..] {
+                    *last = (*last >> 8) | (u32::from(*byte) << 24);
+                }
+            }
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match *self {
+            Self::Plain(bytes) => bytes,
+            Self::Gzip(last) => last as usize,
+        }
     }
 }
 
@@ -207,6 +241,27 @@ impl Drop for Observed {
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read as _;
+
+    use flate2::{Compression, read::GzEncoder};
+
+    use super::*;
+
+    #[test]
+    fn a_length_is_the_same_in_gzip_and_in_any_pieces() {
+        let (plain, mut gzip) = (vec![b'x'; 70_000], Vec::new());
+        GzEncoder::new(&*plain, Compression::fast()).read_to_end(&mut gzip).unwrap();
+        for piece in [1, 3, 5, gzip.len() - 2, usize::MAX] {
+            for (mut length, body) in [(Length::Plain(0), &plain), (Length::Gzip(0), &gzip)] {
+                body.chunks(piece).chain([&[][..]]).for_each(|data| length.add(data));
+                assert_eq!(length.bytes(), plain.len());
+            }
         }
     }
 }

@@ -67,6 +67,8 @@ pub struct Request<'a> {
     pub arrived: Instant,
     /// Until the end of its response. Zero for a watch.
     pub took: Duration,
+    /// Of its response, uncompressed. An audit log does not have this.
+    pub bytes: Option<usize>,
 }
 
 /// Which way it would go.
@@ -247,13 +249,10 @@ impl Model {
             (1.0 + shape.later_pages / shape.first_pages.max(1.0), shape.was_absorbed);
         if read.namespace.is_none() && !is_narrow(read) {
             let collection = self.collection(&request.info, read, request.arrived);
-            if let Some(Size { objects, bytes }) = collection.size {
-                // Under load even the quickest list has queued, so a known size sets a ceiling.
-                let limit = list.limit.filter(|_| list.freshness != Freshness::Any);
-                let share =
-                    limit.map_or(1.0, |limit| (limit as f64 / objects.max(1) as f64).min(1.0));
-                let by_size =
-                    collection.costs.of_reading((bytes as f64 * share) as usize, request.arrived);
+            // Under load even the quickest list has queued, so a known size sets a ceiling.
+            if let Some(bytes) = request.bytes.or(collection.size.map(|size| size.of_a_page(list)))
+            {
+                let by_size = collection.costs.of_reading(bytes, request.arrived);
                 work = work.min(2.0 * by_size.as_secs_f64());
             }
             collection.whole_list = Duration::from_secs_f64(work * pages);
@@ -380,6 +379,12 @@ impl Size {
         collection
             .and_then(|size| size.bytes.checked_div(size.objects))
             .unwrap_or(USUAL_OBJECT_BYTES) as f64
+    }
+
+    fn of_a_page(self, list: &ListOptions) -> usize {
+        let limit = list.limit.filter(|_| list.freshness != Freshness::Any);
+        let share = limit.map_or(1.0, |limit| (limit as f64 / self.objects.max(1) as f64).min(1.0));
+        (self.bytes as f64 * share) as usize
     }
 }
 

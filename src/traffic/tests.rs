@@ -1,11 +1,12 @@
-//! The counts of the recent past.
+//! The counts of the recent past, and the work of a list.
 
 use std::time::Duration;
 
+use http::{HeaderMap, Method, Uri};
 use tokio::time::Instant;
 
-use super::{Names, Recent, Report, Tally};
-use crate::api::request::RequestInfo;
+use super::{Model, Names, Recent, Report, Request, Route, Tally};
+use crate::api::request::{RequestInfo, classify};
 
 fn list(recent: &Recent, user: &str, user_agent: &str, resource: &str) -> Tally {
     let info = RequestInfo { verb: "list", resource, ..RequestInfo::default() };
@@ -67,4 +68,28 @@ fn invented_names_are_bounded_and_hide_nobody() {
         recent.report(Recent::MAX_WINDOW, now + Recent::MAX_WINDOW).rows[0].kind.user_agent,
         "new"
     );
+}
+
+#[test]
+fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
+    let millis_of_work = |uri: &'static str, bytes| {
+        let (mut model, now, uri) = (Model::new(1), Instant::now(), Uri::from_static(uri));
+        let read = classify(&Method::GET, &uri, &HeaderMap::new()).read.unwrap();
+        model.note_request(&Request {
+            user: "agent",
+            user_agent: b"",
+            info: RequestInfo::of(&Method::GET, &uri, uri.path()),
+            read: Some(&read),
+            route: Route::Cacheable,
+            token: None,
+            succeeded: true,
+            arrived: now,
+            took: Duration::from_secs(2),
+            bytes,
+        });
+        (model.total(now).work_seconds * 1000.0).round()
+    };
+    assert_eq!(millis_of_work("/api/v1/pods", Some(1_000_000)), 34.0);
+    assert_eq!(millis_of_work("/api/v1/pods", None), 2800.0);
+    assert_eq!(millis_of_work("/api/v1/pods?labelSelector=a%3Db", Some(100)), 2800.0);
 }
