@@ -1,12 +1,9 @@
 //! The `kube-levee` program, as users run it.
 
-use std::{net::SocketAddr, process::Command};
+use std::{io::Write, net::SocketAddr, process::Command};
 
 use serde_json::Value;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::{io::AsyncReadExt, net::TcpStream};
 
 use super::{
     Client, ControlPlane, PATIENCE, Process, Scratch, eventually,
@@ -227,8 +224,11 @@ pub async fn try_plain_get(address: SocketAddr, host: &str, path: &str) -> Optio
 }
 
 pub async fn plain_http(address: SocketAddr, request: &str) -> Option<(u16, Vec<u8>)> {
-    let (mut stream, mut response) = (TcpStream::connect(address).await.ok()?, Vec::new());
-    stream.write_all(request.as_bytes()).await.ok()?;
+    // Nothing is awaited until the request is out: a busy test's next turn can come after the header timeout.
+    let mut stream = std::net::TcpStream::connect(address).ok()?;
+    stream.write_all(request.as_bytes()).ok()?;
+    stream.set_nonblocking(true).unwrap();
+    let (mut stream, mut response) = (TcpStream::from_std(stream).unwrap(), Vec::new());
     stream.read_to_end(&mut response).await.ok()?;
     let body = memchr::memmem::find(&response, b"\r\n\r\n")? + 4;
     Some((str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(body)))
