@@ -247,7 +247,7 @@ impl Model {
         let (mut work, shape) = self.weigh_page(request, list.start.is_some());
         let (pages, was_absorbed) =
             (1.0 + shape.later_pages / shape.first_pages.max(1.0), shape.was_absorbed);
-        if read.namespace.is_none() && !is_narrow(read) {
+        if !is_narrow(read) {
             let collection = self.collection(&request.info, read, request.arrived);
             // Under load even the quickest list has queued, so a known size sets a ceiling.
             if let Some(bytes) = request.bytes.or(collection.size.map(|size| size.of_a_page(list)))
@@ -255,7 +255,9 @@ impl Model {
                 let by_size = collection.costs.of_reading(bytes, request.arrived);
                 work = work.min(2.0 * by_size.as_secs_f64());
             }
-            collection.whole_list = Duration::from_secs_f64(work * pages);
+            if read.namespace.is_none() {
+                collection.whole_list = Duration::from_secs_f64(work * pages);
+            }
         }
         let proof = match list.freshness {
             _ if request.route != Route::Cacheable => None,

@@ -90,6 +90,7 @@ fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
         (model.total(now).work_seconds * 1000.0).round()
     };
     assert_eq!(millis_of_work("/api/v1/pods", Some(1_000_000)), 34.0);
+    assert_eq!(millis_of_work("/api/v1/namespaces/a/pods", Some(1_000_000)), 34.0);
     assert_eq!(millis_of_work("/api/v1/pods", None), 2800.0);
     assert_eq!(millis_of_work("/api/v1/pods?labelSelector=a%3Db", Some(100)), 2800.0);
 }
