@@ -43,7 +43,7 @@ use crate::{
 
 /// Logs that overlap hold some events twice. Read together, the two copies come close to each other.
 const DUPLICATE_WINDOW: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
-const MAX_MIRRORS: usize = 500;
+const MAX_RESOURCES: usize = 1000;
 const MAX_NODES: usize = 100_000;
 
 pub struct Settings {
@@ -60,6 +60,8 @@ struct Estimate<S> {
     model: Model,
     watches: Watches,
     /// By a hash of the group and the plural.
+    sizes: HashMap<u64, Option<Size>>,
+    /// Those of them that would be cached.
     mirrors: HashMap<u64, Option<Size>>,
     /// The log's first moment, and the instant that stands for it.
     start: (Timestamp, Instant),
@@ -109,6 +111,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             settings,
             size_of,
             watches: Watches::default(),
+            sizes: HashMap::new(),
             mirrors: HashMap::new(),
             start: (start, now),
             now,
@@ -145,10 +148,14 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             (RequestInfo::of(&method, &uri, &path), classified.read.ok().filter(|_| succeeded));
         let route = self.route_of(event, read.as_deref());
         self.note_caller(event, route);
+        // Anyone's list may have queued, and then only its size tells what it cost.
         let size = read
             .as_deref()
-            .filter(|_| route == Route::Cacheable)
-            .and_then(|read| self.size_of(&info, read));
+            .filter(|read| {
+                route == Route::Cacheable
+                    || !is_watch && self.settings.policy.allows(&read.resource)
+            })
+            .and_then(|read| self.size_of(&info, read, route));
         let took = between(received, event.stage_timestamp.0);
         let row = self.model.note_request(&Request {
             user: &event.user.username,
@@ -193,15 +200,19 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
     }
 
-    /// For a resource that would be cached. The cluster is asked once.
-    fn size_of(&mut self, info: &RequestInfo<'_>, read: &Read) -> Option<Size> {
+    /// The cluster is asked once for each resource.
+    fn size_of(&mut self, info: &RequestInfo<'_>, read: &Read, route: Route) -> Option<Size> {
         let key = self.hash((info.api_group, info.resource));
-        if !self.mirrors.contains_key(&key) && self.mirrors.len() < MAX_MIRRORS {
+        if !self.sizes.contains_key(&key) && self.sizes.len() < MAX_RESOURCES {
             let size = (self.size_of)(&read.resource)
                 .inspect(|size| self.model.note_size(info, read, *size, self.now));
+            self.sizes.insert(key, size);
+        }
+        let size = *self.sizes.get(&key)?;
+        if route == Route::Cacheable {
             self.mirrors.insert(key, size);
         }
-        *self.mirrors.get(&key)?
+        size
     }
 
     fn note_caller(&mut self, event: &Event, route: Route) {

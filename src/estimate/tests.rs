@@ -154,6 +154,21 @@ fn real_sizes_give_the_memory() {
 }
 
 #[test]
+fn real_sizes_cap_a_bystanders_queued_list_and_add_no_mirror() {
+    let saving_beside = |uri| {
+        let log = log([request("system:apiserver", "list", uri, 0, 3000)]);
+        let agents = lists("resourceVersion=0", 100, 100);
+        let size = Some(Size { objects: 1, bytes: 1_000_000 });
+        let report = estimate_with(&[log.as_bytes(), agents.as_bytes()], size).unwrap();
+        assert!(report.advice.last().unwrap().ends_with("would cache: 1."), "{report:?}");
+        report.saved_work_percent
+    };
+    assert!(saving_beside("/api/v1/services") > 95.0);
+    // What may not be cached is not read to measure it either.
+    assert!(saving_beside("/api/v1/secrets") < 85.0);
+}
+
+#[test]
 fn a_log_reads_the_same_however_it_was_saved() {
     let clean = lists("", 100, 100);
     let expected = json!(estimate(&clean).rows);
