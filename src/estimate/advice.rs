@@ -104,12 +104,13 @@ impl<S> Estimate<S> {
     fn sizing(&self) -> Vec<String> {
         let nodes = if self.nodes.is_empty() { self.addresses.len() } else { self.nodes.len() };
         let replicas = (nodes.div_ceil(NODES_PER_REPLICA) + 1).max(3);
-        let cached: u64 = self.mirrors.values().flatten().map(|size| size.bytes).sum();
+        let sizes = self.mirrors.iter().filter_map(|key| self.sizes.get(key));
+        let cached: u64 = sizes.clone().flatten().map(|size| size.bytes).sum();
         let memory = MIN_MEMORY
             + (nodes / (replicas - 1)) as u64 * BYTES_PER_NODE
             + cached.saturating_mul(BYTES_PER_CACHED_BYTE);
         let (memory, mirrors) = (memory.div_ceil(64 << 20) * 64, self.mirrors.len());
-        let unmeasured = match self.mirrors.values().filter(|size| size.is_none()).count() {
+        let unmeasured = match sizes.filter(|size| size.is_none()).count() {
             0 => String::new(),
             count => format!(
                 " Add five times the size of {count} of them, which --kubeconfig can measure."

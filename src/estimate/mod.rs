@@ -62,7 +62,7 @@ struct Estimate<S> {
     /// By a hash of the group and the plural.
     sizes: HashMap<u64, Option<Size>>,
     /// Those of them that would be cached.
-    mirrors: HashMap<u64, Option<Size>>,
+    mirrors: HashSet<u64>,
     /// The log's first moment, and the instant that stands for it.
     start: (Timestamp, Instant),
     now: Instant,
@@ -112,7 +112,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             size_of,
             watches: Watches::default(),
             sizes: HashMap::new(),
-            mirrors: HashMap::new(),
+            mirrors: HashSet::new(),
             start: (start, now),
             now,
             seen: LruCache::sparse(DUPLICATE_WINDOW),
@@ -210,7 +210,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
         let size = *self.sizes.get(&key)?;
         if route == Route::Cacheable {
-            self.mirrors.insert(key, size);
+            self.mirrors.insert(key);
         }
         size
     }
