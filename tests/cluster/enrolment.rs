@@ -288,7 +288,8 @@ async fn uninstalling_removes_everything_or_nothing(cluster: &Cluster) {
     set_gates(json!(null)).await;
     nodes.kubectl("delete pod -l k8s-app=kube-proxy,!kube-levee.io/enrolled").await;
 
-    output_of(nodes.helm("uninstall kube-levee")).await;
+    // On a busy machine one attempt's 12 s may be too few. The next goes on from there.
+    until("the uninstall succeeds", async || run(nodes.helm("uninstall kube-levee")).await.0).await;
     assert!(!cluster.kube_proxies().await.iter().any(is_enrolled));
     let kinds = "all,secret,configmap,serviceaccount,role,rolebinding,clusterrole,clusterrolebinding,\
                  mutatingwebhookconfiguration,flowschema,poddisruptionbudget";

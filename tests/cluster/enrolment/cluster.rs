@@ -36,6 +36,14 @@ impl Cluster {
             self.nodes.ready_pods("kube-levee.io/relay").await.len() == 2
         })
         .await;
+        // The apiserver learns of a ready webhook a moment later, and admits pods unchanged till then.
+        let labels = json!({ "kube-levee.io/webhook-check": "kube-levee" });
+        let check = json!({ "metadata": { "name": "check", "labels": labels } });
+        until("the apiserver reaches the webhook", async || {
+            let path = "/api/v1/namespaces/kube-system/configmaps?dryRun=All";
+            self.nodes.admin.create(path, check.clone()).await["data"]["reached"] == "true"
+        })
+        .await;
     }
 
     /// Until both nodes send new connections to that kind of peer, and have none to the other kind.
@@ -68,17 +76,23 @@ impl Cluster {
         self.kube_proxies().await
     }
 
-    /// Each kube-proxy's pod, and how many times it has listed.
-    pub async fn lists(&self) -> Vec<(String, usize)> {
-        let mut counts = Vec::new();
-        for pod in self.kube_proxies().await {
-            let lists = self.nodes.log_of(&pod).await.matches("Listing and watching").count();
-            assert!(
-                lists > 0 && pod["status"]["containerStatuses"][0]["state"]["running"].is_object()
-            );
-            counts.push((path_of(&pod), lists));
-        }
-        counts
+    /// Each kube-proxy's container, and how many times it has listed.
+    pub async fn lists(&self) -> Vec<(Value, usize)> {
+        // It has no readiness probe, so its pod is ready before its first lists.
+        eventually("each kube-proxy has written its rules", async || {
+            let mut counts = Vec::new();
+            for pod in self.kube_proxies().await {
+                let log = self.nodes.log_of(&pod).await;
+                if !log.contains("SyncProxyRules complete") {
+                    return None;
+                }
+                let lists = log.matches("Listing and watching").count();
+                assert!(lists > 0, "{log}");
+                counts.push((pod["status"]["containerStatuses"][0]["containerID"].clone(), lists));
+            }
+            Some(counts)
+        })
+        .await
     }
 
     pub async fn follows_a_new_service(&self) {

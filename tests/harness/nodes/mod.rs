@@ -133,8 +133,9 @@ impl Nodes {
         pods
     }
 
+    /// Or the reason why there is none yet.
     pub async fn log_of(&self, pod: &Value) -> String {
-        self.admin.get(&format!("{}/log", path_of(pod))).await.ok().text()
+        self.admin.get(&format!("{}/log", path_of(pod))).await.text()
     }
 
     /// `None` while that node's relay does not answer.
