@@ -47,10 +47,11 @@ impl ConfigStatus {
     }
 
     pub fn note_applied(&self, needs_restart: Vec<String>) {
+        // Held throughout, so that whoever has seen a metric change gets the new report.
+        let mut report = self.report.lock();
         self.broken.set(0);
         self.needing_restart.set(needs_restart.len() as i64);
-        *self.report.lock() =
-            Report { reloads: self.reloads.inc() + 1, problem: None, needs_restart };
+        *report = Report { reloads: self.reloads.inc() + 1, problem: None, needs_restart };
     }
 
     pub fn note_broken(&self, problem: String) {
