@@ -181,12 +181,14 @@ async fn a_streaming_list_is_compressed_for_whoever_accepts_it() {
     assert!(
         gzip.wire_bytes * 10 < plain.wire_bytes && gzip.head.header("vary") == "Accept-Encoding"
     );
+    // To their ends, where the CRC is checked and no more bytes can come.
+    for watch in [&mut plain, &mut gzip] {
+        while watch.next().await.is_some() {}
+    }
     assert_eq!(
         proxy.metric("levee_response_bytes_total", &[]).await,
         (gzip.wire_bytes + plain.wire_bytes) as f64
     );
-    // To its end, where the CRC is checked.
-    gzip.rest().await;
     assert_eq!(agent.gzip().watch(&crd.path()).await.hit().head.header("content-encoding"), "");
 }
 

@@ -157,18 +157,21 @@ async fn estimate_reads_the_apiservers_own_log() {
     for _ in 0..100 {
         agent.get(&format!("{}?resourceVersion=0", crd.path())).await.ok();
     }
+    // The apiserver logs the end of a request after it has answered.
+    let (log, user) = (plane.folder.path("audit.log"), account.user());
     until("all is logged", async || {
-        plane.audit(&account.user()).iter().filter(|event| event["verb"] == "list").count() >= 100
+        let parts = [&*user, r#""verb":"list""#, "ResponseComplete"];
+        let log = fs::read_to_string(&log).unwrap();
+        log.lines().filter(|line| parts.iter().all(|part| line.contains(part))).count() == 100
     })
     .await;
     let mut estimate = Command::new("sh");
     let script = r#"grep -F "$1" "$2" | gzip | "$0" estimate --json --kubeconfig "$3" -"#;
-    let log = plane.folder.path("audit.log");
     estimate.args([
         "-c",
         script,
         &program(),
-        &account.user(),
+        &user,
         &log,
         &plane.admin().kubeconfig(&home, "admin"),
     ]);

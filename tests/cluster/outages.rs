@@ -149,6 +149,8 @@ async fn a_watch_admitted_in_an_outage_is_reviewed_after_it() {
     drop(relay);
     proxy.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
     plane.admin().delete(&binding).await;
+    let direct = plane.anonymous().token(&account.token);
+    until("RBAC catches up", async || direct.get(&path).await.status == 403).await;
     let on_grace = proxy.client(&account).watch(&path).await.hit();
 
     let _relay = Relay::on(
