@@ -184,6 +184,8 @@ async fn abuse_of_every_kind_stays_within_the_memory_bound() {
             .contains("--max-cache-bytes")
     );
 
+    // The review comes first. Behind the herd it could take so long that the herd is forwarded.
+    drop(bad.watch(&format!("{}?resourceVersion=0", small.path())).await.hit());
     let selective = join_all((0..50).map(async |connection| {
         let client = bad.fresh();
         let paths = Vec::from_iter((0..200).map(|i| {
