@@ -266,7 +266,8 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
                 .arg(format!("--user-data-dir={}", proxy.folder.path("browser")));
             browser.args([
                 "--virtual-time-budget=1000",
-                "--window-size=1120,1090",
+                "--window-size=1120,1040",
+                "--hide-scrollbars",
                 action,
                 &format!("http://{}/", proxy.admin_address),
             ]);
