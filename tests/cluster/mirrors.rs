@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::{
-    ControlPlane, PROTOBUF,
+    ControlPlane, PROTOBUF, eventually,
     fixtures::{everything, named, pod, revision, rule},
     until,
 };
@@ -116,16 +116,25 @@ async fn a_resume_from_before_our_history_starts_upstream_and_goes_on_from_the_c
     let metadata = format!("{PROTOBUF};as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
     for (accept, bookmarks) in [("application/json", false), (PROTOBUF, true), (&metadata, false)] {
         let query = format!("{path}?resourceVersion={old}&allowWatchBookmarks={bookmarks}");
-        watches.push((client.accept(accept).watch(&query).await, bookmarks));
+        // An apiserver that stalls for a second may skip the replay's bookmark. The watch then ends.
+        let watch = eventually("the mirror takes a watch over", async || {
+            let mut watch = client.accept(accept).watch(&query).await;
+            assert_eq!(
+                (watch.change().await.summary(), watch.head.served()),
+                ("ADDED b".into(), "revision")
+            );
+            proxy.until_metric("levee_upstream_streams", &[], 0.0).await;
+            if proxy.metric("levee_watchers", &[]).await > watches.len() as f64 {
+                return Some(watch);
+            }
+            assert!(watch.rest().await.is_empty());
+            None
+        })
+        .await;
+        watches.push((watch, bookmarks));
     }
-    proxy.until_metric("levee_watchers", &[], 3.0).await;
-    proxy.until_metric("levee_upstream_streams", &[], 0.0).await;
     admin.create(&path, named("c")).await;
     for (mut watch, bookmarks) in watches {
-        assert_eq!(
-            (watch.change().await.summary(), watch.head.served()),
-            ("ADDED b".into(), "revision")
-        );
         let next = if bookmarks { watch.change().await } else { watch.next().await.unwrap() };
         assert_eq!(next.summary(), "ADDED c");
     }

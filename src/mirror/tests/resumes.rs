@@ -138,6 +138,23 @@ async fn a_replay_that_brings_nothing_is_bridged_or_else_stays_forwarded_up_to_a
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_replay_that_brings_changes_and_no_bookmark_ends_and_the_next_watch_loses_nothing() {
+    let (etcd, apiserver, proxy, before) = late_replica("", |etcd, apiserver| {
+        apiserver.behave_as_1_30();
+        etcd.put("widgets", "b");
+    })
+    .await;
+    let mut first = proxy.resume(PLAIN, before).await;
+    assert_eq!([first.next().await, first.next().await], ["ADDED b", "END"]);
+    etcd.put("widgets", "between");
+    let mut second = proxy.resume(PLAIN, first.revision).await;
+    assert_eq!(second.next().await, "ADDED between");
+    until("the mirror has taken over", || apiserver.open_forwarded_watches() == 0).await;
+    etcd.put("widgets", "later");
+    assert_eq!(second.next().await, "ADDED later");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_replay_that_breaks_off_ends_too_late_to_cause_a_list() {
     let (_, apiserver, proxy, before) = late_replica("", |_, _| ()).await;
     let mut watch = proxy.resume(PLAIN, before).await;
