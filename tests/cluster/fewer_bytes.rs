@@ -237,6 +237,8 @@ async fn a_watch_that_the_apiserver_has_to_start_is_compressed_too() {
     admin.create(&crd.path(), crd.plain("b")).await;
     let proxy =
         plane.proxy_with_rule("compress-watches: true", &format!("--warm {}", crd.name())).await;
+    // The mirror takes over at this event. A bookmark would do too, but the apiserver may skip that.
+    admin.create(&crd.path(), crd.plain("c")).await;
     let path = format!(
         "{}?timeoutSeconds=8&resourceVersion={}",
         crd.path(),
@@ -244,10 +246,10 @@ async fn a_watch_that_the_apiserver_has_to_start_is_compressed_too() {
     );
     let mut watch = proxy.client(&plane.account(&[everything()]).await).gzip().watch(&path).await;
     assert_eq!((watch.head.served(), watch.head.header("content-encoding")), ("revision", "gzip"));
-    assert_eq!(watch.changes(1).await, ["ADDED b"]);
+    assert_eq!(watch.changes(2).await, ["ADDED b", "ADDED c"]);
     proxy.until_metric("levee_watchers", &[], 1.0).await;
-    admin.create(&crd.path(), crd.plain("c")).await;
-    assert_eq!(watch.changes(1).await, ["ADDED c"]);
+    admin.create(&crd.path(), crd.plain("d")).await;
+    assert_eq!(watch.changes(1).await, ["ADDED d"]);
     watch.rest().await;
 }
 

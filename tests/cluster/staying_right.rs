@@ -115,11 +115,16 @@ async fn a_watch_moves_between_replicas_whose_gaps_differ() {
     second_link.set_backends(&[plane.address]);
     second.until_metric("levee_mirror_fills_total", &["bridged"], 1.0).await;
 
+    // The mirror takes over at this event. A bookmark would do too, but the apiserver may skip that.
+    let handover = revision(&plane.admin().create(&crd.path(), crd.plain("c")).await);
+    second.until_mirrored(&crd.name(), handover).await;
+
     // The apiserver can resume from the first of these, and only etcd has the second.
     let agent = second.client(&account);
     let mut moved = agent.watch(&from(bookmark.item.revision)).await;
     let mut behind = agent.watch(&from(seen_only_by_the_first)).await;
-    assert_eq!(behind.change().await.summary(), "DELETED a");
+    assert_eq!(moved.changes(1).await, ["ADDED c"]);
+    assert_eq!(behind.changes(2).await, ["DELETED a", "ADDED c"]);
     second.until_metric("levee_watchers", &[], 2.0).await;
     second.until_metric("levee_upstream_streams", &[], 0.0).await;
     plane.admin().create(&crd.path(), crd.plain("d")).await;
