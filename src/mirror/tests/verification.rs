@@ -98,7 +98,8 @@ async fn with_no_source_that_agrees_with_etcd_requests_are_forwarded() {
 #[tokio::test(start_paused = true)]
 async fn writes_in_flight_are_no_difference() {
     for is_compacted in [false, true] {
-        let (etcd, [feeding, _], proxy) = two_apiservers("--verify-interval 4s").await;
+        // However it is jittered, the first verification comes after the events are held.
+        let (etcd, [feeding, _], proxy) = two_apiservers("--verify-interval 6s").await;
         etcd.put("widgets", "b");
         sleep(millis(10)).await;
         let mut watch = proxy.watch(WIDGETS).await;
