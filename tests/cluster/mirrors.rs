@@ -124,7 +124,7 @@ async fn a_resume_from_before_our_history_starts_upstream_and_goes_on_from_the_c
                 ("ADDED b".into(), "revision")
             );
             proxy.until_metric("levee_upstream_streams", &[], 0.0).await;
-            if proxy.metric("levee_watchers", &[]).await > watches.len() as f64 {
+            if proxy.metric("levee_watchers", &[]).await == (watches.len() + 1) as f64 {
                 return Some(watch);
             }
             assert!(watch.rest().await.is_empty());
