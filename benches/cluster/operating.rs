@@ -101,16 +101,6 @@ pub async fn predictions(targets: &mut Targets) {
         let (direct, saved) = (middle(directs), middle(savings));
         targets.note(&format!("{what}: % of the apiserver's CPU saved"), saved);
 
-        // An observer predicts a share of what passes through it, and the updates do not.
-        let unseen = match &workload {
-            Workload::FanOut(objects) => {
-                let updates =
-                    FanOut { agents: 1, ..FAN_OUT }.run(&lab.fixture, &lab.direct, objects);
-                cpu_of(&lab, idle, updates.map(|sample| drop(sample.unwrap()))).await
-            }
-            _ => 0.0,
-        };
-
         let mut predictions = Vec::new();
         for (by, flags) in
             [("estimate", &[][..]), ("estimate --kubeconfig", &["--kubeconfig", &kubeconfig])]
@@ -122,7 +112,8 @@ pub async fn predictions(targets: &mut Targets) {
                 vec![serde_json::from_str::<Value>(&output_of(estimate).await).unwrap()],
             ));
         }
-        let ((observers, side), mut reports) = (replicas(&lab, "--observe").await, Vec::new());
+        let ((observers, side), mut reports) =
+            (replicas(&lab, "--observe --observe-replicas 3").await, Vec::new());
         workload.run(&lab, &side).await;
         for observer in observers {
             reports.push(observer.status().await["observed"].take());
@@ -130,7 +121,6 @@ pub async fn predictions(targets: &mut Targets) {
         for (by, reports) in predictions.into_iter().chain([("--observe", reports)]) {
             let sum =
                 |key: &str| reports.iter().map(|report| report[key].as_f64().unwrap()).sum::<f64>();
-            let saved = if by == "--observe" { saved * direct / (direct - unseen) } else { saved };
             let predicted = 100.0 * sum("savedWorkSeconds") / sum("workSeconds");
             println!(
                 "{by}: {predicted:.0}% of {:.1} s; direct took {direct:.1} s",

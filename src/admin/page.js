@@ -51,7 +51,7 @@ function show(status) {
   const notices = [
     [problem, `The config file is not in force: ${format("", problem)}`, "bad"],
     [needsRestart.length, `These keys have changed, and need a restart: ${needsRestart.join(", ")}`, "bad"],
-    [status.observed, `The cache would ${saving < 0 ? `add ${-saving}% to` : `save ${saving}% of`} the apiserver's work on these requests.`],
+    [status.observed, `The cache would ${saving < 0 ? `add ${-saving}% to` : `save ${saving}% of`} the apiserver's work on these requests and the writes that they watch.`],
   ];
   const rates = { hits: "Hits/s", forwarded: "Forwarded/s", shed: "Shed/s", bytes: "Bytes/s" };
   document.querySelector("main").replaceChildren(

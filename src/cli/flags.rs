@@ -34,6 +34,10 @@ pub struct Flags {
     #[arg(action = ArgAction::Set, num_args = 0..=1)]
     pub observe: bool,
 
+    /// How many replicas observe, so that each weighs its share of the writes behind their watches
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub observe_replicas: u32,
+
     #[command(flatten)]
     pub log: LogFlags,
 

@@ -85,6 +85,7 @@ impl Flags {
             admin_listen: self.serving.admin_listen,
             audit_log_path: self.audit_log_path.clone(),
             observe: self.observe,
+            observe_replicas: self.observe_replicas,
             bookmark_interval: self.cache.bookmark_interval,
             handshake_timeout: self.serving.handshake_timeout,
             stall_timeout: self.serving.stall_timeout,

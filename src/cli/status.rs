@@ -75,7 +75,7 @@ fn render(status: &Value) -> Result<String> {
     if let Some(absorbable) = status["observed"]["absorbable"].as_u64() {
         writeln!(
             out,
-            "Observing: the cache would have absorbed {absorbable} ({}%), and would {} the apiserver's work on these requests.",
+            "Observing: the cache would have absorbed {absorbable} ({}%), and would {} the apiserver's work on these requests and the writes that they watch.",
             share(absorbable),
             saving(status["observed"]["savedWorkPercent"].as_f64().unwrap_or_default())
         )?;

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     hash::{BuildHasher, RandomState},
     sync::Arc,
     time::Duration,
@@ -15,10 +15,13 @@ use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
+    api::{
+        options::{Verb, WatchStart},
+        request::{Bypass, Class, Read, RequestInfo, decoded_path},
+    },
     auth::{Caller, Identity},
     http::Body,
-    traffic::{Model, Request, Route, RowId, Work},
+    traffic::{Model, Request, Route, RowId, Work, is_narrow},
     upstream::OwnClient,
 };
 
@@ -26,6 +29,8 @@ const REPORTED_ROWS: usize = 25;
 
 pub struct Observer {
     state: Mutex<State>,
+    /// How many observe this cluster, with this one.
+    replicas: u32,
     hasher: RandomState,
 }
 
@@ -33,6 +38,8 @@ struct State {
     model: Model,
     /// How many watches that a mirror would serve are open, by a hash of what they select.
     watches: HashMap<u64, usize>,
+    /// Hashes of the resources whose writes some open watch counts. One does so for all the others.
+    counted: HashSet<u64>,
 }
 
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
@@ -50,6 +57,8 @@ pub struct Observed {
     row: Option<(RowId, bool)>,
     /// Its key among the open watches.
     selection: Option<u64>,
+    /// Its key among the counted resources, if it is the watch that counts.
+    counts: Option<u64>,
 }
 
 /// Of a body before any compression.
@@ -81,16 +90,14 @@ struct Row {
     saved_work_seconds: f64,
 }
 
-impl Default for Observer {
-    fn default() -> Self {
-        Self {
-            state: Mutex::new(State { model: Model::new(1), watches: HashMap::new() }),
-            hasher: RandomState::new(),
-        }
-    }
-}
-
 impl Observer {
+    pub fn new(replicas: u32) -> Self {
+        // The model weighs what this replica alone would ask for.
+        let state =
+            State { model: Model::new(1), watches: HashMap::new(), counted: HashSet::new() };
+        Self { state: Mutex::new(state), replicas, hasher: RandomState::new() }
+    }
+
     pub(super) fn begin(
         self: &Arc<Self>,
         Screened { call, caller, cacheable }: &Screened,
@@ -113,6 +120,7 @@ impl Observer {
             length: Length::Plain(0),
             row: None,
             selection: None,
+            counts: None,
         })
     }
 
@@ -147,7 +155,8 @@ impl Observer {
                 work_seconds: work.work_seconds,
                 saved_work_seconds: work.saved_work_seconds,
             });
-        let total = model.total(Instant::now());
+        let mut total = model.total(Instant::now());
+        total.work_seconds += model.weigh_watched_writes(self.replicas);
         Report {
             absorbable: total.absorbed,
             work_seconds: total.work_seconds,
@@ -182,11 +191,21 @@ impl Observed {
     pub fn note_data(&mut self, data: &[u8]) {
         let Some(row) = self.row else { return self.length.add(data) };
         // The apiserver flushes each event, so a piece of a watch is taken for one.
-        let State { model, watches } = &mut *self.observer.state.lock();
+        let State { model, watches, counted } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, data.len() as f64);
         // A mirror gets once what each of these watchers gets.
         if let Some(sharing) = self.selection.and_then(|selection| watches.get(&selection)) {
             model.note_mirror_events(1.0 / *sharing as f64, data.len() as f64);
+        }
+        // Most writes do not pass through us, and the cache saves none of their work.
+        if let Some(read) =
+            self.read.as_deref().filter(|read| self.selection.is_some() && shows_the_writes(read))
+        {
+            let key = self.observer.hasher.hash_one((&read.resource.group, &read.resource.plural));
+            if self.counts.is_some() || counted.insert(key) {
+                self.counts = Some(key);
+                model.note_watched_write(&read.resource);
+            }
         }
     }
 
@@ -209,6 +228,13 @@ impl Observed {
             bytes: Some(self.length.bytes()),
         })
     }
+}
+
+/// Whether this watch gets an event for about every write to its resource, and for little else.
+fn shows_the_writes(read: &Read) -> bool {
+    matches!(read.options.verb, Verb::Watch(watch) if !matches!(watch.start, WatchStart::State(_)))
+        && read.namespace.is_none()
+        && !is_narrow(read)
 }
 
 impl Length {
@@ -234,7 +260,10 @@ impl Length {
 impl Drop for Observed {
     fn drop(&mut self) {
         if let Some(selection) = &self.selection {
-            let watches = &mut self.observer.state.lock().watches;
+            let State { watches, counted, .. } = &mut *self.observer.state.lock();
+            if let Some(key) = &self.counts {
+                counted.remove(key);
+            }
             match watches.get_mut(selection) {
                 Some(count @ 2..) => *count -= 1,
                 _ => drop(watches.remove(selection)),

@@ -20,6 +20,7 @@ use crate::{
     api::{
         options::{Freshness, ListOptions, Verb, WatchStart},
         request::{Read, RequestInfo},
+        resource::Resource,
         selector::Operator,
     },
     mirror::freshness::{self, Costs, Situation, Way},
@@ -120,6 +121,9 @@ struct Collection {
     whole_list: Duration,
     next_proof: Instant,
     mirrored_since: Option<Instant>,
+    /// The writes that came as requests, and those that a watch showed. One write can be both.
+    requested_writes: u64,
+    watched_writes: u64,
 }
 
 /// Lists of one caller that select alike, and so cost alike.
@@ -184,6 +188,23 @@ impl Model {
         self.mirror_work += events * (EVENT + bytes_each * EVENT_BYTE) * f64::from(self.replicas);
     }
 
+    /// An event has shown that somebody wrote to this resource.
+    pub fn note_watched_write(&mut self, resource: &Resource) {
+        let key = self.key_of(&resource.group, &resource.plural);
+        if let Some(collection) = self.collections.get_mut(&key) {
+            collection.watched_writes += 1;
+        }
+    }
+
+    /// The work of the writes that are in no row. All `observers` see their events, so each takes a share.
+    pub fn weigh_watched_writes(&self, observers: u32) -> f64 {
+        let unrequested = self.collections.iter().map(|(_, collection)| {
+            let share = collection.watched_writes as f64 / f64::from(observers);
+            (share - collection.requested_writes as f64).max(0.0)
+        });
+        WRITE * unrequested.sum::<f64>()
+    }
+
     /// The apiserver's, such as `v1.34.3`.
     pub fn note_version(&mut self, version: &str) {
         let minor = version
@@ -212,10 +233,10 @@ impl Model {
     }
 
     fn note_write(&mut self, request: &Request<'_>) {
-        let Some(collection) = self.collections.peek_mut(&self.key_of(&request.info)) else {
-            return;
-        };
+        let key = self.key_of(request.info.api_group, request.info.resource);
+        let Some(collection) = self.collections.peek_mut(&key) else { return };
         collection.costs.note_events(1, request.arrived);
+        collection.requested_writes += 1;
         let (events, bytes) =
             (collection.mirrored_since.map_or(0.0, |_| 1.0), Size::of_an_object(collection.size));
         self.note_mirror_events(events, bytes);
@@ -349,17 +370,20 @@ impl Model {
         is_due
     }
 
-    fn key_of(&self, info: &RequestInfo<'_>) -> u64 {
-        self.hasher.hash_one((info.api_group, info.resource))
+    fn key_of(&self, group: &str, plural: &str) -> u64 {
+        self.hasher.hash_one((group, plural))
     }
 
     fn collection(&mut self, info: &RequestInfo<'_>, read: &Read, now: Instant) -> &mut Collection {
-        self.collections.get_or_insert_mut(self.key_of(info), || Collection {
+        let key = self.key_of(info.api_group, info.resource);
+        self.collections.get_or_insert_mut(key, || Collection {
             costs: Costs::new(read.resource.is_builtin(), now),
             size: None,
             whole_list: Duration::ZERO,
             next_proof: now,
             mirrored_since: None,
+            requested_writes: 0,
+            watched_writes: 0,
         })
     }
 

@@ -94,3 +94,30 @@ fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
     assert_eq!(millis_of_work("/api/v1/pods", None), 2800.0);
     assert_eq!(millis_of_work("/api/v1/pods?labelSelector=a%3Db", Some(100)), 2800.0);
 }
+
+#[test]
+fn a_write_that_was_requested_here_is_not_weighed_again_for_its_event() {
+    let (mut model, now) = (Model::new(1), Instant::now());
+    let mut request = |method: Method, uri: &'static str| {
+        let uri = Uri::from_static(uri);
+        let read = classify(&method, &uri, &HeaderMap::new()).read.ok();
+        model.note_request(&Request {
+            user: "agent",
+            user_agent: b"",
+            info: RequestInfo::of(&method, &uri, uri.path()),
+            read: read.as_deref(),
+            route: Route::Forwarded,
+            token: None,
+            succeeded: true,
+            arrived: now,
+            took: Duration::ZERO,
+            bytes: None,
+        });
+        read
+    };
+    let watch = request(Method::GET, "/api/v1/nodes?watch=true&resourceVersion=5").unwrap();
+    (0..4).for_each(|_| drop(request(Method::PATCH, "/api/v1/nodes/a")));
+    (0..12).for_each(|_| model.note_watched_write(&watch.resource));
+    let writes = |observers| (model.weigh_watched_writes(observers) / 7e-3).round();
+    assert_eq!([1, 2, 6].map(writes), [8.0, 2.0, 0.0]);
+}

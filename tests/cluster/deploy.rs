@@ -149,7 +149,8 @@ async fn the_chart_checks_its_values_and_the_plain_manifest_is_current() {
         assert!(!rendered && output.contains(complaint), "{output}");
     }
     let options = "upstreams={https://a},alerts.enabled=true,alerts.labels.a=b,serviceMonitor.enabled=true,frontProxySecretName=front,\
-                   tls.certManager.enabled=true,tls.certManager.issuerRef.name=ca,extraResources={configmaps},config.client-qps=5";
+                   tls.certManager.enabled=true,tls.certManager.issuerRef.name=ca,extraResources={configmaps},config.client-qps=5,\
+                   observe=true,replicas=4";
     let documents: Vec<Value> =
         serde_saphyr::from_multiple(&output_of(helm("kube-levee", options)).await).unwrap();
     let of = |kind: &str| documents.iter().find(|document| document["kind"] == kind).unwrap();
@@ -165,11 +166,9 @@ async fn the_chart_checks_its_values_and_the_plain_manifest_is_current() {
             && of("ServiceMonitor")["spec"]["endpoints"][0]["port"] == "admin"
     );
     assert!(
-        ["client-qps: 5", "- configmaps", "proxy-client-key-file"].iter().all(|line| of(
-            "ConfigMap"
-        )["data"]
-            .to_string()
-            .contains(line))
+        ["client-qps: 5", "observe-replicas: 4", "- configmaps", "proxy-client-key-file"]
+            .iter()
+            .all(|line| of("ConfigMap")["data"].to_string().contains(line))
     );
 
     let rendered = output_of(Command::new(format!("{ROOT}/scripts/render-manifest"))).await;

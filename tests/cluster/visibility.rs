@@ -63,6 +63,49 @@ async fn an_observer_forwards_everything_and_reports_what_it_would_absorb() {
 }
 
 #[tokio::test]
+async fn an_observer_weighs_its_share_of_the_writes_that_it_only_sees_on_watches() {
+    let plane = ControlPlane::shared().await;
+    let (crd, proxy) =
+        (plane.crd(false).await, plane.proxy("--observe --observe-replicas 2").await);
+    let (admin, client) = (plane.admin(), proxy.client(&plane.account(&[crd.readable()]).await));
+    admin.create(&crd.path(), crd.plain("w")).await;
+    // The work that is in no row of reads, in writes of 7 ms.
+    let writes = async || {
+        let observed = proxy.status().await["observed"].take();
+        let work = |of: &Value| of["workSeconds"].as_f64().unwrap();
+        (work(&observed) - observed["reads"].as_array().unwrap().iter().map(work).sum::<f64>())
+            / 7e-3
+    };
+
+    // What a watch starts with is not written now.
+    let mut from_the_state = client.watch(&format!("{}?resourceVersion=0", crd.path())).await;
+    from_the_state.change().await;
+    assert_eq!(writes().await.round(), 0.0);
+
+    let (from, mut watches) = (admin.get(&crd.path()).await.list().revision, Vec::new());
+    for selector in ["", "", "!other"] {
+        let path = format!("{}?resourceVersion={from}&labelSelector={selector}", crd.path());
+        watches.push(client.watch(&path).await);
+    }
+    for n in 0..20 {
+        admin.patch(&format!("{}/w", crd.path()), json!({ "spec": { "n": n } })).await;
+        join_all(watches.iter_mut().map(|watch| watch.change())).await;
+    }
+    assert_eq!(writes().await.round(), 10.0);
+
+    // Another watch takes over from the one that counted.
+    watches.clear();
+    proxy.until_metric("levee_upstream_streams", &[], 1.0).await;
+    let from = admin.get(&crd.path()).await.list().revision;
+    let mut watch = client.watch(&format!("{}?resourceVersion={from}", crd.path())).await;
+    for n in 0..20 {
+        admin.patch(&format!("{}/w", crd.path()), json!({ "spec": { "n": n } })).await;
+        watch.change().await;
+    }
+    assert_eq!(writes().await.round(), 20.0);
+}
+
+#[tokio::test]
 async fn the_audit_log_has_the_shape_of_the_apiservers() {
     let plane = ControlPlane::shared().await;
     let (proxy, account) =

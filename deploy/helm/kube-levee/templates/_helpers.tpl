@@ -115,6 +115,9 @@ securityContext:
 {{- else if and (not .Values.upstreams) (int .Values.replicas) }}
 {{- fail "set upstreams to the apiservers' addresses, or set enroll.enabled=true" }}
 {{- end }}
+{{- if .Values.observe }}
+{{- $_ := set $config "observe-replicas" (max 1 (int .Values.replicas)) }}
+{{- end }}
 {{- if $wanted.rules }}
 {{- $_ := set $config "rules" $wanted.rules }}
 {{- end }}
