@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     hash::{BuildHasher, RandomState},
     sync::Arc,
     time::Duration,
@@ -21,7 +21,7 @@ use crate::{
     },
     auth::{Caller, Identity},
     http::Body,
-    traffic::{Model, Request, Route, RowId, Work, is_narrow},
+    traffic::{Model, Request, Route, RowId, Work},
     upstream::OwnClient,
 };
 
@@ -36,10 +36,17 @@ pub struct Observer {
 
 struct State {
     model: Model,
-    /// How many watches that a mirror would serve are open, by a hash of what they select.
-    watches: HashMap<u64, usize>,
-    /// Hashes of the resources whose writes some open watch counts. One does so for all the others.
-    counted: HashSet<u64>,
+    /// Of the open watches that a mirror would serve, by a hash of what they select.
+    selections: HashMap<u64, Selection>,
+}
+
+/// Watches that get the same events.
+struct Selection {
+    watches: usize,
+    /// Whether one of them counts those events for all.
+    is_counted: bool,
+    /// The resource's writes before the first of these watches, and the events counted since.
+    writes: u64,
 }
 
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
@@ -55,10 +62,10 @@ pub struct Observed {
     status: Option<StatusCode>,
     length: Length,
     row: Option<(RowId, bool)>,
-    /// Its key among the open watches.
+    /// Its key among the selections.
     selection: Option<u64>,
-    /// Its key among the counted resources, if it is the watch that counts.
-    counts: Option<u64>,
+    /// Whether it is the watch that counts its selection's events.
+    counts: bool,
 }
 
 /// Of a body before any compression.
@@ -93,8 +100,7 @@ struct Row {
 impl Observer {
     pub fn new(replicas: u32) -> Self {
         // The model weighs what this replica alone would ask for.
-        let state =
-            State { model: Model::new(1), watches: HashMap::new(), counted: HashSet::new() };
+        let state = State { model: Model::new(1), selections: HashMap::new() };
         Self { state: Mutex::new(state), replicas, hasher: RandomState::new() }
     }
 
@@ -120,7 +126,7 @@ impl Observer {
             length: Length::Plain(0),
             row: None,
             selection: None,
-            counts: None,
+            counts: false,
         })
     }
 
@@ -175,15 +181,15 @@ impl Observed {
         }
         if self.stays_open {
             let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
-            let selection = self
-                .read
-                .as_ref()
-                .filter(|_| is_absorbed)
-                .map(|read| self.observer.hasher.hash_one(read.selection()));
-            if let Some(selection) = selection {
-                *self.observer.state.lock().watches.entry(selection).or_default() += 1;
+            self.row = Some(row);
+            if let Some(read) = self.read.as_deref().filter(|_| is_absorbed) {
+                let key = self.observer.hasher.hash_one(read.selection());
+                let State { model, selections } = &mut *self.observer.state.lock();
+                let writes = model.watched_writes(&read.resource);
+                let new = Selection { watches: 0, is_counted: false, writes };
+                selections.entry(key).or_insert(new).watches += 1;
+                self.selection = Some(key);
             }
-            (self.row, self.selection) = (Some(row), selection);
         }
         self
     }
@@ -191,21 +197,20 @@ impl Observed {
     pub fn note_data(&mut self, data: &[u8]) {
         let Some(row) = self.row else { return self.length.add(data) };
         // The apiserver flushes each event, so a piece of a watch is taken for one.
-        let State { model, watches, counted } = &mut *self.observer.state.lock();
+        let State { model, selections } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, data.len() as f64);
+        let Some(selection) = self.selection.and_then(|key| selections.get_mut(&key)) else {
+            return;
+        };
         // A mirror gets once what each of these watchers gets.
-        if let Some(sharing) = self.selection.and_then(|selection| watches.get(&selection)) {
-            model.note_mirror_events(1.0 / *sharing as f64, data.len() as f64);
-        }
+        model.note_mirror_events(1.0 / selection.watches as f64, data.len() as f64);
         // Most writes do not pass through us, and the cache saves none of their work.
-        if let Some(read) =
-            self.read.as_deref().filter(|read| self.selection.is_some() && shows_the_writes(read))
+        if let Some(read) = self.read.as_deref().filter(|read| gets_only_changes(read))
+            && (self.counts || !selection.is_counted)
         {
-            let key = self.observer.hasher.hash_one((&read.resource.group, &read.resource.plural));
-            if self.counts.is_some() || counted.insert(key) {
-                self.counts = Some(key);
-                model.note_watched_write(&read.resource);
-            }
+            (self.counts, selection.is_counted) = (true, true);
+            selection.writes += 1;
+            model.note_watched_writes(&read.resource, selection.writes);
         }
     }
 
@@ -230,11 +235,9 @@ impl Observed {
     }
 }
 
-/// Whether this watch gets an event for about every write to its resource, and for little else.
-fn shows_the_writes(read: &Read) -> bool {
+/// The objects that a watch starts with were not written now.
+fn gets_only_changes(read: &Read) -> bool {
     matches!(read.options.verb, Verb::Watch(watch) if !matches!(watch.start, WatchStart::State(_)))
-        && read.namespace.is_none()
-        && !is_narrow(read)
 }
 
 impl Length {
@@ -259,14 +262,14 @@ impl Length {
 
 impl Drop for Observed {
     fn drop(&mut self) {
-        if let Some(selection) = &self.selection {
-            let State { watches, counted, .. } = &mut *self.observer.state.lock();
-            if let Some(key) = &self.counts {
-                counted.remove(key);
-            }
-            match watches.get_mut(selection) {
-                Some(count @ 2..) => *count -= 1,
-                _ => drop(watches.remove(selection)),
+        if let Some(key) = &self.selection {
+            let selections = &mut self.observer.state.lock().selections;
+            match selections.get_mut(key) {
+                Some(selection) if selection.watches > 1 => {
+                    selection.watches -= 1;
+                    selection.is_counted &= !self.counts;
+                }
+                _ => drop(selections.remove(key)),
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());

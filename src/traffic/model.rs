@@ -188,11 +188,17 @@ impl Model {
         self.mirror_work += events * (EVENT + bytes_each * EVENT_BYTE) * f64::from(self.replicas);
     }
 
-    /// An event has shown that somebody wrote to this resource.
-    pub fn note_watched_write(&mut self, resource: &Resource) {
+    /// How many writes to this resource its watches have shown so far.
+    pub fn watched_writes(&self, resource: &Resource) -> u64 {
+        let key = self.key_of(&resource.group, &resource.plural);
+        self.collections.peek(&key).map_or(0, |collection| collection.watched_writes)
+    }
+
+    /// Watches that select differently may still show the same writes, so the highest count stands.
+    pub fn note_watched_writes(&mut self, resource: &Resource, count: u64) {
         let key = self.key_of(&resource.group, &resource.plural);
         if let Some(collection) = self.collections.get_mut(&key) {
-            collection.watched_writes += 1;
+            collection.watched_writes = collection.watched_writes.max(count);
         }
     }
 

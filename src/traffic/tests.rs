@@ -117,7 +117,7 @@ fn a_write_that_was_requested_here_is_not_weighed_again_for_its_event() {
     };
     let watch = request(Method::GET, "/api/v1/nodes?watch=true&resourceVersion=5").unwrap();
     (0..4).for_each(|_| drop(request(Method::PATCH, "/api/v1/nodes/a")));
-    (0..12).for_each(|_| model.note_watched_write(&watch.resource));
+    model.note_watched_writes(&watch.resource, 12);
     let writes = |observers| (model.weigh_watched_writes(observers) / 7e-3).round();
     assert_eq!([1, 2, 6].map(writes), [8.0, 2.0, 0.0]);
 }

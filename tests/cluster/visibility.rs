@@ -65,10 +65,10 @@ async fn an_observer_forwards_everything_and_reports_what_it_would_absorb() {
 #[tokio::test]
 async fn an_observer_weighs_its_share_of_the_writes_that_it_only_sees_on_watches() {
     let plane = ControlPlane::shared().await;
-    let (crd, proxy) =
-        (plane.crd(false).await, plane.proxy("--observe --observe-replicas 2").await);
+    let (crd, proxy) = (plane.crd(true).await, plane.proxy("--observe --observe-replicas 2").await);
     let (admin, client) = (plane.admin(), proxy.client(&plane.account(&[crd.readable()]).await));
-    admin.create(&crd.path(), crd.plain("w")).await;
+    let (everywhere, in_namespace) = (crd.path(), crd.path_in("default"));
+    admin.create(&in_namespace, crd.object("w", json!({ "a": "b" }), json!({}))).await;
     // The work that is in no row of reads, in writes of 7 ms.
     let writes = async || {
         let observed = proxy.status().await["observed"].take();
@@ -78,31 +78,32 @@ async fn an_observer_weighs_its_share_of_the_writes_that_it_only_sees_on_watches
     };
 
     // What a watch starts with is not written now.
-    let mut from_the_state = client.watch(&format!("{}?resourceVersion=0", crd.path())).await;
+    let mut from_the_state = client.watch(&format!("{everywhere}?resourceVersion=0")).await;
     from_the_state.change().await;
     assert_eq!(writes().await.round(), 0.0);
 
-    let (from, mut watches) = (admin.get(&crd.path()).await.list().revision, Vec::new());
-    for selector in ["", "", "!other"] {
-        let path = format!("{}?resourceVersion={from}&labelSelector={selector}", crd.path());
-        watches.push(client.watch(&path).await);
+    // Each round's watches take over from the last one's, and all of them see the same writes.
+    let mut expected = 0.0;
+    for selections in [
+        &[(&everywhere, ""), (&everywhere, ""), (&everywhere, "!other"), (&in_namespace, "")][..],
+        &[(&everywhere, "")],
+        &[(&in_namespace, ""), (&in_namespace, "")],
+        &[(&everywhere, "a%3Db")],
+    ] {
+        let (from, mut watches) = (admin.get(&everywhere).await.list().revision, Vec::new());
+        for (path, selector) in selections {
+            let path = format!("{path}?resourceVersion={from}&labelSelector={selector}");
+            watches.push(client.watch(&path).await);
+        }
+        for n in 0..20 {
+            admin.patch(&format!("{in_namespace}/w"), json!({ "spec": { "n": n } })).await;
+            join_all(watches.iter_mut().map(|watch| watch.change())).await;
+        }
+        expected += 10.0;
+        assert_eq!(writes().await.round(), expected, "{selections:?}");
+        drop(watches);
+        proxy.until_metric("levee_upstream_streams", &[], 1.0).await;
     }
-    for n in 0..20 {
-        admin.patch(&format!("{}/w", crd.path()), json!({ "spec": { "n": n } })).await;
-        join_all(watches.iter_mut().map(|watch| watch.change())).await;
-    }
-    assert_eq!(writes().await.round(), 10.0);
-
-    // Another watch takes over from the one that counted.
-    watches.clear();
-    proxy.until_metric("levee_upstream_streams", &[], 1.0).await;
-    let from = admin.get(&crd.path()).await.list().revision;
-    let mut watch = client.watch(&format!("{}?resourceVersion={from}", crd.path())).await;
-    for n in 0..20 {
-        admin.patch(&format!("{}/w", crd.path()), json!({ "spec": { "n": n } })).await;
-        watch.change().await;
-    }
-    assert_eq!(writes().await.round(), 20.0);
 }
 
 #[tokio::test]
