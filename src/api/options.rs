@@ -86,6 +86,11 @@ impl Options {
             verb: query.verb().ok_or(Bypass::Parameter)?,
         })
     }
+
+    /// Whether it is a watch whose first events are the existing objects.
+    pub fn starts_with_the_state(&self) -> bool {
+        matches!(self.verb, Verb::Watch(watch) if matches!(watch.start, WatchStart::State(_)))
+    }
 }
 
 /// Known parameters, each given once.

@@ -12,10 +12,7 @@ use std::{
 use lru::LruCache;
 
 use crate::{
-    api::{
-        options::{Verb, WatchStart},
-        request::{Read, RequestInfo},
-    },
+    api::request::{Read, RequestInfo},
     traffic::{Model, RowId, Size, is_narrow},
 };
 
@@ -92,8 +89,7 @@ impl Watches {
         model: &mut Model,
     ) -> Watch {
         let object_bytes = Size::of_an_object(size);
-        if matches!(read.options.verb, Verb::Watch(watch) if matches!(watch.start, WatchStart::State(_)))
-        {
+        if read.options.starts_with_the_state() {
             let objects = match size {
                 _ if is_narrow(read) => 1,
                 Some(size) if read.namespace.is_none() => size.objects,

@@ -15,10 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::{
-        options::{Verb, WatchStart},
-        request::{Bypass, Class, Read, RequestInfo, decoded_path},
-    },
+    api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
     auth::{Caller, Identity},
     http::Body,
     traffic::{Model, Request, Route, RowId, Work},
@@ -204,8 +201,10 @@ impl Observed {
         };
         // A mirror gets once what each of these watchers gets.
         model.note_mirror_events(1.0 / selection.watches as f64, data.len() as f64);
-        // Most writes do not pass through us, and the cache saves none of their work.
-        if let Some(read) = self.read.as_deref().filter(|read| gets_only_changes(read))
+        // Most writes do not pass through us, and the cache saves none of their work. The objects
+        // that a watch starts with were not written now.
+        if let Some(read) = &self.read
+            && !read.options.starts_with_the_state()
             && (self.counts || !selection.is_counted)
         {
             (self.counts, selection.is_counted) = (true, true);
@@ -233,11 +232,6 @@ impl Observed {
             bytes: Some(self.length.bytes()),
         })
     }
-}
-
-/// The objects that a watch starts with were not written now.
-fn gets_only_changes(read: &Read) -> bool {
-    matches!(read.options.verb, Verb::Watch(watch) if !matches!(watch.start, WatchStart::State(_)))
 }
 
 impl Length {

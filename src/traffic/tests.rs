@@ -6,13 +6,28 @@ use http::{HeaderMap, Method, Uri};
 use tokio::time::Instant;
 
 use super::{Model, Names, Recent, Report, Request, Route, Tally};
-use crate::api::request::{RequestInfo, classify};
+use crate::api::request::{Read, RequestInfo, classify};
 
 fn list(recent: &Recent, user: &str, user_agent: &str, resource: &str) -> Tally {
     let info = RequestInfo { verb: "list", resource, ..RequestInfo::default() };
     let tally = recent.tally(Names::of(user, user_agent.as_bytes(), &info), user);
     tally.add(|counts| &counts.hits, 1);
     tally
+}
+
+fn request<'a>(method: &Method, uri: &'a Uri, read: Option<&'a Read>) -> Request<'a> {
+    Request {
+        user: "agent",
+        user_agent: b"",
+        info: RequestInfo::of(method, uri, uri.path()),
+        read,
+        route: Route::Forwarded,
+        token: None,
+        succeeded: true,
+        arrived: Instant::now(),
+        took: Duration::ZERO,
+        bytes: None,
+    }
 }
 
 #[test]
@@ -76,16 +91,11 @@ fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
         let (mut model, now, uri) = (Model::new(1), Instant::now(), Uri::from_static(uri));
         let read = classify(&Method::GET, &uri, &HeaderMap::new()).read.unwrap();
         model.note_request(&Request {
-            user: "agent",
-            user_agent: b"",
-            info: RequestInfo::of(&Method::GET, &uri, uri.path()),
-            read: Some(&read),
             route: Route::Cacheable,
-            token: None,
-            succeeded: true,
             arrived: now,
             took: Duration::from_secs(2),
             bytes,
+            ..request(&Method::GET, &uri, Some(&read))
         });
         (model.total(now).work_seconds * 1000.0).round()
     };
@@ -97,26 +107,14 @@ fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
 
 #[test]
 fn a_write_that_was_requested_here_is_not_weighed_again_for_its_event() {
-    let (mut model, now) = (Model::new(1), Instant::now());
-    let mut request = |method: Method, uri: &'static str| {
-        let uri = Uri::from_static(uri);
-        let read = classify(&method, &uri, &HeaderMap::new()).read.ok();
-        model.note_request(&Request {
-            user: "agent",
-            user_agent: b"",
-            info: RequestInfo::of(&method, &uri, uri.path()),
-            read: read.as_deref(),
-            route: Route::Forwarded,
-            token: None,
-            succeeded: true,
-            arrived: now,
-            took: Duration::ZERO,
-            bytes: None,
-        });
-        read
-    };
-    let watch = request(Method::GET, "/api/v1/nodes?watch=true&resourceVersion=5").unwrap();
-    (0..4).for_each(|_| drop(request(Method::PATCH, "/api/v1/nodes/a")));
+    let mut model = Model::new(1);
+    let [nodes, node] =
+        ["/api/v1/nodes?watch=true&resourceVersion=5", "/api/v1/nodes/a"].map(Uri::from_static);
+    let watch = classify(&Method::GET, &nodes, &HeaderMap::new()).read.unwrap();
+    model.note_request(&request(&Method::GET, &nodes, Some(&watch)));
+    for _ in 0..4 {
+        model.note_request(&request(&Method::PATCH, &node, None));
+    }
     model.note_watched_writes(&watch.resource, 12);
     let writes = |observers| (model.weigh_watched_writes(observers) / 7e-3).round();
     assert_eq!([1, 2, 6].map(writes), [8.0, 2.0, 0.0]);
