@@ -36,7 +36,7 @@ metadata:
 data:
   config.yaml: |
     admin-listen: 0.0.0.0:7444
-    drain-timeout: 120s
+    drain-timeout: 45s
     listen: 0.0.0.0:7443
     log-format: json
     observe: false
@@ -103,6 +103,18 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kube-lev
 subjects:
   - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
 ---
+# Lets the replicas see whether `kube-levee off` has been run.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: kube-system
+  name: kube-levee-off-switch
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-levee-off], verbs: [get]}
+---
 # Lets the proxy read the ConfigMap extension-apiserver-authentication, for the client CA's certificate.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -113,6 +125,18 @@ metadata:
     app.kubernetes.io/name: kube-levee
     app.kubernetes.io/instance: kube-levee
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: kube-system
+  name: kube-levee-off-switch
+  labels:
+    app.kubernetes.io/name: kube-levee
+    app.kubernetes.io/instance: kube-levee
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kube-levee-off-switch}
 subjects:
   - {kind: ServiceAccount, namespace: kube-system, name: kube-levee}
 ---
@@ -146,9 +170,10 @@ spec:
   # Stop a replica before starting its replacement: an extra pod would need a spare node for its host ports.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  # Wait out one drain between replacements, so that only one replica drains at a time.
-  minReadySeconds: 120
-  progressDeadlineSeconds: 840
+  # A kubelet takes about a minute to show its relay a new replica, so the old ones must not all go sooner.
+  # Three drains and three of these pauses fit into Helm's five minutes.
+  minReadySeconds: 30
+  progressDeadlineSeconds: 690
   selector:
     matchLabels:
       app.kubernetes.io/name: kube-levee
@@ -159,7 +184,7 @@ spec:
         app.kubernetes.io/instance: kube-levee
         app.kubernetes.io/name: kube-levee
       annotations:
-        checksum/config: 4f838ed3ca8e076bdf41a3840a4ab2141474472abb4cb4c5ba6476c4de8fb4b0
+        checksum/config: bb6a5660f097271094583b0c207e88da2f2757ed38eadc41026de6420a06f42b
     spec:
       hostNetwork: true
       dnsPolicy: Default
@@ -172,9 +197,9 @@ spec:
         fsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       priorityClassName: "system-cluster-critical"
-      tolerations: [{"effect":"NoSchedule","operator":"Exists"},{"effect":"NoExecute","operator":"Exists"},{"key":"CriticalAddonsOnly","operator":"Exists"}]
       nodeSelector: {"kubernetes.io/os":"linux"}
-      affinity: {}
+      tolerations: [{"key":"node.kubernetes.io/not-ready","operator":"Exists"},{"key":"node.kubernetes.io/network-unavailable","operator":"Exists"},{"key":"node.cloudprovider.kubernetes.io/uninitialized","operator":"Exists"},{"key":"node.cilium.io/agent-not-ready","operator":"Exists"},{"key":"node-role.kubernetes.io/control-plane","operator":"Exists"},{"key":"CriticalAddonsOnly","operator":"Exists"}]
+      affinity: {"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"eks.amazonaws.com/compute-type","operator":"NotIn","values":["fargate"]},{"key":"type","operator":"NotIn","values":["virtual-kubelet"]}]}]}}}
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
@@ -184,7 +209,7 @@ spec:
               app.kubernetes.io/name: kube-levee
               app.kubernetes.io/instance: kube-levee
       serviceAccountName: kube-levee
-      terminationGracePeriodSeconds: 135
+      terminationGracePeriodSeconds: 60
       containers:
         - name: kube-levee
           image: kube-levee:0.1.0
@@ -197,6 +222,8 @@ spec:
           env:
             # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
+            # Not in the config file, which replicas of an earlier version reload during an upgrade.
+            - {name: KUBE_LEVEE_OFF_SWITCH, value: kube-system/kube-levee-off}
           ports:
             - {name: https, containerPort: 7443, hostPort: 7443}
             - {name: admin, containerPort: 7444, hostPort: 7444}

@@ -1,5 +1,12 @@
 //! What is in `deploy/`, and the certificates that go with it.
 
+mod alerts;
+mod hooks;
+mod placement;
+mod privilege;
+mod release;
+mod upgrades;
+
 use std::{fs, process::Command};
 
 use futures_util::future::join_all;
@@ -199,7 +206,7 @@ async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
         ("/spec/priorityClassName", json!("p")),
         ("/metadata/annotations/a", json!("b")),
         ("/metadata/labels/c", json!("d")),
-        ("/spec/containers/0/env/3/name", json!("E")),
+        ("/spec/containers/0/env/4/name", json!("E")),
         ("/spec/volumes/5/name", json!("v")),
     ] {
         assert_eq!(pod.pointer(pointer), Some(&expected), "{pointer}");

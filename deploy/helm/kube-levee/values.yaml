@@ -7,7 +7,7 @@ upstreams: []
 # node. It needs no load balancer and no certificate of yours. See docs/deploying.md.
 enroll:
   enabled: false
-  # Enrol only the agents on nodes with these labels. The relay runs on every Linux node in any case.
+  # Enrol only the agents on nodes with these labels. This does not move the relays.
   nodeSelector: {}
   # Ports on the host network. The control plane must be able to reach the webhook's. The relay itself
   # always listens on 127.0.0.1:7442.
@@ -17,13 +17,26 @@ enroll:
     requests: {cpu: 10m, memory: 32Mi}
   webhookResources:
     requests: {cpu: 10m, memory: 32Mi}
+  # Where the relays run. By default that is every Linux node but virtual ones, such as Fargate's. Agents are
+  # enrolled only where a relay runs. If you take a relay away, its node's enrolled agents are cut off for about
+  # a minute, and then restarted. So first narrow enroll.nodeSelector, and restart them yourself.
+  relayNodeSelector: {}
+  # If empty, the relays tolerate every taint.
+  relayTolerations: []
+  relayAffinity: {}
+  # Where `kube-levee enroll` and the give-back Job run. Whoever controls that node can change the agents' pods,
+  # so choose the control plane if you can: {node-role.kubernetes.io/control-plane: ""}.
+  webhookNodeSelector: {}
+  # These are added to the chart's own, which cover control-plane nodes and nodes that have no network yet.
+  webhookTolerations: []
+  webhookAffinity: {}
   # Go on serving the certificate of tls.secretName to agents that come through your own load balancer.
   # This is implied if Helm finds that Secret, or if tls.certManager is enabled.
   keepCertificate: false
   # When you turn enrolment off, give the agents back first. This is implied if Helm finds the relays,
   # so you need it only with `helm template` or a GitOps tool.
   giveBack: false
-  # How long giving back may take. Helm's --timeout must be longer.
+  # How long Helm waits for the agents to be given back. Its --timeout must be longer.
   giveBackSeconds: 270
 
 # Enable the agents that will use the proxy. A preset lets the proxy read the resources that
@@ -76,8 +89,9 @@ ipv6: false
 # These are ports on the host network, so each node can run only one replica.
 port: 7443
 adminPort: 7444
-# After SIGTERM, how long a replica waits for its clients to move to other replicas.
-drainSeconds: 120
+# After SIGTERM, how long a replica waits for its clients to move to other replicas. If you raise this
+# or `replicas`, `helm upgrade --wait` may need a longer --timeout.
+drainSeconds: 45
 
 tls:
   # The Secret with the serving certificate (tls.crt, tls.key). Create it with `kube-levee certs --secret`,
@@ -101,13 +115,19 @@ resources:
   limits:
     memory: 2Gi
 
-# These apply to the replicas' pods.
+# These apply to the replicas' pods. The Job that checks an upgrade runs on the same nodes, with the same
+# extraEnv and extraVolumes.
 nodeSelector:
   kubernetes.io/os: linux
+# Nodes that have no network yet, and nodes that are set aside for the cluster's own pods.
 tolerations:
-  - {operator: Exists, effect: NoSchedule}
-  - {operator: Exists, effect: NoExecute}
+  - {operator: Exists, key: node.kubernetes.io/not-ready}
+  - {operator: Exists, key: node.kubernetes.io/network-unavailable}
+  - {operator: Exists, key: node.cloudprovider.kubernetes.io/uninitialized}
+  - {operator: Exists, key: node.cilium.io/agent-not-ready}
+  - {operator: Exists, key: node-role.kubernetes.io/control-plane}
   - {operator: Exists, key: CriticalAddonsOnly}
+# Each of the chart's pods keeps off virtual nodes, unless you give it a required node affinity of your own.
 affinity: {}
 # If empty, the replicas are spread over zones where possible.
 topologySpreadConstraints: []

@@ -12,6 +12,7 @@ config: {client-qps: 17} # client-qps: 17
 image:
   repository: released-repository # released-repository
   tag: released-tag # released-tag
+  digest: ""
   pullPolicy: Never # Never
   pullSecrets: [{name: released-pull-secret}] # released-pull-secret
 replicas: 7 # replicas: 7
@@ -38,3 +39,26 @@ alerts:
   enabled: true # kind: PrometheusRule
   labels: {released-alerts: "yes"} # released-alerts
 global: {}
+enroll:
+  enabled: true # kind: MutatingWebhookConfiguration
+  nodeSelector: {released-agent-node: "yes"} # released-agent-node
+  webhookPort: 17445 # 0.0.0.0:17445
+  relayAdminPort: 17441 # 0.0.0.0:17441
+  relayResources: {limits: {memory: 71Mi}} # 71Mi
+  webhookResources: {limits: {memory: 72Mi}} # 72Mi
+  keepCertificate: true # secretName: released-tls
+  giveBack: false
+  giveBackSeconds: 777
+presetRules: true # compress-watches
+rules: [{name: released-rule, match: {users: a}, reject: true}] # released-rule
+fullnameOverride: released-name # name: released-name-relay
+ipv6: false
+tolerations: [{key: released-taint}] # released-taint
+affinity: {podAffinity: {released-affinity: "yes"}} # released-affinity
+topologySpreadConstraints: [{topologyKey: released-topology}] # released-topology
+priorityClassName: released-priority # released-priority
+podAnnotations: {released-annotation: "yes"} # released-annotation
+podLabels: {released-label: "yes"} # released-label
+extraEnv: [{name: RELEASED_VARIABLE}] # RELEASED_VARIABLE
+extraVolumes: [{name: released-volume}] # released-volume
+extraVolumeMounts: [{mountPath: /released-mount}] # /released-mount

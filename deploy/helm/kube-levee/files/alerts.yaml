@@ -8,11 +8,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} can reach no apiserver. Run `kube-levee doctor` in its pod."
       - alert: KubeLeveeNodesFellBack
-        expr: sum(levee_relay_fallback) > 0
+        expr: sum(levee_relay_fallback) > 0 unless max(levee_switched_off) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} nodes reach no ready replica, so their agents use the apiservers. Check the replicas, and any firewall before their port."
+      - alert: KubeLeveeSwitchedOff
+        expr: max(levee_switched_off) == 1
+        for: 1d
+        labels: {severity: info}
+        annotations:
+          summary: "kube-levee has been switched off for a day, and shields no apiserver. `kube-levee on` switches it on."
       - alert: KubeLeveeMirrorStale
         expr: levee_mirror_staleness_seconds > 60
         for: 1m

@@ -1,4 +1,4 @@
-{{/* Each takes the context and a part: `relay`, `enroll` or `give-back`. No part has the replicas' labels. */}}
+{{/* Each takes the context and a part: `relay`, `enroll`, `give-back` or `preflight`. No part has the replicas' labels. */}}
 {{- define "kube-levee.partLabels" -}}
 app.kubernetes.io/name: kube-levee-{{ last . }}
 app.kubernetes.io/instance: {{ (first .).Release.Name }}
@@ -27,6 +27,15 @@ subjects:
   - {kind: ServiceAccount, namespace: {{ (first .).Release.Namespace }}, name: {{ $name }}}
 {{- end }}
 
+{{/* These two have defaults of their own, because `helm upgrade --reuse-values` leaves out what an earlier chart lacked. */}}
+{{- define "kube-levee.relayAdminPort" -}}
+{{ .Values.enroll.relayAdminPort | default 7441 }}
+{{- end }}
+
+{{- define "kube-levee.partResources" -}}
+{{ . | default (dict "requests" (dict "cpu" "10m" "memory" "32Mi")) | toJson }}
+{{- end }}
+
 {{/*
 The pod of `kube-levee enroll`, less its own arguments. It finds an apiserver at the addresses that it
 last published, at those that Helm saw, or through the `kubernetes` Service, whichever answers.
@@ -41,22 +50,21 @@ last published, at those that Helm saw, or through the `kubernetes` Service, whi
 {{- end }}
 {{- include "kube-levee.pod" . }}
 priorityClassName: system-cluster-critical
-nodeSelector: {kubernetes.io/os: linux}
-# It runs on a node that has no network yet, and leaves one that is unreachable.
+{{- $enroll := .Values.enroll | default dict }}
+nodeSelector: {{ include "kube-levee.linuxNodeSelector" $enroll.webhookNodeSelector }}
+affinity: {{ include "kube-levee.affinity" $enroll.webhookAffinity }}
 tolerations:
-  - {operator: Exists, key: node.kubernetes.io/not-ready}
-  - {operator: Exists, key: node.kubernetes.io/network-unavailable}
-  - {operator: Exists, key: node.cloudprovider.kubernetes.io/uninitialized}
-  - {operator: Exists, key: node.cilium.io/agent-not-ready}
-  - {operator: Exists, key: node-role.kubernetes.io/control-plane}
-  - {operator: Exists, key: CriticalAddonsOnly}
+  {{- include "kube-levee.systemTolerations" . | nindent 2 }}
+  # No node is repaired while `enroll` is away, so it does not wait the usual five minutes for its own node.
+  - {operator: Exists, key: node.kubernetes.io/unreachable, effect: NoExecute, tolerationSeconds: 30}
+  {{- with $enroll.webhookTolerations }}{{ toYaml . | nindent 2 }}{{ end }}
 volumes:
   - name: directory
     configMap: {name: {{ $name }}-relay, optional: true}
 containers:
   - name: enroll
     {{- include "kube-levee.image" . | nindent 4 }}
-    resources: {{ (.Values.enroll).webhookResources | default dict | toJson }}
+    resources: {{ include "kube-levee.partResources" $enroll.webhookResources }}
     # For `kube-levee doctor`, when you run it in this pod.
     env:
       - {name: KUBE_LEVEE_UPSTREAM_FILE, value: /var/run/kube-levee/directory/endpoints.json}

@@ -17,8 +17,9 @@ spec:
   # Stop a replica before starting its replacement: an extra pod would need a spare node for its host ports.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  # Wait out one drain between replacements, so that only one replica drains at a time.
-  minReadySeconds: {{ .Values.drainSeconds }}
+  # A kubelet takes about a minute to show its relay a new replica, so the old ones must not all go sooner.
+  # Three drains and three of these pauses fit into Helm's five minutes.
+  minReadySeconds: {{ min 30 .Values.drainSeconds }}
   progressDeadlineSeconds: {{ add 600 (mul 2 .Values.drainSeconds) }}
   selector:
     matchLabels:
@@ -33,11 +34,8 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "kube-levee.pod" . | nindent 6 }}
-      {{- /* `helm upgrade --reuse-values` leaves out the values that an earlier chart did not have. */}}
-      priorityClassName: {{ hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-cluster-critical" | quote }}
-      tolerations: {{ hasKey .Values "tolerations" | ternary .Values.tolerations (list (dict "operator" "Exists")) | toJson }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ .Values.affinity | default dict | toJson }}
+      {{- include "kube-levee.replicaPlacement" . | nindent 6 }}
+      affinity: {{ include "kube-levee.affinity" .Values.affinity }}
       topologySpreadConstraints:
         {{- with .Values.topologySpreadConstraints }}
         {{- toYaml . | nindent 8 }}
@@ -58,6 +56,8 @@ spec:
           env:
             # Not a flag, so that `kube-levee doctor` reads the same config when you run it in this pod.
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
+            # Not in the config file, which replicas of an earlier version reload during an upgrade.
+            - {name: KUBE_LEVEE_OFF_SWITCH, value: {{ .Release.Namespace }}/{{ $name }}-off}
             {{- if $enrolling }}
             # `doctor` then goes through this node's relay, as an agent does.
             - {name: KUBE_LEVEE_SERVER, value: "https://127.0.0.1:7442"}

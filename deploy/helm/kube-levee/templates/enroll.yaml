@@ -2,13 +2,8 @@
 {{- $name := include "kube-levee.name" . }}
 {{- $part := list . "enroll" }}
 {{- $agents := (include "kube-levee.wanted" . | fromYaml).agents }}
-{{- $nodeSelector := dict }}
-{{- range $key, $value := .Values.enroll.nodeSelector }}
-{{- /* `--set KEY=null` is how a label is taken out again, and Helm passes the null on. */}}
-{{- if not (kindIs "invalid" $value) }}
-{{- $_ := set $nodeSelector $key (toString $value) }}
-{{- end }}
-{{- end -}}
+{{- $nodeSelector := include "kube-levee.nodeLabels" .Values.enroll.nodeSelector | fromJson }}
+{{- $port := .Values.enroll.webhookPort | default 7445 | int -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -26,8 +21,11 @@ metadata:
 spec:
   # While it is away, running agents are not affected, and new pods use the apiservers.
   replicas: 1
+  # The old pod stays until the new one works.
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # Longer than a new pod takes to exit if it does not work. On the same node, the old one answers its probes.
+  minReadySeconds: 10
   selector:
     matchLabels:
       {{- include "kube-levee.partLabels" $part | nindent 6 }}
@@ -38,12 +36,23 @@ spec:
     spec:
       serviceAccountName: {{ $name }}-enroll
       {{- include "kube-levee.enrollPod" . | nindent 6 }}
-            - --listen={{ include "kube-levee.host" . }}:{{ .Values.enroll.webhookPort }}
+            - --listen={{ include "kube-levee.host" . }}:{{ $port }}
             - --log-format=json
-          ports:
-            - {name: webhook, containerPort: {{ .Values.enroll.webhookPort }}, hostPort: {{ .Values.enroll.webhookPort }}}
+          # It declares no ports, or the scheduler would not put a new pod beside the old one.
+          # It has no certificate until it has reached an apiserver. A restart would not help with that, so this
+          # probe holds back the liveness probe for days. It asks for /readyz, because a predecessor of an earlier
+          # version may be the one that answers, and has no /livez.
+          startupProbe:
+            httpGet: {scheme: HTTPS, host: 127.0.0.1, path: /readyz, port: {{ $port }}}
+            timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 100000
+          livenessProbe:
+            httpGet: {scheme: HTTPS, host: 127.0.0.1, path: /livez, port: {{ $port }}}
+            timeoutSeconds: 5
+            failureThreshold: 6
           readinessProbe:
-            httpGet: {scheme: HTTPS, host: 127.0.0.1, path: /readyz, port: webhook}
+            httpGet: {scheme: HTTPS, host: 127.0.0.1, path: /readyz, port: {{ $port }}}
             timeoutSeconds: 5
             periodSeconds: 3
 ---
@@ -55,7 +64,7 @@ spec:
   selector:
     {{- include "kube-levee.partLabels" $part | nindent 4 }}
   ports:
-    - {name: webhook, port: 443, targetPort: webhook}
+    - {name: webhook, port: 443, targetPort: {{ $port }}}
 ---
 # `kube-levee enroll` fills in each caBundle.
 apiVersion: admissionregistration.k8s.io/v1
@@ -92,19 +101,23 @@ kind: ServiceAccount
 metadata:
   {{- include "kube-levee.partMetadata" $part | nindent 2 }}
 ---
+# Admission policies narrow each of these rights to write. A policy cannot narrow evictions, so there are none.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
 rules:
-  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [{{ $name }}-enroll], verbs: [get, update]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [{{ $name }}-enroll], verbs: [get, update, patch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, update]}
   # Where kube-proxy's usual manifests keep its config and its kubeconfig.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kube-proxy, kube-proxy-config], verbs: [get]}
-  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get]}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -120,7 +133,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca, {{ $name }}-relay-tls, {{ $name }}-replica-tls], verbs: [get, update]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll, kube-root-ca.crt], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll, {{ $name }}-off, kube-root-ca.crt], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

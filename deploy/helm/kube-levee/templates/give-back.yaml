@@ -10,7 +10,9 @@
   "helm.sh/hook" ($enroll.enabled | default false | ternary "pre-delete" "pre-delete,pre-install,pre-upgrade")
   "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded"
 }}
-{{- $seconds := $enroll.giveBackSeconds | default 270 | int -}}
+{{- $seconds := $enroll.giveBackSeconds | default 270 | int }}
+{{- include "kube-levee.podPolicy" (dict "part" $part "annotations" (merge (dict "helm.sh/hook-weight" "-1") $hook)) }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -23,8 +25,8 @@ metadata:
   {{- include "kube-levee.partClusterMetadata" $part | nindent 2 }}
   annotations: {{ toJson $hook }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}-relay], verbs: [delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, list, update, delete]}
@@ -41,9 +43,13 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "kube-levee.partMetadata" $part | nindent 2 }}
-  annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-failed") $hook | toJson }}
+  # Helm ends by saying that it kept the relays, although this Job has deleted them. The log puts that right.
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-failed,hook-succeeded") $hook | toJson }}
 spec:
   backoffLimit: 0
+  # The program keeps its own time. These two clear away a Job that never started, or whose give-back was called off.
+  activeDeadlineSeconds: {{ add $seconds 300 }}
+  ttlSecondsAfterFinished: 3600
   template:
     metadata:
       labels:

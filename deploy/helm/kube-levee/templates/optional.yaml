@@ -23,7 +23,7 @@ spec:
   selector:
     {{- include "kube-levee.partLabels" (list . "relay") | nindent 4 }}
   ports:
-    - {name: admin, port: {{ .Values.enroll.relayAdminPort }}}
+    - {name: admin, port: {{ include "kube-levee.relayAdminPort" . }}}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -36,6 +36,23 @@ spec:
       {{- include "kube-levee.partLabels" (list . "relay") | nindent 6 }}
   endpoints:
     - port: admin
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "kube-levee.partMetadata" (list . "enroll") | nindent 2 }}
+    {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "kube-levee.partLabels" (list . "enroll") | nindent 6 }}
+  endpoints:
+    - port: webhook
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "kube-levee.name" . }}-enroll.{{ .Release.Namespace }}.svc
+        ca:
+          configMap: {name: {{ include "kube-levee.name" . }}-relay, key: replica-ca.crt}
 {{- end }}
 {{- end }}
 {{- if .Values.alerts.enabled }}
@@ -46,7 +63,12 @@ metadata:
   {{- include "kube-levee.metadata" . | nindent 2 }}
     {{- with .Values.alerts.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $groups := (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
+  {{- if (.Values.enroll).enabled }}
+  {{- $groups = concat $groups (.Files.Get "files/enrolment-alerts.yaml" | fromYaml).groups }}
+  {{- end }}
+  groups:
+    {{- toYaml $groups | nindent 4 }}
 {{- end }}
 {{- with .Values.tls.certManager }}
 {{- if .enabled }}

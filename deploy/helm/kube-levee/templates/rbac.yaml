@@ -37,6 +37,28 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
 subjects:
   - {kind: ServiceAccount, namespace: {{ .Release.Namespace }}, name: {{ include "kube-levee.name" . }}}
+---
+# Lets the replicas see whether `kube-levee off` has been run.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: {{ .Release.Namespace }}
+  name: {{ include "kube-levee.name" . }}-off-switch
+  labels:
+    {{- include "kube-levee.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "kube-levee.name" . }}-off], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ .Release.Namespace }}
+  name: {{ include "kube-levee.name" . }}-off-switch
+  labels:
+    {{- include "kube-levee.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "kube-levee.name" . }}-off-switch}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ .Release.Namespace }}, name: {{ include "kube-levee.name" . }}}
 {{- if .Values.flowSchema.enabled }}
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1

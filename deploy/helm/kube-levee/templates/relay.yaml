@@ -29,9 +29,9 @@ spec:
       {{- include "kube-levee.pod" . | nindent 6 }}
       automountServiceAccountToken: false
       priorityClassName: system-node-critical
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
+      nodeSelector: {{ include "kube-levee.linuxNodeSelector" .Values.enroll.relayNodeSelector }}
+      affinity: {{ include "kube-levee.affinity" .Values.enroll.relayAffinity }}
+      tolerations: {{ .Values.enroll.relayTolerations | default (list (dict "operator" "Exists")) | toJson }}
       containers:
         # It declares no ports, or the scheduler would not put a new relay beside the old one.
         - name: relay
@@ -41,19 +41,22 @@ spec:
             - --node-name=$(NODE_NAME)
             - --directory=/var/run/kube-levee/directory
             - --tls-dir=/var/run/kube-levee/tls
-            - --admin-listen={{ include "kube-levee.host" . }}:{{ .Values.enroll.relayAdminPort }}
+            - --admin-listen={{ include "kube-levee.host" . }}:{{ include "kube-levee.relayAdminPort" . }}
             - --log-format=json
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # For `kube-levee doctor`, when you run it in this pod.
+            - {name: KUBE_LEVEE_UPSTREAM_FILE, value: /var/run/kube-levee/directory/endpoints.json}
+            - {name: KUBE_LEVEE_RELAY_TLS_DIR, value: /var/run/kube-levee/tls}
           livenessProbe:
-            httpGet: {host: 127.0.0.1, path: /livez, port: {{ .Values.enroll.relayAdminPort }}}
+            httpGet: {host: 127.0.0.1, path: /livez, port: {{ include "kube-levee.relayAdminPort" . }}}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {host: 127.0.0.1, path: /readyz, port: {{ .Values.enroll.relayAdminPort }}}
+            httpGet: {host: 127.0.0.1, path: /readyz, port: {{ include "kube-levee.relayAdminPort" . }}}
             timeoutSeconds: 5
             periodSeconds: 3
-          resources: {{ toJson .Values.enroll.relayResources }}
+          resources: {{ include "kube-levee.partResources" .Values.enroll.relayResources }}
           volumeMounts:
             - {name: directory, mountPath: /var/run/kube-levee/directory, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}

@@ -1,0 +1,71 @@
+//! A release of the chart on a control plane without nodes, and the chart's rendered objects.
+
+use std::{process::Command, sync::Arc};
+
+use serde_json::Value;
+
+use crate::harness::{
+    ControlPlane, Options, Process,
+    process::output_of,
+    programs::{ROOT, tool},
+};
+
+pub const NAMESPACE: &str = "levee-system";
+
+pub struct Release {
+    pub plane: Arc<ControlPlane>,
+    kubeconfig: String,
+}
+
+impl Release {
+    pub async fn install(mut options: Options, values: &str) -> Self {
+        // The apiserver then looks for the webhook among the Service's endpoints, of which there are none.
+        // Otherwise it would ask the machine's DNS, and connect to whatever that names.
+        options.flags.push("--enable-aggregator-routing=true".into());
+        let plane = ControlPlane::start(options).await;
+        let kubeconfig = plane.admin().kubeconfig(&plane.folder, "admin");
+        let release = Self { plane, kubeconfig };
+        let install = format!(
+            "install kube-levee {ROOT}/deploy/helm/kube-levee --create-namespace --set {values}"
+        );
+        output_of(release.helm(&install)).await;
+        release
+    }
+
+    pub fn helm(&self, arguments: &str) -> Command {
+        let mut helm = tool("helm", "kubernetes-helm");
+        helm.env("KUBECACHEDIR", self.plane.folder.path("helm"));
+        helm.args(["--kubeconfig", &self.kubeconfig, "--namespace", NAMESPACE]);
+        helm.args(arguments.split_whitespace());
+        helm
+    }
+
+    pub async fn kubectl(&self, arguments: &str) -> String {
+        self.plane.kubectl(&self.kubeconfig, arguments).await
+    }
+
+    pub fn start_controllers(&self, controllers: &str) -> Process {
+        let mut manager = self.plane.programs.command("kube-controller-manager");
+        manager.args(["--kubeconfig", &self.kubeconfig, "--secure-port=0", "--leader-elect=false"]);
+        manager.arg(format!("--controllers={controllers}"));
+        Process::spawn(&mut manager, self.plane.folder.path("manager.log").into())
+    }
+}
+
+/// What a `helm template` printed.
+#[derive(Debug, PartialEq)]
+pub struct Rendered(pub Vec<Value>);
+
+impl Rendered {
+    pub async fn by(helm: Command) -> Self {
+        Self(serde_saphyr::from_multiple(&output_of(helm).await).unwrap())
+    }
+
+    pub fn find(&self, kind: &str, name: &str) -> Option<&Value> {
+        self.0.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name)
+    }
+
+    pub fn spec(&self, kind: &str, name: &str) -> &Value {
+        &self.find(kind, name).unwrap_or_else(|| panic!("no {kind} {name}"))["spec"]
+    }
+}
