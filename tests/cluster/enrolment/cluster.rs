@@ -1,41 +1,67 @@
 //! What the stages do to the cluster, and ask of it.
 
-use std::time::Instant;
+use std::{process::Command, time::Instant};
 
 use serde_json::{Value, json};
 
 use crate::harness::{
     eventually,
-    nodes::{Nodes, path_of},
+    nodes::{Nodes, PROXY_REPOSITORY, Pod},
     process::output_of,
     programs::ROOT,
-    sum_metric, unique, until,
+    sum_metric, until,
 };
 
 pub const KUBE_PROXY_USER: &str = "system:serviceaccount:kube-system:kube-proxy";
 
+// Label selectors.
+pub const KUBE_PROXY: &str = "k8s-app=kube-proxy";
+pub const REPLICAS: &str = "app.kubernetes.io/name=kube-levee";
+pub const RELAYS: &str = "kube-levee.io/relay";
+pub const ENROLL: &str = "app.kubernetes.io/name=kube-levee-enroll";
+pub const ENROLLED: &str = "kube-levee.io/enrolled";
+
 pub struct Cluster {
     pub nodes: Nodes,
+    watches_at_first: f64,
 }
 
-pub fn is_enrolled(pod: &Value) -> bool {
-    !pod["metadata"]["labels"]["kube-levee.io/enrolled"].is_null()
+pub fn chart() -> String {
+    format!("{ROOT}/deploy/helm/kube-levee")
 }
 
 impl Cluster {
+    pub async fn start() -> Option<Self> {
+        let nodes = Nodes::start().await?;
+        let watches_at_first = watches_of_config_maps_and_secrets(&nodes).await;
+        Some(Self { nodes, watches_at_first })
+    }
+
+    /// With enrolment of kube-proxy, two replicas, and any further flags. Returns Helm's closing words.
+    pub async fn install(&self, chart: &str, flags: &str) -> String {
+        // The drain time is also the pause between replicas in a rolling update.
+        let install = format!(
+            "install kube-levee {chart} -n kube-system --set image.repository={PROXY_REPOSITORY}
+             --set enroll.enabled=true,presets.kube-proxy=true,replicas=2,drainSeconds=3 {flags}"
+        );
+        let notes = output_of(self.nodes.helm(&install)).await;
+        self.until_installed().await;
+        self.until_relays_use("replica").await;
+        notes
+    }
+
     pub async fn upgrade(&self, values: &str) {
-        output_of(self.nodes.helm(&format!(
-            "upgrade kube-levee {ROOT}/deploy/helm/kube-levee --reset-then-reuse-values --set {values}"
-        )))
-        .await;
+        output_of(self.upgrade_command(&format!("--set {values}"))).await;
+    }
+
+    pub fn upgrade_command(&self, flags: &str) -> Command {
+        self.nodes
+            .helm(&format!("upgrade kube-levee {} --reset-then-reuse-values {flags}", chart()))
     }
 
     pub async fn until_installed(&self) {
         self.nodes.kubectl("rollout status deploy/kube-levee-enroll").await;
-        until("the relays are ready", async || {
-            self.nodes.ready_pods("kube-levee.io/relay").await.len() == 2
-        })
-        .await;
+        self.ready_on_each_node(RELAYS).await;
         // The apiserver learns of a ready webhook a moment later, and admits pods unchanged till then.
         let labels = json!({ "kube-levee.io/webhook-check": "kube-levee" });
         let check = json!({ "metadata": { "name": "check", "labels": labels } });
@@ -46,34 +72,52 @@ impl Cluster {
         .await;
     }
 
-    /// Until both nodes send new connections to that kind of peer, and have none to the other kind.
+    /// Until every node sends new connections to that kind of peer, and has none to the other kind.
     pub async fn until_relays_use(&self, peer: &str) {
-        let (fallback, other) =
-            if peer == "replica" { (0.0, "apiserver") } else { (1.0, "replica") };
-        for node in 0..2 {
-            until(&format!("a relay uses a {peer}"), async || {
-                self.nodes.relay_metric(node, "levee_relay_fallback", &[]).await == Some(fallback)
-                    && self.nodes.relay_metric(node, "levee_relay_connections", &[other]).await
-                        == Some(0.0)
+        let fallback = if peer == "replica" { 0.0 } else { 1.0 };
+        let other = if peer == "replica" { "apiserver" } else { "replica" };
+        for node in self.nodes.running() {
+            until(&format!("the relay of {} uses a {peer}", node.name), async || {
+                let to_other = node.relay_metric("levee_relay_connections", &[other]).await;
+                node.relay_metric("levee_relay_fallback", &[]).await == Some(fallback)
+                    && to_other == Some(0.0)
             })
             .await;
         }
     }
 
-    /// In the order of their nodes, once both are ready.
-    pub async fn kube_proxies(&self) -> Vec<Value> {
-        eventually("kube-proxy is ready", async || {
-            Some(self.nodes.ready_pods("k8s-app=kube-proxy").await).filter(|pods| pods.len() == 2)
+    /// A DaemonSet's pods in the order of their nodes, once each node has exactly one, and it is ready.
+    pub async fn ready_on_each_node(&self, selector: &str) -> Vec<Pod> {
+        eventually(&format!("each node has a ready pod with {selector}"), async || {
+            let pods = self.nodes.pods(selector).await;
+            let is_one_each = pods.iter().map(Pod::node).eq(self.nodes.running().map(|n| &n.name));
+            (is_one_each && pods.iter().all(Pod::is_ready)).then_some(pods)
         })
         .await
     }
 
-    pub async fn restart_kube_proxy(&self, nodes: &[usize]) -> Vec<Value> {
+    pub async fn kube_proxies(&self) -> Vec<Pod> {
+        self.ready_on_each_node(KUBE_PROXY).await
+    }
+
+    /// Returns every node's kube-proxy, restarted or not.
+    pub async fn restart_kube_proxy(&self, nodes: &[usize]) -> Vec<Pod> {
         let old = self.kube_proxies().await;
         for node in nodes {
-            self.nodes.admin.send("DELETE", &path_of(&old[*node]), None).await.ok();
+            self.delete(&old[*node]).await;
         }
         self.kube_proxies().await
+    }
+
+    pub async fn delete(&self, pod: &Pod) {
+        self.nodes.admin.send("DELETE", &pod.path(), None).await.ok();
+    }
+
+    pub async fn until_gone(&self, pod: &Pod) {
+        until(&format!("{} is gone", pod.name()), async || {
+            self.nodes.admin.get(&pod.path()).await.status == 404
+        })
+        .await;
     }
 
     /// Each kube-proxy's container, and how many times it has listed.
@@ -88,7 +132,7 @@ impl Cluster {
                 }
                 let lists = log.matches("Listing and watching").count();
                 assert!(lists > 0, "{log}");
-                counts.push((pod["status"]["containerStatuses"][0]["containerID"].clone(), lists));
+                counts.push((pod.container()["containerID"].clone(), lists));
             }
             Some(counts)
         })
@@ -96,39 +140,34 @@ impl Cluster {
     }
 
     pub async fn follows_a_new_service(&self) {
-        let (started, name) = (Instant::now(), unique("service"));
-        let service =
-            json!({ "metadata": { "name": name }, "spec": { "ports": [{ "port": 80 }] } });
-        self.nodes.admin.create("/api/v1/namespaces/default/services", service).await;
-        for node in 0..2 {
-            until("the Service is in the rules", async || {
-                self.nodes.nft(node, "list ruleset").await.contains(&name)
-            })
-            .await;
-        }
+        let started = Instant::now();
+        self.nodes.follow_a_new_service(self.nodes.running()).await;
         println!("  a new Service took {:.1?}", started.elapsed());
     }
 
     /// `rule` is a port, and what happens to packets for it.
     pub async fn block(&self, rule: &str) {
-        for node in 0..2 {
-            let chain = "add table inet firewall; add chain inet firewall input { type filter hook input priority 0; }";
-            self.nodes
-                .nft(node, &format!("{chain}; add rule inet firewall input tcp dport {rule}"))
-                .await;
+        let chain = "add table inet firewall; add chain inet firewall input { type filter hook input priority 0; }";
+        for node in self.nodes.running() {
+            node.nft(&format!("{chain}; add rule inet firewall input tcp dport {rule}")).await;
         }
     }
 
     pub async fn unblock(&self) {
-        for node in 0..2 {
-            self.nodes.nft(node, "delete table inet firewall").await;
+        for node in self.nodes.running() {
+            node.nft("delete table inet firewall").await;
         }
     }
 
-    pub async fn watches_of_config_maps_and_secrets(&self) -> f64 {
-        let metrics = self.nodes.admin.get("/metrics").await.text();
-        let of =
-            |resource| sum_metric(&metrics, "apiserver_longrunning_requests", &[resource, "WATCH"]);
-        of("configmaps") + of("secrets")
+    /// How many more watches of ConfigMaps and Secrets the apiserver serves than before the installation.
+    pub async fn added_watches(&self) -> f64 {
+        watches_of_config_maps_and_secrets(&self.nodes).await - self.watches_at_first
     }
+}
+
+async fn watches_of_config_maps_and_secrets(nodes: &Nodes) -> f64 {
+    let metrics = nodes.admin.get("/metrics").await.text();
+    let of =
+        |resource| sum_metric(&metrics, "apiserver_longrunning_requests", &[resource, "WATCH"]);
+    of("configmaps") + of("secrets")
 }
