@@ -5,6 +5,7 @@ mod hooks;
 mod placement;
 mod privilege;
 mod release;
+pub mod scrape;
 mod upgrades;
 
 use std::{fs, process::Command};

@@ -186,9 +186,14 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
     })
     .await;
     let relay = NodeRelay::start(&plane.ca, &plane.ca, &[], &[plane.address]).await.program;
-    let metrics =
-        proxy.admin("/metrics").await.1.replace("# EOF\n", "") + &relay.admin("/metrics").await.1;
+    let pages = [
+        proxy.admin("/metrics").await.1,
+        relay.admin("/metrics").await.1,
+        crate::deploy::scrape::metrics_of_enroll().await,
+    ];
+    let metrics = pages.concat().replace("# EOF\n", "");
     let alerts = "deploy/helm/kube-levee/files/alerts.yaml";
+    let enrolment_alerts = "deploy/helm/kube-levee/files/enrolment-alerts.yaml";
     let mut lint = Command::new(&promtool);
     let linted = lint
         .args(["check", "metrics"])
@@ -205,6 +210,7 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         "check",
         "rules",
         &format!("{ROOT}/{alerts}"),
+        &format!("{ROOT}/{enrolment_alerts}"),
         &proxy.folder.write("queries.json", queries.to_string()),
     ]);
     output_of(rules).await;
@@ -221,7 +227,8 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         }))
     };
     assert_eq!(names(&read("docs/metrics.md")), names(&metrics));
-    for file in [alerts, "deploy/grafana-dashboard.json", "docs/failure-modes.md"] {
+    for file in [alerts, enrolment_alerts, "deploy/grafana-dashboard.json", "docs/failure-modes.md"]
+    {
         assert!(
             names(&read(file)).len() > 4 && names(&read(file)).is_subset(&names(&metrics)),
             "{file}"

@@ -35,6 +35,7 @@ use super::{
 pub struct Client {
     pub address: SocketAddr,
     ca: String,
+    server_name: String,
     certificate: Option<Pair>,
     headers: Vec<(String, String)>,
     http1: bool,
@@ -46,6 +47,7 @@ impl Client {
         Self {
             address,
             ca: ca.into(),
+            server_name: "127.0.0.1".into(),
             certificate: None,
             headers: Vec::new(),
             http1: false,
@@ -64,6 +66,11 @@ impl Client {
 
     pub fn certificate(&self, pair: &Pair) -> Self {
         Self { certificate: Some(pair.clone()), ..self.fresh() }
+    }
+
+    /// The name that the server's certificate must have. It is never looked up.
+    pub fn server_name(&self, name: &str) -> Self {
+        Self { server_name: name.into(), ..self.fresh() }
     }
 
     pub fn http1(&self) -> Self {
@@ -140,7 +147,8 @@ impl Client {
         config.alpn_protocols = vec![alpn.into()];
         let tcp = TcpStream::connect(self.address).await?;
         tcp.set_nodelay(true)?;
-        Ok(TlsConnector::from(Arc::new(config)).connect("127.0.0.1".try_into()?, tcp).await?)
+        let name = self.server_name.clone().try_into()?;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?)
     }
 
     /// Returns once the headers are in.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::release::{NAMESPACE, Release};
 use crate::harness::{
     Client, Options, Reply, eventually,
-    fixtures::{Account, named, pod},
+    fixtures::{named, pod},
     process::output_of,
     until,
 };
@@ -42,22 +42,17 @@ async fn check_every_policy(options: Options) {
         .await;
     let admin = release.plane.admin();
     admin.create("/api/v1/namespaces", named(AGENTS)).await;
-    let enroll = client_of(&release, "kube-levee-enroll").await;
-    let give_back = client_of(&release, "kube-levee-give-back").await;
+    let enroll = release.client_of("kube-levee-enroll").await;
+    let give_back = release.client_of("kube-levee-give-back").await;
 
     only_enrolled_pods_are_deleted(&admin, [&enroll, &give_back]).await;
     only_our_secrets_are_written(&enroll).await;
     only_our_config_maps_are_written(&admin, &enroll).await;
     only_the_ca_bundle_is_changed(&admin, &enroll).await;
     only_repairs_are_recorded(&enroll).await;
-    replicas_read_only_the_off_switch(&client_of(&release, "kube-levee").await).await;
+    replicas_read_only_the_off_switch(&release.client_of("kube-levee").await).await;
     no_policy_has_type_warnings(&admin).await;
     the_namespace_goes_only_after_an_uninstall(&release).await;
-}
-
-async fn client_of(release: &Release, name: &str) -> Client {
-    let account = Account { namespace: NAMESPACE.into(), name: name.into(), token: String::new() };
-    release.plane.anonymous().token(&release.plane.token(&account, json!({})).await)
 }
 
 fn path(namespace: &str, rest: &str) -> String {

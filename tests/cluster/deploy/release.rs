@@ -2,10 +2,11 @@
 
 use std::{process::Command, sync::Arc};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{
-    ControlPlane, Options, Process,
+    Client, ControlPlane, Options, Process,
+    fixtures::Account,
     process::output_of,
     programs::{ROOT, tool},
 };
@@ -42,6 +43,13 @@ impl Release {
 
     pub async fn kubectl(&self, arguments: &str) -> String {
         self.plane.kubectl(&self.kubeconfig, arguments).await
+    }
+
+    /// A client of the apiserver, with the token of one of the chart's accounts.
+    pub async fn client_of(&self, name: &str) -> Client {
+        let account =
+            Account { namespace: NAMESPACE.into(), name: name.into(), token: String::new() };
+        self.plane.anonymous().token(&self.plane.token(&account, json!({})).await)
     }
 
     pub fn start_controllers(&self, controllers: &str) -> Process {
