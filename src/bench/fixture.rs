@@ -8,10 +8,11 @@ use http::{Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use super::cluster::Cluster;
 use super::progress;
 use crate::{
     api::{accept::Encoding, resource::Resource},
-    upstream::{cluster::Cluster, kubeconfig::Choice},
+    upstream::kubeconfig::Choice,
 };
 
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -235,7 +236,7 @@ impl Fixture {
                 .inspect(|_| bar.inc(1))
         };
         let tokens: Vec<_> = stream::iter(0..missing).map(issue).buffered(16).try_collect().await?;
-        self.tokens.extend(tokens.into_iter().map(|(token, _)| token.into()));
+        self.tokens.extend(tokens.into_iter().map(Into::into));
         Ok(())
     }
 

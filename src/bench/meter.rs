@@ -6,11 +6,9 @@ use anyhow::Result;
 use http::{Method, Uri};
 use tokio::time::{Instant, sleep};
 
+use super::cluster::Cluster;
 use super::{Cost, Fixture, Sample, Side};
-use crate::{
-    admin::{self, process::Usage},
-    upstream::cluster::Cluster,
-};
+use crate::admin::{self, process::Usage};
 
 #[derive(Clone)]
 pub enum Meter {

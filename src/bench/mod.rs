@@ -2,6 +2,7 @@
 //! connection. It paces its load open-loop, and checks every answer as it measures.
 
 mod agent;
+mod cluster;
 pub mod counting;
 pub mod fan_out;
 mod fixture;

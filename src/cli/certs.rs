@@ -8,9 +8,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
 use clap::ArgGroup;
-use http::{Method, StatusCode};
+use http::StatusCode;
+use k8s_openapi::{
+    ByteString,
+    api::{
+        certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec},
+        core::v1::Secret,
+    },
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
+};
 use rcgen::{DnType, KeyPair};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -21,10 +31,12 @@ use crate::{
         files,
         pki::{self, Authority, Issued},
     },
-    upstream::{cluster::Cluster, kubeconfig::Choice},
+    upstream::{
+        client::{self, OrCannot},
+        kubeconfig::Choice,
+    },
 };
 
-const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 const KUBELET_SERVING: &str = "kubernetes.io/kubelet-serving";
 
 #[derive(Debug, clap::Args)]
@@ -108,19 +120,21 @@ pub async fn run(args: Args) -> Result<()> {
         args.keeps_the_names_of(&files::read_text(&folder.join("tls.crt")).unwrap_or_default())?;
     }
     if let Some((namespace, name)) = &args.secret {
-        let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
-        let existing =
-            Cluster::connect(&args.cluster).await?.send(Method::GET, &path, None).await?.json();
+        let secrets = args.secrets_in(namespace).await?;
+        let existing = match secrets.get_opt(name).await {
+            // The right to create it is enough.
+            Err(error) if client::has_status(&error, StatusCode::FORBIDDEN) => None,
+            found => found.or_cannot(format!("read the Secret {namespace}/{name}"))?,
+        };
+        let data = existing.and_then(|secret| secret.data).unwrap_or_default();
         let pem = |key: &str| {
-            let bytes =
-                BASE64_STANDARD.decode(existing["data"][key].as_str().unwrap_or_default())?;
-            anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+            data.get(key).map(|bytes| String::from_utf8_lossy(&bytes.0)).unwrap_or_default()
         };
         ensure!(
-            !differs(&pem("ca.crt")?),
+            !differs(&pem("ca.crt")),
             "the Secret {namespace}/{name} is from another CA, which agents trust; sign with that one, or delete the Secret first"
         );
-        args.keeps_the_names_of(&pem("tls.crt")?)?;
+        args.keeps_the_names_of(&pem("tls.crt"))?;
     }
     let Issued { certificate, key } = match (&authority, &args.signer) {
         (Some(authority), _) => authority.issue(&args.name, args.duration)?,
@@ -138,25 +152,21 @@ pub async fn run(args: Args) -> Result<()> {
         eprintln!("Wrote tls.crt, tls.key and ca.crt in {}.", folder.display());
     }
     if let Some((namespace, name)) = &args.secret {
-        let data = serde_json::Map::from_iter(
-            contents.map(|(name, text)| (name.into(), BASE64_STANDARD.encode(text).into())),
-        );
-        let secret =
-            json!({ "metadata": { "name": name }, "type": "kubernetes.io/tls", "data": data });
-        let (cluster, secrets) = (
-            Cluster::connect(&args.cluster).await?,
-            format!("/api/v1/namespaces/{namespace}/secrets"),
-        );
-        match cluster.send(Method::POST, &secrets, Some(&secret)).await? {
-            answer if answer.status == StatusCode::CONFLICT => drop(
-                cluster.call(Method::PATCH, &format!("{secrets}/{name}"), Some(&secret)).await?,
-            ),
-            answer => ensure!(
-                answer.status.is_success(),
-                "cannot create the Secret: {}",
-                answer.describe()
-            ),
-        }
+        let data = contents.map(|(key, text)| (key.into(), ByteString(text.clone().into_bytes())));
+        let secret = Secret {
+            metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() },
+            type_: Some("kubernetes.io/tls".into()),
+            data: Some(data.into()),
+            ..Default::default()
+        };
+        let secrets = args.secrets_in(namespace).await?;
+        let written = match secrets.create(&PostParams::default(), &secret).await {
+            Err(error) if client::has_status(&error, StatusCode::CONFLICT) => {
+                secrets.patch(name, &PatchParams::default(), &Patch::Merge(&secret)).await
+            }
+            created => created,
+        };
+        written.or_cannot(format!("write the Secret {namespace}/{name}"))?;
         eprintln!("Wrote the Secret {namespace}/{name}.");
     }
     let end = files::parse_certificates(&certificate)?.first().and_then(pki::not_after);
@@ -168,6 +178,10 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    async fn secrets_in(&self, namespace: &str) -> Result<Api<Secret>> {
+        Ok(Api::namespaced(client::of_kubeconfig(&self.cluster).await?, namespace))
+    }
+
     /// Agents that use a name which the new certificate lacks would be cut off.
     fn keeps_the_names_of(&self, old: &str) -> Result<()> {
         let plain = |name: &String| {
@@ -194,47 +208,58 @@ impl Args {
             params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
             params.distinguished_name.push(DnType::CommonName, "system:node:kube-levee");
         }
-        let (cluster, key) = (Cluster::connect(&self.cluster).await?, KeyPair::generate()?);
-        let request = json!({ "metadata": { "generateName": "kube-levee-" }, "spec": {
-            "signerName": signer,
-            "request": BASE64_STANDARD.encode(params.serialize_request(&key)?.pem()?),
-            "usages": ["digital signature", "server auth"],
-            "expirationSeconds": self.duration.as_secs(),
-        }});
-        let created = cluster.call(Method::POST, REQUESTS, Some(&request)).await?;
-        let name = created["metadata"]["name"].as_str().unwrap_or_default();
-        let path = format!("{REQUESTS}/{name}");
+        let key = KeyPair::generate()?;
+        let request = CertificateSigningRequest {
+            metadata: ObjectMeta {
+                generate_name: Some("kube-levee-".into()),
+                ..Default::default()
+            },
+            spec: CertificateSigningRequestSpec {
+                signer_name: signer.into(),
+                request: ByteString(params.serialize_request(&key)?.pem()?.into_bytes()),
+                usages: Some(vec!["digital signature".into(), "server auth".into()]),
+                expiration_seconds: Some(self.duration.as_secs().try_into().unwrap_or(i32::MAX)),
+                ..Default::default()
+            },
+            status: None,
+        };
+        let requests = Api::all(client::of_kubeconfig(&self.cluster).await?);
+        let created = requests.create(&PostParams::default(), &request).await;
+        let name = created.or_cannot("request a certificate")?.name_any();
         if self.approve {
-            let approval = json!({ "status": { "conditions": [{ "type": "Approved", "status": "True", "reason": "KubeLeveeCerts" }] } });
-            cluster.call(Method::PATCH, &format!("{path}/approval"), Some(&approval)).await?;
+            let approved =
+                json!({ "type": "Approved", "status": "True", "reason": "KubeLeveeCerts" });
+            let approval = Patch::Merge(json!({ "status": { "conditions": [approved] } }));
+            let patched = requests.patch_approval(&name, &PatchParams::default(), &approval).await;
+            patched.or_cannot(format!("approve {name}"))?;
         } else {
             eprintln!("Waiting for approval: kubectl certificate approve {name}");
         }
-        let signed = async {
-            loop {
-                let status = &cluster.call(Method::GET, &path, None).await?["status"];
-                if let Some(certificate) = status["certificate"].as_str() {
-                    return Ok(String::from_utf8(BASE64_STANDARD.decode(certificate)?)?);
-                }
-                if let Some(end) = status["conditions"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .find(|c| c["type"] == "Denied" || c["type"] == "Failed")
-                {
-                    bail!(
-                        "the request {name} is {}: {}; choose another --signer, or use --ca-cert",
-                        end["type"],
-                        end["message"]
-                    );
-                }
-                sleep(Duration::from_millis(250)).await;
-            }
-        };
+        let signed = until_signed(&requests, &name);
         let certificate = timeout(self.timeout, signed).await;
         let certificate = certificate.with_context(|| {
             format!("nothing signed {name}; is it approved, and does this cluster run {signer}?")
         })??;
         Ok(Issued { certificate, key: key.serialize_pem() })
+    }
+}
+
+/// Returns the certificate.
+async fn until_signed(requests: &Api<CertificateSigningRequest>, name: &str) -> Result<String> {
+    loop {
+        let request = requests.get(name).await.or_cannot(format!("read the request {name}"))?;
+        let status = request.status.unwrap_or_default();
+        if let Some(certificate) = status.certificate {
+            return Ok(String::from_utf8(certificate.0)?);
+        }
+        let mut conditions = status.conditions.into_iter().flatten();
+        if let Some(end) = conditions.find(|one| matches!(&*one.type_, "Denied" | "Failed")) {
+            bail!(
+                "the request {name} is {:?}: {:?}; choose another --signer, or use --ca-cert",
+                end.type_,
+                end.message.unwrap_or_default()
+            );
+        }
+        sleep(Duration::from_millis(250)).await;
     }
 }

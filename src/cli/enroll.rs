@@ -8,8 +8,8 @@ use http::Uri;
 use super::flags::{parse_address, parse_namespaced, parse_period, parse_server};
 use super::logging::LogFlags;
 use crate::{
-    enroll::{self, Api, Installation},
-    upstream::{self, credentials::Source, kubeconfig::Choice},
+    enroll::{self, Installation, give_back},
+    upstream::{self, client, credentials::Source, kubeconfig::Choice},
 };
 
 /// How often the apiservers' health is checked.
@@ -57,7 +57,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let _ = args.log.start_logging();
-    let api = Api::connect(upstream::Settings {
+    let client = client::of_any_apiserver(upstream::Settings {
         source: Source { kubeconfig: args.choice, front_proxy: None },
         urls: args.upstream,
         directory: args.upstream_file,
@@ -65,9 +65,9 @@ pub async fn run(args: Args) -> Result<()> {
         reload_interval: args.reload_interval,
     })?;
     let (namespace, name) = args.installation;
-    let installation = Installation { api, namespace, name };
-    match args.give_back {
-        true => installation.give_back(args.timeout).await,
-        false => enroll::run(installation, args.listen, args.reload_interval).await,
+    let installation = Installation { client, namespace, name };
+    if args.give_back {
+        return give_back::run(&installation, args.timeout).await;
     }
+    enroll::run(installation, args.listen, args.reload_interval).await
 }

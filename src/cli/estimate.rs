@@ -24,7 +24,7 @@ use crate::{
     mirror::Policy,
     rules::Glob,
     traffic::Size,
-    upstream::{cluster::Cluster, kubeconfig::Choice},
+    upstream::{client, kubeconfig::Choice},
 };
 
 /// All are open at once.
@@ -76,7 +76,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let choice = Choice { kubeconfig: args.kubeconfig, context: args.context };
     let cluster = match choice.kubeconfig.is_some() || choice.context.is_some() {
-        true => Some(Cluster::connect(&choice).await?),
+        true => Some(client::of_kubeconfig(&choice).await?),
         false => None,
     };
     let settings = Settings {
@@ -129,10 +129,11 @@ fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<Logs> {
 }
 
 /// From a few objects in the encoding that agents ask for, and the number of the rest.
-async fn measure(cluster: &Cluster, resource: &Resource) -> Result<Size> {
+async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
     let list = async |encoding, limit| {
         let path = format!("{}?limit={limit}", resource.path(None));
-        let answer = cluster.get(&path, &Form::whole(resource, encoding).accept(false)).await?;
+        let accept = Form::whole(resource, encoding).accept(false);
+        let answer = client::get(cluster, &path, &accept).await?;
         ensure!(answer.status.is_success(), "{}", answer.describe());
         Ok(answer)
     };

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::flags::{parse_namespaced, parse_period, parse_server};
 use crate::{
     tls::{files, pki},
-    upstream::{ConnectionKind, Credentials, Target, cluster::Cluster, kubeconfig::Choice},
+    upstream::{ConnectionKind, Credentials, Target, client, kubeconfig::Choice},
 };
 
 /// The proxy need not be reachable from here.
@@ -96,10 +96,10 @@ pub async fn run(args: Args) -> Result<()> {
         source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
     let (user, namespace) = match (&args.service_account, &args.token_file) {
         (Some((namespace, name)), _) => {
-            let (token, end) =
-                Cluster::connect(&args.source).await?.token(namespace, name, args.duration).await?;
-            eprintln!("The token ends at {end}.");
-            (json!({ "token": token }), namespace.clone())
+            let cluster = client::of_kubeconfig(&args.source).await?;
+            let issued = client::new_token(&cluster, namespace, name, args.duration).await?;
+            eprintln!("The token ends at {}.", issued.expiration_timestamp.0);
+            (json!({ "token": issued.token }), namespace.clone())
         }
         (None, Some(path)) => (json!({ "tokenFile": std::path::absolute(path)? }), namespace),
         (None, None) => (serde_json::to_value(source?.auth_info)?, namespace),

@@ -9,10 +9,12 @@ mod estimate;
 mod flags;
 mod kubeconfig;
 mod logging;
+mod preflight;
 mod relay;
 mod reload;
 mod serve;
 mod status;
+mod switch;
 mod table;
 mod top;
 
@@ -41,6 +43,12 @@ enum Command {
     Relay(Box<relay::Args>),
     /// Point new agent pods at their node's relay, or give them back
     Enroll(Box<enroll::Args>),
+    /// Send every agent to the apiservers at once
+    Off(Box<switch::Args>),
+    /// Bring the agents back to the proxy
+    On(Box<switch::Args>),
+    /// Check that an upgrade's image works with its settings
+    Preflight(Box<preflight::Args>),
     /// Write a kubeconfig that points at the proxy
     Kubeconfig(Box<kubeconfig::Args>),
     /// Issue a serving certificate that agents trust
@@ -95,6 +103,9 @@ fn run() -> Result<()> {
             Command::Serve(args) => serve::run(*args).await,
             Command::Relay(args) => relay::run(*args).await,
             Command::Enroll(args) => enroll::run(*args).await,
+            Command::Off(args) => switch::off(*args).await,
+            Command::On(args) => switch::on(*args).await,
+            Command::Preflight(args) => preflight::run(*args).await,
             Command::Kubeconfig(args) => kubeconfig::run(*args).await,
             Command::Certs(args) => certs::run(*args).await,
             Command::Doctor(args) => doctor::run(*args).await,
@@ -118,7 +129,8 @@ fn run() -> Result<()> {
 fn parse() -> Result<Cli> {
     let with_settings = |command: clap::Command,
                          change: &dyn Fn(clap::Command) -> clap::Command| {
-        command.mut_subcommand("serve", change).mut_subcommand("doctor", change)
+        let names = ["serve", "doctor", "preflight"];
+        names.into_iter().fold(command, |command, name| command.mut_subcommand(name, change))
     };
     let command = with_settings(Cli::command(), &config_file::with_variables);
     let mut cli = Cli::from_arg_matches(&command.clone().try_get_matches()?)?;
@@ -147,6 +159,7 @@ impl Cli {
         match &mut self.command {
             Command::Serve(args) => Some(&mut args.flags),
             Command::Doctor(args) => Some(&mut args.serve),
+            Command::Preflight(args) => Some(&mut args.serve),
             _ => None,
         }
     }

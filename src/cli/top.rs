@@ -8,20 +8,24 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
-use http::{Method, Uri};
+use http::Uri;
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::{Value, json};
+use kube::{Api, api::ListParams};
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::table::{Column, KIND, clear_screen, harmless, harmless_json, size, table};
 use crate::{
     admin,
+    enroll::{PodPorts, PodState, REPLICA_SELECTOR, port_of, within},
     traffic::Report,
-    upstream::{cluster::Cluster, kubeconfig::Choice},
+    upstream::{
+        client::{self, OrCannot},
+        kubeconfig::Choice,
+    },
 };
 
 const LOCAL_ADMIN: &str = "http://127.0.0.1:7444";
-const REPLICA_LABEL: &str = "app.kubernetes.io/name=kube-levee";
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_NODES: usize = 5;
 const RATES: [Column<'_>; 4] =
@@ -57,13 +61,14 @@ pub struct Args {
     rows: usize,
 }
 
-enum Source {
+enum Replicas {
     Urls(Vec<Uri>),
-    Pods { cluster: Box<Cluster>, tunnels: kube::Client, namespace: Option<String> },
+    Pods { pods: Box<Api<Pod>>, ports: PodPorts },
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (source, once) = (Source::find(&args).await?, args.once || args.json);
+    let source = Replicas::find(&args).await?;
+    let once = args.once || args.json;
     let path = if once { "/top" } else { "/top?window=10s" };
     loop {
         let (mut reports, mut problems) = (Vec::new(), Vec::new());
@@ -109,7 +114,7 @@ fn render(mut sum: Report, replicas: usize, problems: &[String], rows: usize) ->
     Ok(out + &table(&shown["nodes"], &[&[("NODE", "node")], &RATES[..]].concat()))
 }
 
-impl Source {
+impl Replicas {
     async fn find(Args { admin, cluster, namespace, .. }: &Args) -> Result<Self> {
         let local = Uri::from_static(LOCAL_ADMIN);
         if !admin.is_empty() {
@@ -120,58 +125,36 @@ impl Source {
         if !names_a_cluster && admin::fetch(&local, "/livez").await.is_ok() {
             return Ok(Self::Urls(vec![local]));
         }
-        let config = cluster
-            .load()
-            .context("give --admin, or a kubeconfig with which to find the replicas")?
-            .config;
-        Ok(Self::Pods {
-            cluster: Cluster::connect(cluster).await?.into(),
-            tunnels: config.try_into()?,
-            namespace: namespace.clone(),
-        })
+        cluster.load().context("give --admin, or a kubeconfig with which to find the replicas")?;
+        let client = client::of_kubeconfig(cluster).await?;
+        let pods = Box::new(within(&client, namespace.as_deref()));
+        Ok(Self::Pods { pods, ports: PodPorts::Forwarded(client) })
     }
 
     async fn fetch_all(&self, path: &str) -> Result<Vec<Result<String>>> {
         match self {
             Self::Urls(urls) => Ok(join_all(urls.iter().map(|url| admin::fetch(url, path))).await),
-            Self::Pods { cluster, tunnels, namespace } => {
-                let within = namespace
-                    .as_ref()
-                    .map(|name| format!("/namespaces/{name}"))
-                    .unwrap_or_default();
-                let query = format!(
-                    "labelSelector={REPLICA_LABEL}&fieldSelector=status.phase=Running&resourceVersion=0"
+            Self::Pods { pods, ports } => {
+                let running = ListParams::default()
+                    .labels(REPLICA_SELECTOR)
+                    .fields("status.phase=Running")
+                    .match_any();
+                let pods = pods.list(&running).await.or_cannot("list the replicas")?.items;
+                ensure!(
+                    !pods.is_empty(),
+                    "no running pod has the label {REPLICA_SELECTOR}; give --admin"
                 );
-                let list = cluster
-                    .call(Method::GET, &format!("/api/v1{within}/pods?{query}"), None)
-                    .await?;
-                let pods = list["items"].as_array().filter(|pods| !pods.is_empty());
-                let pods = pods.with_context(|| {
-                    format!("no running pod has the label {REPLICA_LABEL}; give --admin")
-                })?;
-                Ok(join_all(pods.iter().map(|pod| fetch_from_pod(tunnels, pod, path))).await)
+                Ok(join_all(pods.iter().map(|pod| fetch_from_pod(ports, pod, path))).await)
             }
         }
     }
 }
 
-async fn fetch_from_pod(tunnels: &kube::Client, pod: &Value, path: &str) -> Result<String> {
-    let [namespace, name] =
-        ["namespace", "name"].map(|key| pod["metadata"][key].as_str().unwrap_or_default());
-    let connect = async {
-        let mut ports = pod["spec"]["containers"][0]["ports"].as_array().into_iter().flatten();
-        let port = ports
-            .find(|port| port["name"] == "admin")
-            .and_then(|port| port["containerPort"].as_u64());
-        let port = port.context("it has no port named `admin`")?.try_into()?;
-        let pods = kube::Api::<Pod>::namespaced(tunnels.clone(), namespace);
-        let mut tunnel = pods
-            .portforward(name, &[port])
-            .await
-            .context("cannot forward its port; you need `pods/portforward`")?;
-        tunnel.take_stream(port).context("the port was not forwarded")
+async fn fetch_from_pod(ports: &PodPorts, pod: &Pod, path: &str) -> Result<String> {
+    let state = PodState::of(pod);
+    let fetch = async {
+        let port = port_of(pod, "admin").context("it has no port named `admin`")?;
+        ports.fetch(&state, port, path).await
     };
-    admin::fetch_over(connect, "localhost", path)
-        .await
-        .with_context(|| format!("pod {namespace}/{name}"))
+    fetch.await.with_context(|| format!("pod {state}"))
 }

@@ -3,12 +3,19 @@
 //! client-go reads its CA only when it starts, so an agent goes on trusting only the CAs that there
 //! were then. A new CA therefore joins the bundle years before the relay's certificate moves to it.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 
-use super::installation::RELAY_HOST;
+use super::names::RELAY_HOST;
 use crate::tls::{
+    files,
     pki::{self, Authority, Issued, LIFETIME, RENEW_BEFORE},
     relay_link::REPLICA_NAME,
 };
@@ -24,6 +31,7 @@ pub struct Stored {
     pub authority: String,
 }
 
+#[derive(Clone)]
 pub struct Certificates {
     pub authority: Stored,
     pub relay: Stored,
@@ -31,6 +39,19 @@ pub struct Certificates {
 }
 
 impl Stored {
+    /// `None` if a key is missing.
+    pub fn read(secret: &Secret) -> Option<Self> {
+        let pem = |key| String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok();
+        let pair = Issued { certificate: pem("tls.crt")?, key: pem("tls.key")? };
+        Some(Self { pair, authority: pem("ca.crt")? })
+    }
+
+    pub fn to_data(&self) -> BTreeMap<String, ByteString> {
+        let Issued { certificate, key } = &self.pair;
+        let files = [("tls.crt", certificate), ("tls.key", key), ("ca.crt", &self.authority)];
+        files.map(|(name, pem)| (name.into(), ByteString(pem.clone().into_bytes()))).into()
+    }
+
     /// One that is damaged has no time left.
     pub fn lasts(&self, time: Duration, now: SystemTime) -> bool {
         let end = self.pair.parse().ok().and_then(|pair| pki::not_after(pair.cert.first()?));
@@ -39,24 +60,26 @@ impl Stored {
 }
 
 impl Certificates {
-    /// Keeps those that are still good, in the order of [`SECRETS`](super::installation::SECRETS).
+    /// Keeps those that are still good, in the order of [`SECRETS`](super::names::SECRETS).
     pub fn renew(
         [authority, relay, replica]: [Option<Stored>; 3],
         now: SystemTime,
     ) -> Result<Self> {
         let authority = match authority.filter(|old| old.lasts(RENEW_AUTHORITY_BEFORE, now)) {
             Some(old) => old,
-            None => Issued::new_authority()
-                .map(|pair| Stored { authority: pair.certificate.clone(), pair })?,
+            None => {
+                let pair = Issued::new_authority()?;
+                Stored { authority: pair.certificate.clone(), pair }
+            }
         };
         let relay = match relay.filter(|old| old.lasts(RENEW_BEFORE, now)) {
             Some(old) => old,
             // Every node has its key, so it names nothing that one node could use against another.
-            None => issue(&authority, RELAY_HOST, 10 * LIFETIME)?,
+            None => issue(&authority, &[RELAY_HOST], 10 * LIFETIME)?,
         };
         let replica = match replica.filter(|old| old.lasts(RENEW_REPLICA_BEFORE, now)) {
             Some(old) => old,
-            None => issue(&authority, REPLICA_NAME, LIFETIME)?,
+            None => issue(&authority, &[REPLICA_NAME], LIFETIME)?,
         };
         Ok(Self { authority, relay, replica })
     }
@@ -73,7 +96,21 @@ impl Certificates {
     }
 }
 
-pub fn issue(authority: &Stored, name: &str, lifetime: Duration) -> Result<Stored> {
-    let pair = Authority::parse(&authority.pair, "our CA")?.issue(&[name.into()], lifetime)?;
+pub fn issue(authority: &Stored, names: &[&str], lifetime: Duration) -> Result<Stored> {
+    let names = Vec::from_iter(names.iter().map(|name| name.to_string()));
+    let pair = Authority::parse(&authority.pair, "our CA")?.issue(&names, lifetime)?;
     Ok(Stored { pair, authority: authority.authority.clone() })
+}
+
+/// A short name for each certificate in a PEM file.
+pub fn fingerprints(pem: &str) -> Vec<String> {
+    let certificates = files::parse_certificates(pem).unwrap_or_default();
+    let fingerprint =
+        |der: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(&digest(&SHA256, der).as_ref()[..9]);
+    certificates.iter().map(|der| fingerprint(der)).collect()
+}
+
+/// Shows `enroll` that its caller has the key of a relay or a replica, without revealing that key.
+pub fn proof_of_key(pem: &str) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, pem.trim().as_bytes()))
 }

@@ -1,173 +1,157 @@
 //! Whether to enrol a pod. A wrong yes can leave a node without a network, so any doubt means no.
+//! No I/O.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    cmp::Reverse,
+    time::{Duration, SystemTime},
+};
 
-use anyhow::anyhow;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde::Deserialize;
-use serde_json::Value;
+use json_patch::Patch;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Pod},
+};
+use kube::ResourceExt;
 
 use super::{
-    Installation,
-    api::{core_path, daemon_set_of, daemon_set_path, is_ready, is_terminating, items, text},
-    installation::{OPT_IN, RELAY, Settings, is_giving_back},
-    kube_proxy::{self, Files},
-    pod,
+    certificates::fingerprints,
+    edits::Edits,
+    fleet::{Fleet, Host},
+    installation::{EnrolmentSettings, is_giving_back, value_in},
+    kube_proxy::{self, ConfigMaps},
+    names::{BUNDLE, ENROLLED, OPT_IN, TRUSTS},
+    placement, redirect,
+    skip::Skip,
+    state::{Containers, NodeState, daemon_set_of},
 };
-use crate::api::resource::is_dns_subdomain;
 
-/// On an older node, a relay that is still not ready is stuck.
-const NEW_NODE_AGE: Duration = Duration::from_secs(300);
+/// A new node's agents and its relay are created together, so for this long we enrol them on trust.
+/// A repair takes at least as long to come, so the pod that it brings is never enrolled on trust.
+pub const NEW_NODE_AGE: Duration = Duration::from_secs(60);
 
-/// Why a pod is left as it is.
-#[derive(Debug, thiserror::Error)]
-pub enum Skip {
-    #[error("enrolment is turned off")]
-    TurnedOff,
-    #[error("agents are being given back")]
-    GivingBack,
-    #[error("its service account is in no chosen preset")]
-    OtherAccount,
-    #[error("it is not a DaemonSet's pod on the host network")]
-    NotAnAgent,
-    #[error("it or its DaemonSet has the annotation {OPT_IN}: \"false\"")]
-    OptedOut,
-    #[error("its node does not match enroll.nodeSelector")]
-    NodeNotChosen,
-    #[error("its node does not run Linux")]
-    NotLinux,
-    #[error("the relay on its node is failing")]
-    RelayFailing,
-    #[error("the relay on its node is not ready yet")]
-    RelayUnproven,
-    #[error("our CA is not yet published in its namespace")]
-    NoBundle,
-    #[error("it does not mount its service account in the usual way")]
-    OtherCredentials,
-    #[error("it finds the apiserver through {0}")]
-    OwnAddress(String),
-    #[error("kube-proxy is started by a shell or another program")]
-    Wrapped,
-    #[error("kube-proxy's kubeconfig is not a plain file of a ConfigMap")]
-    KubeconfigUnreadable,
-    #[error("kube-proxy's kubeconfig does not simply use the pod's token and CA")]
-    KubeconfigUnusual,
-    #[error("{0:#}")]
-    Failed(#[from] anyhow::Error),
+/// That trust rests on how the relay has fared on the nodes that joined last.
+const NODES_TO_GO_BY: usize = 10;
+
+/// What the decision needs besides the nodes. It is the same for all pods of one DaemonSet.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    /// The installation's name.
+    pub name: String,
+    pub settings: Option<EnrolmentSettings>,
+    pub relays: Option<DaemonSet>,
+    /// The published ConfigMaps in our namespace, and in the pod's.
+    pub published: Option<ConfigMap>,
+    pub bundle: Option<ConfigMap>,
+    pub owner: Option<DaemonSet>,
+    /// Those that the pod mounts, if it is kube-proxy.
+    pub config_maps: ConfigMaps,
 }
 
-impl Installation {
-    /// The spec that a pod has once it is enrolled.
-    pub(super) async fn enrolled_spec(&self, namespace: &str, pod: &Value) -> Result<Value, Skip> {
-        let (settings, spec) = (self.settings().await?.ok_or(Skip::TurnedOff)?, &pod["spec"]);
-        if !settings
-            .accounts()
-            .any(|account| account == (namespace, text(&spec["serviceAccountName"])))
-        {
-            return Err(Skip::OtherAccount);
-        }
-        // These names go into paths.
-        let names = daemon_set_of(pod)
-            .zip(pod::node_of(spec))
-            .filter(|(owner, node)| is_dns_subdomain(owner) && is_dns_subdomain(node));
-        let (owner, node) =
-            names.filter(|_| spec["hostNetwork"] == true).ok_or(Skip::NotAnAgent)?;
-        let owner =
-            self.api.get(&daemon_set_path(namespace, owner)).await?.ok_or(Skip::NotAnAgent)?;
-        if [pod, &owner].iter().any(|object| object["metadata"]["annotations"][OPT_IN] == "false") {
-            return Err(Skip::OptedOut);
-        }
-        self.check_published(namespace).await?;
-        self.check_node(node, &settings).await?;
-
-        let mut enrolled = pod::redirect(spec, &self.named("relay"))?;
-        if spec["serviceAccountName"] == "kube-proxy" {
-            kube_proxy::redirect(&mut enrolled, &self.config_maps_of(namespace, spec).await?)?;
-        }
-        Ok(enrolled)
+/// The patch that enrols a pod. The pod must have its namespace.
+pub fn enrol(
+    pod: &Pod,
+    facts: &Facts,
+    node: Option<&NodeState>,
+    fleet: &Fleet,
+    now: SystemTime,
+) -> Result<Patch, Skip> {
+    let settings = facts.settings.as_ref().ok_or(Skip::TurnedOff)?;
+    let spec = pod.spec.as_ref().ok_or(Skip::NotAnAgent)?;
+    let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+    let account = spec.service_account_name.as_deref().unwrap_or_default();
+    if !settings.accounts().any(|chosen| chosen == (namespace, account)) {
+        return Err(Skip::OtherAccount);
     }
-
-    async fn check_published(&self, namespace: &str) -> Result<(), Skip> {
-        for namespace in [&self.namespace, namespace] {
-            if is_giving_back(
-                &self.api.get(&self.published_path(namespace)).await?.ok_or(Skip::NoBundle)?,
-            ) {
-                return Err(Skip::GivingBack);
-            }
-        }
-        Ok(())
+    let is_an_agent = spec.host_network == Some(true) && daemon_set_of(pod).is_some();
+    let owner = facts.owner.as_ref().filter(|_| is_an_agent).ok_or(Skip::NotAnAgent)?;
+    let choices = [pod.annotations().get(OPT_IN), owner.annotations().get(OPT_IN)];
+    if choices.into_iter().flatten().any(|choice| choice == "false") {
+        return Err(Skip::OptedOut);
     }
-
-    async fn check_node(&self, name: &str, settings: &Settings) -> Result<(), Skip> {
-        let node = self
-            .api
-            .get(&format!("/api/v1/nodes/{name}"))
-            .await?
-            .ok_or(anyhow!("its node is gone"))?;
-        if !settings
-            .node_selector
-            .iter()
-            .all(|(key, value)| node["metadata"]["labels"][key] == *value)
-        {
-            return Err(Skip::NodeNotChosen);
-        }
-        let relays =
-            self.api.get(&self.relays_path()).await?.filter(|relays| !is_terminating(relays));
-        let (labels, fields) = (format!("{RELAY}={}", self.name), format!("spec.nodeName={name}"));
-        let query =
-            [("labelSelector", &*labels), ("fieldSelector", &fields), ("resourceVersion", "0")];
-        let own = self.api.list(&core_path(&self.namespace, "pods", ""), &query).await?;
-        can_run_relay(&node, &relays.ok_or(Skip::TurnedOff)?, &own, SystemTime::now())
+    let node = node.ok_or(Skip::NoNode)?;
+    if !settings.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value)) {
+        return Err(Skip::NodeNotChosen);
     }
+    let bundle = current_bundle(facts)?;
+    let relays = facts.relays.as_ref().filter(|found| found.metadata.deletion_timestamp.is_none());
+    check_relay(node, relays.ok_or(Skip::TurnedOff)?, fleet, now)?;
 
-    async fn config_maps_of(&self, namespace: &str, spec: &Value) -> anyhow::Result<Files> {
-        let mut files = Files::new();
-        let names = items(&spec["volumes"]).map(|volume| text(&volume["configMap"]["name"]));
-        for name in names.filter(|name| is_dns_subdomain(name)).take(8) {
-            let found = self.api.get(&core_path(namespace, "configmaps", name)).await?;
-            files.insert(name.into(), found.unwrap_or_default()["data"].take());
-        }
-        Ok(files)
+    let mut edits = Edits::default();
+    redirect::to_relay(spec, &bundle.name_any(), &mut edits)?;
+    if account == kube_proxy::ACCOUNT {
+        kube_proxy::redirect(spec, &facts.config_maps, &mut edits)?;
     }
+    let trusts = fingerprints(value_in(bundle, BUNDLE)).join(",");
+    edits.set_metadata("labels", &pod.metadata.labels, ENROLLED, &facts.name);
+    edits.set_metadata("annotations", &pod.metadata.annotations, TRUSTS, &trusts);
+    Ok(edits.into_patch())
 }
 
-/// `relays` is their DaemonSet, and `own` its pods on this node. On a new node, an agent's pod and the
-/// relay's are made together, so we go by whether the relay has worked elsewhere.
-pub(super) fn can_run_relay(
-    node: &Value,
-    relays: &Value,
-    own: &[Value],
+fn current_bundle(facts: &Facts) -> Result<&ConfigMap, Skip> {
+    let published = facts.published.as_ref().ok_or(Skip::NoBundle)?;
+    if is_giving_back(published) {
+        return Err(Skip::GivingBack);
+    }
+    let is_current = |bundle: &&ConfigMap| value_in(bundle, BUNDLE) == value_in(published, BUNDLE);
+    facts.bundle.as_ref().filter(is_current).ok_or(Skip::NoBundle)
+}
+
+fn check_relay(
+    node: &NodeState,
+    relays: &DaemonSet,
+    fleet: &Fleet,
     now: SystemTime,
 ) -> Result<(), Skip> {
-    let is_new = Time::deserialize(&node["metadata"]["creationTimestamp"])
-        .is_ok_and(|created| now < SystemTime::from(created.0) + NEW_NODE_AGE);
-    let label = |key: &str| text(&node["metadata"]["labels"][key]);
-    let own = own.iter().filter(|pod| !is_terminating(pod));
-    // The image may have been built for one architecture only. It does run on ours.
-    let our_architecture =
-        std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
-    match () {
-        () if label("kubernetes.io/os") != "linux" => Err(Skip::NotLinux),
-        () if own.clone().any(is_ready) => Ok(()),
-        () if !own.clone().all(is_starting) => Err(Skip::RelayFailing),
-        () if is_new
-            && relays["status"]["numberReady"].as_u64() > Some(0)
-            && label("kubernetes.io/arch") == our_architecture =>
-        {
-            Ok(())
-        }
-        () => Err(Skip::RelayUnproven),
+    let label = |key: &str| node.labels.get(key).map_or("", String::as_str);
+    if label("kubernetes.io/os") != "linux" {
+        return Err(Skip::NotLinux);
     }
+    let no_pods = Host::default();
+    let host = fleet.host(&node.name).unwrap_or(&no_pods);
+    if host.has_ready_relay() {
+        return Ok(());
+    }
+    let template = relays.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+    if !template.is_some_and(|template| placement::fits(template, node)) {
+        return Err(Skip::NoRelayWanted);
+    }
+    for relay in &host.relays {
+        match relay.containers {
+            Containers::Starting => {}
+            Containers::Running => return Err(Skip::RelayReachesNoApiserver),
+            Containers::Stuck(_) => return Err(Skip::RelayFailing),
+        }
+    }
+    // The image may have been built for one architecture only. It does run on ours.
+    let ours = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
+    if !is_new(node, now) || label("kubernetes.io/arch") != ours {
+        return Err(Skip::RelayUnproven);
+    }
+    check_newest_nodes(fleet, now)
 }
 
-/// Nothing has gone wrong so far, and it has not run yet: one that runs and is not ready may be cut off.
-fn is_starting(pod: &Value) -> bool {
-    let is_unschedulable =
-        items(&pod["status"]["conditions"]).any(|condition| condition["reason"] == "Unschedulable");
-    let is_being_created = |status: &Value| {
-        status["state"]["waiting"]["reason"] == "ContainerCreating" && status["restartCount"] == 0
+/// A node that seems to be from the future is new only if our clock is a little behind.
+fn is_new(node: &NodeState, now: SystemTime) -> bool {
+    now < node.created + NEW_NODE_AGE && node.created < now + NEW_NODE_AGE
+}
+
+/// Older nodes say little: they have the image already, and may be behind another firewall.
+fn check_newest_nodes(fleet: &Fleet, now: SystemTime) -> Result<(), Skip> {
+    let has_had_its_chance = |node: &NodeState, host: &Host| {
+        let is_overdue = !host.relays.is_empty() && !is_new(node, now);
+        host.has_ready_relay() || host.stuck_relay().is_some() || is_overdue
     };
-    pod["status"]["phase"] == "Pending"
-        && !is_unschedulable
-        && items(&pod["status"]["containerStatuses"]).all(is_being_created)
+    let mut tried =
+        Vec::from_iter(fleet.live_hosts().filter(|(node, host)| has_had_its_chance(node, host)));
+    tried.sort_by_key(|(node, _)| Reverse(node.created));
+    tried.truncate(NODES_TO_GO_BY);
+    if tried.is_empty() {
+        return Err(Skip::RelayUnproven);
+    }
+    // A successor that is stuck beside a working relay is what a new node would get.
+    let works = |host: &Host| host.has_ready_relay() && host.stuck_relay().is_none();
+    match tried.iter().find(|(_, host)| !works(host)) {
+        Some((node, _)) => Err(Skip::RelayFailingElsewhere(node.name.clone())),
+        None => Ok(()),
+    }
 }

@@ -1,45 +1,40 @@
-//! One release of the chart: the names of its objects, and its settings.
+//! One release of the chart: its objects, and its settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
-use serde_json::Value;
+use http::StatusCode;
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{
+        apps::v1::{DaemonSet, Deployment},
+        core::v1::{ConfigMap, Pod},
+    },
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, ListParams, Preconditions},
+};
+use serde::{Deserialize, de::DeserializeOwned};
 
-use super::api::{Api, core_path, daemon_set_path, text};
-
-/// Enrolled pods have this in their spec for as long as they live, so it cannot be a setting.
-pub const RELAY_HOST: &str = "127.0.0.1";
-pub const RELAY_PORT: &str = "7442";
-
-/// A label of enrolled pods, of relays, and of what we publish. Each has the installation's name.
-pub const ENROLLED: &str = "kube-levee.io/enrolled";
-pub const RELAY: &str = "kube-levee.io/relay";
-pub const PUBLISHED: &str = "kube-levee.io/published";
-
-/// An annotation. With `false`, a pod or a DaemonSet opts out.
-pub const OPT_IN: &str = "kube-levee.io/enroll";
-
-/// An annotation of the published ConfigMap. While it is there, no pod is enrolled.
-pub const GIVING_BACK: &str = "kube-levee.io/giving-back";
-
-/// A label of a ConfigMap, whose dry run shows whether the apiserver reaches the webhook.
-pub const WEBHOOK_CHECK: &str = "kube-levee.io/webhook-check";
-
-/// Each follows the installation's name in that of a Secret.
-pub const SECRETS: [&str; 3] = ["ca", "relay-tls", "replica-tls"];
+use super::{
+    names::{ENROLLED, GIVING_BACK, RELAY, REPLICA_SELECTOR},
+    state::PodState,
+};
+use crate::upstream::client::{OrCannot, has_status};
 
 #[derive(Clone)]
 pub struct Installation {
-    pub api: Api,
+    pub client: Client,
     pub namespace: String,
+    /// That of the replicas' Deployment. Every other name starts with it.
     pub name: String,
 }
 
 /// The chart writes them into a ConfigMap, where `doctor` can read them too.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Settings {
+pub struct EnrolmentSettings {
     /// `NAMESPACE:NAME`
     pub accounts: Vec<String>,
     pub node_selector: BTreeMap<String, String>,
@@ -49,38 +44,134 @@ pub struct Settings {
     pub replica_selector: String,
 }
 
-impl Settings {
+impl EnrolmentSettings {
     pub fn accounts(&self) -> impl Iterator<Item = (&str, &str)> {
         self.accounts.iter().filter_map(|account| account.split_once(':'))
     }
 }
 
 impl Installation {
+    /// Those that have replicas or relays. `None` if we may not look.
+    pub async fn find_all(client: &Client, namespace: Option<&str>) -> Result<Option<Vec<Self>>> {
+        let replicas = ListParams::default().labels(REPLICA_SELECTOR);
+        let deployments = match within::<Deployment>(client, namespace).list(&replicas).await {
+            Err(error) if has_status(&error, StatusCode::FORBIDDEN) => return Ok(None),
+            listed => listed.or_cannot("list Deployments")?,
+        };
+        let mut found = BTreeSet::new();
+        for deployment in deployments {
+            found.insert((deployment.namespace(), deployment.name_any()));
+        }
+        // A removal without hooks leaves only the relays.
+        let relays = ListParams::default().labels(RELAY);
+        let daemon_sets = within::<DaemonSet>(client, namespace).list(&relays).await;
+        for daemon_set in daemon_sets.or_cannot("list DaemonSets")? {
+            let name = daemon_set.labels().get(RELAY).cloned().unwrap_or_default();
+            found.insert((daemon_set.namespace(), name));
+        }
+        let installations = found.into_iter().map(|(namespace, name)| Self {
+            client: client.clone(),
+            namespace: namespace.unwrap_or_default(),
+            name,
+        });
+        Ok(Some(installations.collect()))
+    }
+
     pub(super) fn named(&self, part: &str) -> String {
         format!("{}-{part}", self.name)
     }
 
-    pub(super) fn secret_path(&self, part: &str) -> String {
-        core_path(&self.namespace, "secrets", &self.named(part))
+    /// The objects of one kind in our own namespace.
+    pub(super) fn own<K: Namespaced>(&self) -> Api<K> {
+        self.api_in(&self.namespace)
     }
 
-    /// The ConfigMap that we publish in each agent's namespace, and with the addresses too in our own.
-    pub(super) fn published_path(&self, namespace: &str) -> String {
-        core_path(namespace, "configmaps", &self.named("relay"))
+    pub(super) fn api_in<K: Namespaced>(&self, namespace: &str) -> Api<K> {
+        Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub(super) fn relays_path(&self) -> String {
-        daemon_set_path(&self.namespace, &self.named("relay"))
+    /// `None` if there is no such object.
+    pub(super) async fn get<K: Namespaced>(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<K>> {
+        let found = self.api_in::<K>(namespace).get_opt(name).await;
+        found.or_cannot(format!("read the {} {namespace}/{name}", K::kind(&())))
+    }
+
+    /// The ConfigMap that we publish in each agent's namespace. The one in ours has the addresses too.
+    pub(super) async fn published_in(&self, namespace: &str) -> Result<Option<ConfigMap>> {
+        self.get(namespace, &self.named("relay")).await
+    }
+
+    pub(super) async fn published(&self) -> Result<Option<ConfigMap>> {
+        self.published_in(&self.namespace).await
+    }
+
+    pub(super) async fn relays(&self) -> Result<Option<DaemonSet>> {
+        self.get(&self.namespace, &self.named("relay")).await
     }
 
     /// `None` if enrolment is turned off.
-    pub(super) async fn settings(&self) -> Result<Option<Settings>> {
-        let path = core_path(&self.namespace, "configmaps", &self.named("enroll"));
-        let parse = |map: Value| serde_json::from_str(text(&map["data"]["settings.json"]));
-        self.api.get(&path).await?.map(parse).transpose().with_context(|| path.clone())
+    pub(super) async fn settings(&self) -> Result<Option<EnrolmentSettings>> {
+        let name = self.named("enroll");
+        let Some(config_map) = self.get(&self.namespace, &name).await? else { return Ok(None) };
+        let settings = serde_json::from_str(value_in(&config_map, "settings.json"));
+        settings.map(Some).with_context(|| format!("the ConfigMap {name} is damaged"))
+    }
+
+    /// Returns false if that very pod is gone already.
+    pub(super) async fn delete_pod(&self, pod: &PodState) -> Result<bool> {
+        let preconditions = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+        let params = DeleteParams::default().preconditions(preconditions);
+        match self.api_in::<Pod>(&pod.namespace).delete(&pod.name, &params).await {
+            Err(error) if has_status(&error, StatusCode::NOT_FOUND) => Ok(false),
+            Err(error) if has_status(&error, StatusCode::CONFLICT) => Ok(false),
+            deleted => deleted.map(|_| true).or_cannot(format!("delete the pod {pod}")),
+        }
+    }
+
+    pub(super) fn enrolled_selector(&self) -> String {
+        format!("{ENROLLED}={}", self.name)
+    }
+
+    pub(super) fn relay_selector(&self) -> String {
+        format!("{RELAY}={}", self.name)
     }
 }
 
-pub fn is_giving_back(published: &Value) -> bool {
-    !published["metadata"]["annotations"][GIVING_BACK].is_null()
+/// A built-in kind whose objects are in namespaces.
+pub trait Namespaced:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+    + Clone
+    + DeserializeOwned
+    + std::fmt::Debug
+{
+}
+
+impl<K> Namespaced for K where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+        + Clone
+        + DeserializeOwned
+        + std::fmt::Debug
+{
+}
+
+/// The objects of one kind in a namespace, or in all.
+pub fn within<K: Namespaced>(client: &Client, namespace: Option<&str>) -> Api<K> {
+    match namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    }
+}
+
+/// Empty if the ConfigMap does not have the key.
+pub fn value_in<'a>(config_map: &'a ConfigMap, key: &str) -> &'a str {
+    let value = config_map.data.as_ref().and_then(|data| data.get(key));
+    value.map_or("", String::as_str)
+}
+
+pub fn is_giving_back(published: &ConfigMap) -> bool {
+    published.annotations().contains_key(GIVING_BACK)
 }

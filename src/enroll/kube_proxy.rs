@@ -3,81 +3,141 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{ConfigMap, Container, PodSpec};
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
-    api::{items, text},
-    decision::Skip,
-    installation::{RELAY_HOST, RELAY_PORT},
-    pod::{ACCOUNT_FOLDER, words},
+    edits::Edits,
+    names::{RELAY_HOST, RELAY_PORT},
+    redirect::{ACCOUNT_FOLDER, words},
+    skip::Skip,
 };
 
-/// The data of a pod's ConfigMaps, by their names.
-pub type Files = BTreeMap<String, Value>;
+pub const ACCOUNT: &str = "kube-proxy";
 
-pub fn redirect(spec: &mut Value, files: &Files) -> Result<(), Skip> {
-    let is_kube_proxy =
-        |container: &Value| text(&container["command"][0]).rsplit('/').next() == Some("kube-proxy");
-    let at = items(&spec["containers"]).position(is_kube_proxy).ok_or(Skip::Wrapped)?;
-    let container = &spec["containers"][at];
-    let read =
-        |path: &str| read_yaml(spec, container, files, path).ok_or(Skip::KubeconfigUnreadable);
+/// By their names.
+pub type ConfigMaps = BTreeMap<String, ConfigMap>;
+
+pub fn redirect(spec: &PodSpec, config_maps: &ConfigMaps, edits: &mut Edits) -> Result<(), Skip> {
+    let mut containers = spec.containers.iter().enumerate();
+    let (index, container) = containers.find(|(_, one)| is_kube_proxy(one)).ok_or(Skip::Wrapped)?;
+    let file = |path| mounted_file(spec, container, config_maps, path);
+
     // With `--config`, kube-proxy ignores `--kubeconfig`.
-    let kubeconfig = match flag(container, "--config") {
-        Some(config) => text(&read(config)?["clientConnection"]["kubeconfig"]).to_owned(),
+    let kubeconfig_path = match flag(container, "--config") {
+        Some(path) => {
+            let config: ProxyConfig = parse(file(path)).ok_or(Skip::KubeconfigUnreadable)?;
+            config.client_connection.kubeconfig
+        }
         None => flag(container, "--kubeconfig").unwrap_or_default().to_owned(),
     };
-    if kubeconfig.is_empty() {
+    if kubeconfig_path.is_empty() {
         // It then goes by the variables, unless it has `--master`, with which it sends no token.
-        return flag(container, "--master")
-            .map_or(Ok(()), |_| Err(Skip::OwnAddress("master".into())));
+        return match flag(container, "--master") {
+            Some(_) => Err(Skip::OwnAddress("master")),
+            None => Ok(()),
+        };
     }
-    if !uses_the_service_account(&read(&kubeconfig)?) {
+    let kubeconfig = file(&kubeconfig_path).ok_or(Skip::KubeconfigUnreadable)?;
+    if !parse(Some(kubeconfig)).is_some_and(Kubeconfig::uses_the_service_account) {
         return Err(Skip::KubeconfigUnusual);
     }
+    let args = format!("spec/containers/{index}/args");
+    if container.args.is_none() {
+        edits.add(&args, Vec::<String>::new());
+    }
     // Of a repeated flag, the last counts.
-    let master = json!(format!("--master=https://{RELAY_HOST}:{RELAY_PORT}"));
-    spec["containers"][at]["args"] = items(&container["args"]).cloned().chain([master]).collect();
+    edits.add(&format!("{args}/-"), format!("--master=https://{RELAY_HOST}:{RELAY_PORT}"));
     Ok(())
 }
 
+fn is_kube_proxy(container: &Container) -> bool {
+    let program = container.command.iter().flatten().next();
+    program.is_some_and(|path| path.rsplit('/').next() == Some("kube-proxy"))
+}
+
 /// The last value of a flag, written with `=` or as the next word.
-fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
-    let pairs = words(container).zip(words(container).skip(1).chain([""]));
-    pairs
-        .filter_map(|(word, next)| {
-            if word == name { Some(next) } else { word.strip_prefix(name)?.strip_prefix('=') }
-        })
-        .last()
+fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
+    let next_words = words(container).skip(1).chain([""]);
+    let values = words(container).zip(next_words).filter_map(|(word, next)| {
+        if word == name { Some(next) } else { word.strip_prefix(name)?.strip_prefix('=') }
+    });
+    values.last()
 }
 
 /// A file as the container sees it, if it is a key of a ConfigMap that is mounted whole.
-fn read_yaml(spec: &Value, container: &Value, files: &Files, path: &str) -> Option<Value> {
-    let (folder, key) = path.rsplit_once('/')?;
+fn mounted_file<'a>(
+    spec: &PodSpec,
+    container: &Container,
+    config_maps: &'a ConfigMaps,
+    path: &str,
+) -> Option<&'a str> {
     let mounted_at = |path: &str| {
-        items(&container["volumeMounts"])
-            .find(|mount| text(&mount["mountPath"]).trim_end_matches('/') == path)
+        let mut mounts = container.volume_mounts.iter().flatten();
+        mounts.find(|mount| mount.mount_path.trim_end_matches('/') == path)
     };
-    let mount = mounted_at(folder)
-        .filter(|mount| mount["subPath"].is_null() && mounted_at(path).is_none())?;
-    let source =
-        &items(&spec["volumes"]).find(|volume| volume["name"] == mount["name"])?["configMap"];
-    let data = files.get(text(&source["name"])).filter(|_| source["items"].is_null())?;
-    serde_saphyr::from_str(data[key].as_str()?).ok()
+    let (folder, key) = path.rsplit_once('/')?;
+    let mount = mounted_at(folder)?;
+    let volume = spec.volumes.iter().flatten().find(|volume| volume.name == mount.name)?;
+    let source = volume.config_map.as_ref()?;
+    if mount.sub_path.is_some() || source.items.is_some() || mounted_at(path).is_some() {
+        return None;
+    }
+    Some(config_maps.get(&source.name)?.data.as_ref()?.get(key)?)
 }
 
-fn uses_the_service_account(kubeconfig: &Value) -> bool {
-    let named =
-        |list: &str, name: &Value| items(&kubeconfig[list]).find(|entry| entry["name"] == *name);
-    let Some(context) = named("contexts", &kubeconfig["current-context"]) else { return false };
-    let cluster = named("clusters", &context["context"]["cluster"])
-        .and_then(|entry| entry["cluster"].as_object());
-    let user = named("users", &context["context"]["user"]).map(|entry| &entry["user"]);
-    let is_usual = |(key, value): (&String, &Value)| {
-        key == "server"
-            || (key == "certificate-authority" && *value == format!("{ACCOUNT_FOLDER}/ca.crt"))
-    };
-    cluster.is_some_and(|cluster| {
-        cluster.contains_key("certificate-authority") && cluster.iter().all(is_usual)
-    }) && user == Some(&json!({ "tokenFile": format!("{ACCOUNT_FOLDER}/token") }))
+fn parse<T: DeserializeOwned>(yaml: Option<&str>) -> Option<T> {
+    serde_saphyr::from_str(yaml?).ok()
+}
+
+#[derive(Deserialize)]
+struct ProxyConfig {
+    #[serde(default, rename = "clientConnection")]
+    client_connection: ClientConnection,
+}
+
+#[derive(Default, Deserialize)]
+struct ClientConnection {
+    #[serde(default)]
+    kubeconfig: String,
+}
+
+/// kube's own type would not show us a key that it does not know, and any such key is a doubt.
+#[derive(Deserialize)]
+struct Kubeconfig {
+    #[serde(rename = "current-context")]
+    current_context: String,
+    contexts: Vec<Entry>,
+    clusters: Vec<Entry>,
+    users: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    name: String,
+    #[serde(alias = "context", alias = "cluster", alias = "user")]
+    keys: BTreeMap<String, serde_json::Value>,
+}
+
+impl Kubeconfig {
+    fn uses_the_service_account(self) -> bool {
+        let Some((cluster, user)) = self.current() else { return false };
+        let names_file = |entry: &Entry, key: &str, file: &str| {
+            entry.keys.get(key).is_some_and(|path| *path == format!("{ACCOUNT_FOLDER}/{file}"))
+        };
+        names_file(cluster, "certificate-authority", "ca.crt")
+            && cluster.keys.keys().all(|key| key == "server" || key == "certificate-authority")
+            && names_file(user, "tokenFile", "token")
+            && user.keys.len() == 1
+    }
+
+    /// The cluster and the user of the current context.
+    fn current(&self) -> Option<(&Entry, &Entry)> {
+        let context = self.contexts.iter().find(|entry| entry.name == self.current_context)?;
+        let cluster = context.keys.get("cluster")?;
+        let user = context.keys.get("user")?;
+        let cluster = self.clusters.iter().find(|entry| *cluster == entry.name)?;
+        let user = self.users.iter().find(|entry| *user == entry.name)?;
+        Some((cluster, user))
+    }
 }

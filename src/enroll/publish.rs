@@ -1,211 +1,204 @@
 //! Keeping the Secrets, the ConfigMaps and the webhook's CA as they should be.
 
 use std::{
-    collections::BTreeSet,
-    net::{IpAddr, SocketAddr},
+    collections::{BTreeMap, BTreeSet},
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use futures_util::future::try_join_all;
-use http::Method;
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use anyhow::{Context, Result, bail};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        admissionregistration::v1::MutatingWebhookConfiguration,
+        apps::v1::DaemonSet,
+        core::v1::{ConfigMap, Namespace, Secret},
+    },
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, ObjectMeta, Patch, PatchParams, PostParams},
+};
+use serde::Serialize;
+use serde_json::json;
 use tracing::info;
 
 use super::{
     Installation,
-    api::{core_path, is_terminating, items, text},
+    addresses::Addresses,
     certificates::{Certificates, Stored},
-    installation::{PUBLISHED, RELAY, SECRETS, Settings, is_giving_back},
-    pod::ROOT_CA_CONFIG_MAP,
-    sightings::Sightings,
-    webhook::Webhook,
+    edits::Edits,
+    installation::{Namespaced, is_giving_back, value_in},
+    names::{BUNDLE, PUBLISHED, RELAY, SECRETS},
+    redirect::ROOT_CA_CONFIG_MAP,
 };
-use crate::{
-    tls::pki::Issued,
-    upstream::directory::{Apiserver, Directory, Replica},
-};
+use crate::upstream::{client::OrCannot, directory::Directory};
 
 pub struct Publisher<'a> {
     installation: &'a Installation,
-    webhook: &'a Webhook,
-    sightings: Sightings,
+    addresses: Addresses,
     /// Not during a give-back, which is about to delete all that we make.
     may_create: bool,
 }
 
+/// The outcome of a round that got as far as the relays and the webhook need.
+pub struct Published {
+    pub certificates: Certificates,
+    /// What went wrong besides.
+    pub problem: Option<anyhow::Error>,
+}
+
 impl<'a> Publisher<'a> {
-    pub fn new(installation: &'a Installation, webhook: &'a Webhook) -> Self {
-        Self { installation, webhook, sightings: Sightings::default(), may_create: false }
+    pub fn new(installation: &'a Installation) -> Self {
+        Self { installation, addresses: Addresses::default(), may_create: false }
     }
 
-    pub async fn publish(&mut self) -> Result<()> {
-        let Installation { api, namespace, .. } = self.installation;
+    /// Pods in `enrolled_namespaces` need the bundle, even if their preset is no longer chosen.
+    pub async fn publish(&mut self, enrolled_namespaces: BTreeSet<String>) -> Result<Published> {
+        let installation = self.installation;
         // In the reverse of the order in which a give-back deletes them.
-        let published = api.get(&self.installation.published_path(namespace)).await?;
-        let relays = api.get(&self.installation.relays_path()).await?;
-        let (Some(relays), Some(settings)) = (relays, self.installation.settings().await?) else {
-            return Ok(());
-        };
-        if published.is_none() {
-            let all = api.list("/apis/apps/v1/daemonsets", &[("labelSelector", RELAY)]).await?;
-            check_that_no_relays_are_older(&relays, &all)?;
+        let old = installation.published().await?;
+        let relays = installation.relays().await?.context("the relays' DaemonSet is gone")?;
+        let settings = installation.settings().await?.context("enrolment is turned off")?;
+        if old.is_none() {
+            let daemon_sets = Api::<DaemonSet>::all(installation.client.clone());
+            let all = daemon_sets.list(&ListParams::default().labels(RELAY)).await;
+            check_that_no_relays_are_older(&relays, &all.or_cannot("list DaemonSets")?.items)?;
         }
-        self.may_create = !published.as_ref().is_some_and(is_giving_back);
+        self.may_create = !old.as_ref().is_some_and(is_giving_back);
 
         let certificates = self.renew_certificates().await?;
-        let root = api.get(&core_path(namespace, "configmaps", ROOT_CA_CONFIG_MAP)).await?;
-        let root =
-            root.with_context(|| format!("{namespace} has no ConfigMap {ROOT_CA_CONFIG_MAP}"))?;
-        let cluster_ca = text(&root["data"]["ca.crt"]).trim_end().to_owned() + "\n";
+        let cluster_ca = self.cluster_ca().await?;
         let bundle = cluster_ca.clone() + &certificates.trust_for(&certificates.relay);
-        let directory = Directory {
-            replicas: self.replicas(&settings).await?,
-            apiservers: self.apiservers(&settings, published.as_ref()).await?,
-            departed: self.sightings.departed(),
-        };
-        let own = json!({
-            "ca.crt": bundle,
-            Directory::CLUSTER_CA: cluster_ca,
-            Directory::REPLICA_CA: certificates.trust_for(&certificates.replica),
-            Directory::ENDPOINTS: serde_json::to_string_pretty(&directory)?,
-        });
-        self.write(&self.installation.published_path(namespace), published, json!({ "data": own }))
-            .await?;
-        self.webhook.use_authority(&certificates.authority).await?;
+        let old_directory = old.as_ref().map(|old| value_in(old, Directory::ENDPOINTS));
+        let old_directory = old_directory.and_then(|text| serde_json::from_str(text).ok());
+        let (directory, mut problem) =
+            self.addresses.find(installation, &settings, &cluster_ca, old_directory).await?;
+        let data = [
+            (BUNDLE, bundle.clone()),
+            (Directory::CLUSTER_CA, cluster_ca),
+            (Directory::REPLICA_CA, certificates.trust_for(&certificates.replica)),
+            (Directory::ENDPOINTS, serde_json::to_string_pretty(&directory)?),
+        ];
+        self.write_config_map(&installation.namespace, old, data).await?;
+        self.have_the_apiserver_trust(&certificates.authority).await?;
 
-        let others = BTreeSet::from_iter(settings.accounts().map(|(namespace, _)| namespace));
-        for other in others.into_iter().filter(|other| other != namespace) {
-            if api
-                .get(&format!("/api/v1/namespaces/{other}"))
-                .await?
-                .is_some_and(|found| !is_terminating(&found))
-            {
-                let path = self.installation.published_path(other);
-                self.write(&path, api.get(&path).await?, json!({ "data": { "ca.crt": bundle } }))
-                    .await?;
+        let mut namespaces = enrolled_namespaces;
+        namespaces.extend(settings.accounts().map(|(namespace, _)| namespace.to_owned()));
+        namespaces.remove(&installation.namespace);
+        // A quota in one namespace must not keep the bundle from the others.
+        for namespace in namespaces {
+            if let Err(error) = self.publish_bundle(&namespace, &bundle).await {
+                problem = Some(error);
             }
         }
-        Ok(())
+        Ok(Published { certificates, problem })
     }
 
     async fn renew_certificates(&self) -> Result<Certificates> {
-        let paths = SECRETS.map(|part| self.installation.secret_path(part));
-        let secrets =
-            try_join_all(paths.iter().map(|path| self.installation.api.get(path))).await?;
-        let stored = [0, 1, 2].map(|at| secrets[at].as_ref().and_then(stored_in));
+        let installation = self.installation;
+        let names = SECRETS.map(|part| installation.named(part));
+        let mut secrets: [Option<Secret>; 3] = Default::default();
+        for (secret, name) in secrets.iter_mut().zip(&names) {
+            *secret = installation.get(&installation.namespace, name).await?;
+        }
+        let stored = secrets.each_ref().map(|secret| secret.as_ref().and_then(Stored::read));
         let certificates = Certificates::renew(stored, SystemTime::now())?;
-        for ((path, old), Stored { pair, authority }) in
-            paths.iter().zip(secrets).zip(certificates.all())
-        {
-            let [certificate, key, authority] =
-                [&pair.certificate, &pair.key, authority].map(|pem| BASE64_STANDARD.encode(pem));
-            let data = json!({ "tls.crt": certificate, "tls.key": key, "ca.crt": authority });
-            self.write(path, old, json!({ "type": "kubernetes.io/tls", "data": data })).await?;
+        for ((name, old), stored) in names.iter().zip(secrets).zip(certificates.all()) {
+            let mut new = old.clone().unwrap_or_else(|| Secret {
+                metadata: self.metadata(name),
+                type_: Some("kubernetes.io/tls".into()),
+                ..Secret::default()
+            });
+            new.data = Some(stored.to_data());
+            self.write(&installation.namespace, old, new).await?;
         }
         Ok(certificates)
     }
 
-    /// Ready or not: each relay judges that for itself.
-    async fn replicas(&self, settings: &Settings) -> Result<Vec<Replica>> {
-        let Installation { api, namespace, .. } = self.installation;
-        let query = [("labelSelector", &*settings.replica_selector), ("resourceVersion", "0")];
-        let replica = |pod: &Value| {
-            let ports =
-                items(&pod["spec"]["containers"]).flat_map(|container| items(&container["ports"]));
-            let port = ports.clone().find(|port| port["name"] == "https")?;
-            let address = address(&pod["status"]["podIP"], &port["containerPort"])?;
-            let has_ended = matches!(text(&pod["status"]["phase"]), "Failed" | "Succeeded");
-            (!has_ended).then(|| Replica { name: text(&pod["spec"]["nodeName"]).into(), address })
-        };
-        let pods = api.list(&core_path(namespace, "pods", ""), &query).await?;
-        Ok(Vec::from_iter(BTreeSet::from_iter(pods.iter().filter_map(replica))))
+    async fn cluster_ca(&self) -> Result<String> {
+        let namespace = &self.installation.namespace;
+        let root = self.installation.get(namespace, ROOT_CA_CONFIG_MAP).await?;
+        let pem = root.as_ref().map(|root| value_in(root, "ca.crt").trim_end());
+        let pem = pem.filter(|pem| !pem.is_empty());
+        let pem = pem.with_context(|| format!("{namespace} has no {ROOT_CA_CONFIG_MAP}"))?;
+        Ok(format!("{pem}\n"))
     }
 
-    async fn apiservers(
-        &mut self,
-        settings: &Settings,
-        published: Option<&Value>,
-    ) -> Result<Vec<Apiserver>> {
-        if !settings.upstreams.is_empty() {
-            return Ok(settings
-                .upstreams
-                .iter()
-                .map(|url| Apiserver { url: url.clone(), address: None })
-                .collect());
+    async fn have_the_apiserver_trust(&self, authority: &Stored) -> Result<()> {
+        let name = self.installation.named("enroll");
+        let api = Api::<MutatingWebhookConfiguration>::all(self.installation.client.clone());
+        let configuration = api.get(&name).await.or_cannot("read our webhook's configuration")?;
+        let wanted = ByteString(authority.authority.clone().into_bytes());
+        let mut edits = Edits::default();
+        for (index, webhook) in configuration.webhooks.iter().flatten().enumerate() {
+            if webhook.client_config.ca_bundle.as_ref() != Some(&wanted) {
+                edits.add(&format!("webhooks/{index}/clientConfig/caBundle"), json!(wanted));
+            }
         }
-        if self.sightings.is_empty() {
-            let old = published.and_then(|map| {
-                serde_json::from_str::<Directory>(text(&map["data"][Directory::ENDPOINTS])).ok()
-            });
-            self.sightings.note(old.into_iter().flat_map(|old| old.apiservers), Instant::now());
+        let patch = edits.into_patch();
+        if !patch.is_empty() {
+            let patched =
+                api.patch(&name, &PatchParams::default(), &Patch::<()>::Json(patch)).await;
+            patched.or_cannot("set our webhook's CA")?;
         }
-        let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-        let query = [("labelSelector", "kubernetes.io/service-name=kubernetes")];
-        let slices = self.installation.api.list(path, &query).await?;
-        self.sightings.note(slices.iter().flat_map(apiservers_in), Instant::now());
-        ensure!(
-            !self.sightings.is_empty(),
-            "the `kubernetes` Service has no addresses; set `upstreams`"
-        );
-        Ok(self.sightings.all())
+        Ok(())
     }
 
-    /// Gives the object at `path` the data of `new`, unless it has them. `old` is that object as last read.
-    async fn write(&self, path: &str, old: Option<Value>, mut new: Value) -> Result<()> {
-        let Installation { api, name: installation, .. } = self.installation;
-        let (collection, name) = path.rsplit_once('/').unwrap_or_default();
-        match old {
-            Some(mut old) if old["data"] != new["data"] => {
-                old["data"] = new["data"].take();
-                api.send(Method::PUT, path, Some(&old)).await?;
-            }
-            None if self.may_create => {
-                new["metadata"] = json!({ "name": name, "labels": { PUBLISHED: installation } });
-                api.send(Method::POST, collection, Some(&new)).await?;
-            }
+    async fn publish_bundle(&self, namespace: &str, bundle: &str) -> Result<()> {
+        let namespaces = Api::<Namespace>::all(self.installation.client.clone());
+        let found = namespaces.get_opt(namespace).await.or_cannot("read a namespace")?;
+        if found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()) {
+            return Ok(());
+        }
+        let old = self.installation.published_in(namespace).await?;
+        self.write_config_map(namespace, old, [(BUNDLE, bundle.to_owned())]).await
+    }
+
+    async fn write_config_map(
+        &self,
+        namespace: &str,
+        old: Option<ConfigMap>,
+        data: impl IntoIterator<Item = (&str, String)>,
+    ) -> Result<()> {
+        let mut new = old.clone().unwrap_or_else(|| ConfigMap {
+            metadata: self.metadata(&self.installation.named("relay")),
+            ..ConfigMap::default()
+        });
+        new.data = Some(data.into_iter().map(|(key, value)| (key.into(), value)).collect());
+        self.write(namespace, old, new).await
+    }
+
+    fn metadata(&self, name: &str) -> ObjectMeta {
+        let labels = BTreeMap::from([(PUBLISHED.into(), self.installation.name.clone())]);
+        ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() }
+    }
+
+    /// `new` is made from `old`, so the write fails if somebody has changed the object since.
+    async fn write<K>(&self, namespace: &str, old: Option<K>, new: K) -> Result<()>
+    where
+        K: Namespaced + PartialEq + Serialize,
+    {
+        let api = self.installation.api_in::<K>(namespace);
+        let name = new.name_any();
+        let written = match old {
+            Some(old) if old != new => api.replace(&name, &PostParams::default(), &new).await,
+            None if self.may_create => api.create(&PostParams::default(), &new).await,
             _ => return Ok(()),
-        }
-        info!(path, "published");
+        };
+        let kind = K::kind(&());
+        written.or_cannot(format!("write the {kind} {namespace}/{name}"))?;
+        info!(%kind, namespace, name, "published");
         Ok(())
     }
 }
 
 /// Two installations' relays would share a port, and show each other's agents the wrong CA. Ours do not
 /// start until we have published.
-pub(super) fn check_that_no_relays_are_older(ours: &Value, all: &[Value]) -> Result<()> {
-    let age = |relays: &Value| {
-        ["creationTimestamp", "namespace", "name"]
-            .map(|key| text(&relays["metadata"][key]).to_owned())
+pub fn check_that_no_relays_are_older(ours: &DaemonSet, all: &[DaemonSet]) -> Result<()> {
+    let age = |one: &DaemonSet| (one.creation_timestamp(), one.namespace(), one.name_any());
+    let Some((_, namespace, name)) = all.iter().map(age).find(|other| *other < age(ours)) else {
+        return Ok(());
     };
-    match all.iter().map(age).find(|other| *other < age(ours)) {
-        Some([_, namespace, name]) => bail!(
-            "{namespace}/{name} already has the relays' port; uninstall one of the two releases"
-        ),
-        None => Ok(()),
-    }
-}
-
-fn apiservers_in(slice: &Value) -> impl Iterator<Item = Apiserver> {
-    let hosts = items(&slice["endpoints"]).flat_map(|endpoint| items(&endpoint["addresses"]));
-    hosts.filter_map(|host| address(host, &slice["ports"][0]["port"])).map(|address| Apiserver {
-        // Every apiserver's certificate has this name, while few have its address.
-        url: format!("https://kubernetes.default.svc:{}", address.port()),
-        address: Some(address),
-    })
-}
-
-fn stored_in(secret: &Value) -> Option<Stored> {
-    let pem =
-        |key| String::from_utf8(BASE64_STANDARD.decode(secret["data"][key].as_str()?).ok()?).ok();
-    Some(Stored {
-        pair: Issued { certificate: pem("tls.crt")?, key: pem("tls.key")? },
-        authority: pem("ca.crt")?,
-    })
-}
-
-fn address(host: &Value, port: &Value) -> Option<SocketAddr> {
-    Some(SocketAddr::new(text(host).parse::<IpAddr>().ok()?, port.as_u64()?.try_into().ok()?))
+    let namespace = namespace.unwrap_or_default();
+    bail!("{namespace}/{name} already has the relays' port; uninstall one of the two releases")
 }

@@ -18,6 +18,9 @@ pub struct Directory {
     /// Those of the apiservers that have left their Service, perhaps only to restart.
     #[serde(default)]
     pub departed: Vec<SocketAddr>,
+    /// Where `doctor` can ask `kube-levee enroll` for its findings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enroll: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,12 +54,13 @@ impl Directory {
     }
 
     pub fn targets(&self) -> Result<Vec<Target>> {
-        let target = |Apiserver { url, address }: &Apiserver| {
-            Ok(Target {
-                url: url.parse().with_context(|| format!("`url` {url:?}"))?,
-                address: *address,
-            })
-        };
-        self.apiservers.iter().map(target).collect()
+        self.apiservers.iter().map(Apiserver::target).collect()
+    }
+}
+
+impl Apiserver {
+    pub fn target(&self) -> Result<Target> {
+        let url = self.url.parse().with_context(|| format!("`url` {:?}", self.url))?;
+        Ok(Target { url, address: self.address })
     }
 }

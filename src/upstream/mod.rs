@@ -6,7 +6,7 @@
 
 mod answer;
 mod assertion;
-pub mod cluster;
+pub mod client;
 mod connection;
 mod connector;
 mod credential_store;

@@ -41,23 +41,25 @@ impl OwnClient {
     ) -> Result<Answer, SendError> {
         let attempt = || async {
             let exchange = async {
-                let mut request = json_request(method.clone(), path, json)?;
-                self.credentials.current().sign(request.headers_mut()).await?;
-                Answer::read(
-                    self.endpoints.send(ConnectionKind::Own, Preference::Any, request).await?,
-                )
-                .await
+                let request = json_request(method.clone(), path, json)?;
+                Answer::read(self.send(request).await?).await
             };
             timeout(self.timeout, exchange)
                 .await
                 .map_err(|elapsed| SendError::maybe_sent(&elapsed))?
         };
-        let answer = match attempt().await {
-            Err(_) if !self.endpoints.is_down() => attempt().await?,
-            result => result?,
-        };
-        self.credentials.note_status(answer.status);
-        Ok(answer)
+        match attempt().await {
+            Err(_) if !self.endpoints.is_down() => attempt().await,
+            result => result,
+        }
+    }
+
+    /// Sends a request once, and returns when the headers of its answer have come.
+    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, SendError> {
+        self.credentials.current().sign(request.headers_mut()).await?;
+        let response = self.endpoints.send(ConnectionKind::Own, Preference::Any, request).await?;
+        self.credentials.note_status(response.status());
+        Ok(response)
     }
 
     /// A new connection to an apiserver that has finished starting.

@@ -1,0 +1,205 @@
+//! What `doctor` finds out about an installation. This file gathers the facts, and [`findings`]
+//! judges them.
+
+pub mod findings;
+mod questions;
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Pod, PodTemplateSpec},
+};
+use kube::{
+    ResourceExt,
+    api::{ListParams, ObjectMeta, PostParams},
+    core::Selector,
+};
+
+pub use self::questions::ask_enroll_for_findings;
+use self::{
+    findings::{
+        Answered, Deployed, EnrolmentSurvey, Findings, RelayAnswer, ReplicaAnswer, Survey,
+        Unenrolled,
+    },
+    questions::{ask_enroll, ask_relay, ask_replica},
+};
+use super::{
+    Installation, PodPorts, decision, facts,
+    fleet::Fleet,
+    installation::{EnrolmentSettings, is_giving_back, value_in},
+    names::{ENROLLED, WEBHOOK_CHECK},
+    off_switch,
+    state::{Containers, PodState},
+    watched::list,
+};
+use crate::upstream::{client::OrCannot, directory::Directory};
+
+/// How many pods are asked at once. From outside the cluster, each takes a tunnel in the apiserver.
+const QUESTIONS_AT_ONCE: usize = 64;
+
+pub async fn examine(installation: &Installation, ports: &PodPorts) -> Result<Findings> {
+    let replicas = deployed(installation, &installation.name, |pod, port| async move {
+        ask_replica(ports, &pod, port).await
+    });
+    let replicas: Option<Deployed<ReplicaAnswer>> = replicas.await?;
+    let survey = Survey {
+        namespace: installation.namespace.clone(),
+        name: installation.name.clone(),
+        is_off: off_switch::is_off(installation).await?,
+        replicas,
+        enrolment: enrolment(installation, ports).await?,
+    };
+    Ok(findings::judge(&survey))
+}
+
+/// `None` if the installation has none, and nothing is left of one.
+async fn enrolment(
+    installation: &Installation,
+    ports: &PodPorts,
+) -> Result<Option<EnrolmentSurvey>> {
+    let settings = installation.settings().await?;
+    let relays = installation.relays().await?;
+    let published = installation.published().await?;
+    if settings.is_none() && relays.is_none() && published.is_none() {
+        return Ok(None);
+    }
+    let fleet = Fleet::list(installation).await?;
+    let template = relays.as_ref().and_then(|relays| Some(&relays.spec.as_ref()?.template));
+    let relay_port = template.and_then(probed_port).unwrap_or_default();
+    let published_value = |key| published.as_ref().map_or("", |found| value_in(found, key));
+    let our_ca = published_value(Directory::REPLICA_CA);
+    let enroll_name = installation.named("enroll");
+    let enroll = deployed(installation, &enroll_name, |pod, port| async move {
+        ask_enroll(ports, &pod, port, our_ca).await
+    });
+    let unenrolled = match &settings {
+        Some(settings) => unenrolled(installation, settings, &fleet).await?,
+        None => Vec::new(),
+    };
+    Ok(Some(EnrolmentSurvey {
+        is_turned_on: settings.is_some(),
+        is_giving_back: published.as_ref().is_some_and(is_giving_back),
+        enroll: enroll.await?,
+        webhook_is_reached: settings.is_some() && webhook_is_reached(installation).await?,
+        relays: ask_relays(&fleet, ports, relay_port).await,
+        unenrolled,
+        fleet,
+    }))
+}
+
+/// A Deployment of ours, and what each of its running pods answers on the port of its probes.
+async fn deployed<T, F: Future<Output = Result<T>>>(
+    installation: &Installation,
+    name: &str,
+    ask: impl Fn(PodState, u16) -> F,
+) -> Result<Option<Deployed<T>>> {
+    let deployment = installation.get::<Deployment>(&installation.namespace, name).await?;
+    let Some(deployment) = deployment else { return Ok(None) };
+    let spec = deployment.spec.unwrap_or_default();
+    let status = deployment.status.unwrap_or_default();
+    let selected = ListParams::default().labels_from(&Selector::try_from(spec.selector)?);
+    let with_port = |pod: &Pod| {
+        let template = PodTemplateSpec { metadata: None, spec: pod.spec.clone() };
+        let has_ended = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Failed"));
+        (!has_ended).then(|| (PodState::of(pod), probed_port(&template).unwrap_or_default()))
+    };
+    let mut pods = Vec::new();
+    // An evicted pod stays for a long time, although it has been replaced.
+    for (pod, port) in list(&installation.own(), selected, with_port).await?.into_iter().flatten() {
+        if !pod.is_terminating {
+            let answer = match pod.containers {
+                Containers::Running => ask(pod.clone(), port).await,
+                _ => Err(anyhow::anyhow!("it does not run")),
+            };
+            pods.push(Answered { pod, answer: answer.map_err(|error| format!("{error:#}")) });
+        }
+    }
+    let count = |pods: Option<i32>| pods.unwrap_or(0).unsigned_abs() as usize;
+    Ok(Some(Deployed {
+        wanted: count(spec.replicas),
+        updated: count(status.updated_replicas),
+        pods,
+    }))
+}
+
+/// The port of a pod's readiness probe, which is also that of its metrics.
+fn probed_port(template: &PodTemplateSpec) -> Option<u16> {
+    use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+    let container = template.spec.as_ref()?.containers.first()?;
+    let number = match &container.readiness_probe.as_ref()?.http_get.as_ref()?.port {
+        IntOrString::Int(number) => *number,
+        IntOrString::String(name) => {
+            let mut ports = container.ports.iter().flatten();
+            ports.find(|port| port.name.as_ref() == Some(name))?.container_port
+        }
+    };
+    number.try_into().ok()
+}
+
+/// One running relay of each node.
+async fn ask_relays(fleet: &Fleet, ports: &PodPorts, port: u16) -> Vec<Answered<RelayAnswer>> {
+    let mut questions = Vec::new();
+    for (_, host) in fleet.live_hosts() {
+        if let Some(relay) = host.relays.iter().find(|one| one.containers == Containers::Running) {
+            let pod = PodState::clone(relay);
+            questions.push(async move {
+                let answer = ask_relay(ports, &pod, port).await;
+                Answered { pod, answer: answer.map_err(|error| format!("{error:#}")) }
+            });
+        }
+    }
+    stream::iter(questions).buffered(QUESTIONS_AT_ONCE).collect().await
+}
+
+/// The pods of the chosen accounts that are not enrolled, each with what the webhook would say now.
+async fn unenrolled(
+    installation: &Installation,
+    settings: &EnrolmentSettings,
+    fleet: &Fleet,
+) -> Result<Vec<Unenrolled>> {
+    let mut all = Vec::new();
+    let mut facts_by_owner = BTreeMap::new();
+    for (namespace, account) in settings.accounts() {
+        let api = installation.api_in::<Pod>(namespace);
+        let mut params = ListParams::default()
+            .labels(&format!("!{ENROLLED}"))
+            .fields(&format!("spec.serviceAccountName={account}"))
+            .limit(super::watched::PAGE_SIZE);
+        loop {
+            let page = api.list(&params).await.or_cannot("list the agents' pods")?;
+            for pod in page.items.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+                let state = PodState::of(pod);
+                let owner = (pod.namespace(), state.daemon_set.clone());
+                if !facts_by_owner.contains_key(&owner) {
+                    facts_by_owner.insert(owner.clone(), facts::gather(installation, pod).await?);
+                }
+                let node = fleet.host(&state.node).and_then(|host| host.node.as_deref());
+                let facts = &facts_by_owner[&owner];
+                let why = decision::enrol(pod, facts, node, fleet, SystemTime::now()).err();
+                all.push(Unenrolled { pod: state, why });
+            }
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                break;
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// The apiserver ignores a webhook that it cannot reach, so only a change shows that it did.
+async fn webhook_is_reached(installation: &Installation) -> Result<bool> {
+    let metadata = ObjectMeta {
+        name: Some(installation.named("check")),
+        labels: Some([(WEBHOOK_CHECK.into(), installation.name.clone())].into()),
+        ..ObjectMeta::default()
+    };
+    let check = ConfigMap { metadata, ..ConfigMap::default() };
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    let made = installation.own().create(&dry_run, &check).await;
+    Ok(value_in(&made.or_cannot("try the webhook")?, "reached") == "true")
+}

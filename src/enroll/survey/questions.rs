@@ -1,0 +1,73 @@
+//! What `doctor` asks of each kind of our pods.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
+use tokio_rustls::TlsConnector;
+
+use super::findings::{Findings, RelayAnswer, ReplicaAnswer};
+use crate::{
+    admin,
+    enroll::{PodPorts, PodState, certificates::proof_of_key, port::ENROLL_NAME},
+    tls::files::{self, FileDigests},
+    upstream::{Credentials, Target, client, directory::Directory},
+};
+
+/// Its `/status` answers only on loopback, so this goes by its metrics.
+pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<ReplicaAnswer> {
+    let metrics = ports.fetch(pod, port, "/metrics").await?;
+    let is_set = |name: &str| {
+        let mut values =
+            metrics.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        values.any(|value| value != "0")
+    };
+    Ok(ReplicaAnswer {
+        config_is_broken: is_set("levee_config_broken"),
+        config_needs_restart: is_set("levee_config_keys_needing_restart"),
+        is_off: is_set("levee_switched_off"),
+    })
+}
+
+pub async fn ask_relay(ports: &PodPorts, pod: &PodState, port: u16) -> Result<RelayAnswer> {
+    Ok(serde_json::from_str(&ports.fetch(pod, port, "/status").await?)?)
+}
+
+/// Returns what it is failing to do.
+pub async fn ask_enroll(
+    ports: &PodPorts,
+    pod: &PodState,
+    port: u16,
+    our_ca: &str,
+) -> Result<Vec<String>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(files::parse_certificates(our_ca).context("our CA")?);
+    let config = ClientConfig::builder_with_provider(files::provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let connect = async {
+        let stream = ports.connect(pod, port).await?;
+        let name = ServerName::try_from(ENROLL_NAME)?;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?)
+    };
+    Ok(serde_json::from_str(&admin::fetch_over(connect, ENROLL_NAME, "/problems").await?)?)
+}
+
+/// For the pod of a replica or a relay, whose account may not look at the installation. It has the
+/// published files and its own key, and with those it has `enroll` look.
+pub async fn ask_enroll_for_findings(endpoints: &Path, tls_dir: &Path) -> Result<Findings> {
+    let address = Directory::read(endpoints)?.enroll.context("its address is not published")?;
+    let url: http::Uri = format!("https://{ENROLL_NAME}:{}", address.port()).parse()?;
+    let authorities = files::read_certificates(&endpoints.with_file_name(Directory::REPLICA_CA))?;
+    let mut config = kube::Config::new(url.clone());
+    config.root_cert = Some(authorities.iter().map(|der| der.to_vec()).collect());
+    config.auth_info.token =
+        Some(proof_of_key(&files::read_text(&tls_dir.join("tls.key"))?).into());
+    let credentials = Arc::new(Credentials::new(config, FileDigests::default())?);
+
+    let enroll = client::of_server(&Target { url, address: Some(address) }, credentials).await?;
+    let answer = client::get(&enroll, "/findings", "application/json").await?;
+    ensure!(answer.status.is_success(), "{}", String::from_utf8_lossy(&answer.body).trim());
+    Ok(serde_json::from_slice(&answer.body)?)
+}

@@ -1,0 +1,81 @@
+//! Which pods are given back next, and what is waited for.
+
+use serde_json::{Value, json};
+
+use super::{HOUR, enrolled, fleet, in_state, node, now, pod, seconds, shared, typed};
+use crate::enroll::{
+    give_back::plan::next_step,
+    state::{NodeState, PodState, Readiness},
+};
+
+/// The nodes whose pods are deleted, and what is waited for. Each of `pods` is on a node of its own,
+/// numbered from 0: `enrolled`, `enrolled but STATE`, `none`, `just ready`, or an unenrolled pod's state.
+fn step(spec: Value, pods: &[&str]) -> (Vec<usize>, String) {
+    let mut nodes = Vec::new();
+    let mut states = Vec::new();
+    for (number, state) in pods.iter().enumerate() {
+        let name = number.to_string();
+        let (state, is_alive) =
+            state.strip_suffix(", dead").map_or((*state, true), |it| (it, false));
+        nodes.push(NodeState { is_alive, ..node(&name, HOUR) });
+        let just_ready = Readiness::Since(now() - seconds(10));
+        states.extend(match (state, state.strip_prefix("enrolled but ")) {
+            ("none", _) => None,
+            ("enrolled", _) => Some(enrolled(&name)),
+            ("just ready", _) => Some(PodState { readiness: just_ready, ..pod("agent", &name) }),
+            (_, Some(state)) => Some(in_state(state, enrolled(&name))),
+            (state, None) => Some(in_state(state, pod("agent", &name))),
+        });
+    }
+    let daemon_set = json!({
+        "metadata": { "namespace": "ns", "name": "agent" },
+        "spec": spec,
+        "status": { "desiredNumberScheduled": pods.len() },
+    });
+    let fleet = fleet(nodes, Vec::new(), Vec::new());
+    let step = next_step(&typed(daemon_set), &shared(states), &fleet, now());
+    (step.delete.iter().map(|pod| pod.node.parse().unwrap()).collect(), step.waits_for.join("; "))
+}
+
+fn rolling(max_unavailable: Value) -> Value {
+    json!({ "updateStrategy": { "rollingUpdate": { "maxUnavailable": max_unavailable } } })
+}
+
+#[test]
+fn pods_are_given_back_as_fast_as_their_daemon_set_would_roll() {
+    for (limit, at_once) in [(json!(3), 3), (json!("10%"), 6), (json!(0), 1), (json!(null), 1)] {
+        assert_eq!(step(rolling(limit), &["enrolled"; 55]).0.len(), at_once);
+    }
+}
+
+#[test]
+fn each_wait_is_named() {
+    let on_delete = || json!({ "updateStrategy": { "type": "OnDelete" } });
+    let slow = || json!({ "minReadySeconds": 30 });
+    let one = || rolling(json!(1));
+    let cases: &[(Value, &[&str], &[usize], &str)] = &[
+        (one(), &["ready", "enrolled", "enrolled"], &[1], "ns/agent (2 left)"),
+        (one(), &["enrolled but terminating", "enrolled"], &[], "ns/agent-0 on 0 (terminating)"),
+        (one(), &["none", "enrolled"], &[], "ns/agent to create 1 of its pods"),
+        (one(), &["CrashLoopBackOff", "enrolled"], &[], "ns/agent-0 on 0 (CrashLoopBackOff)"),
+        (rolling(json!(2)), &["starting", "enrolled", "enrolled"], &[1], "(starting)"),
+        (one(), &["enrolled", "enrolled but unready"], &[1], "(2 left)"),
+        (slow(), &["just ready", "enrolled"], &[], "ns/agent-0 on 0 to pass its minReadySeconds"),
+        (slow(), &["ready", "enrolled"], &[1], "(1 left)"),
+        (on_delete(), &["ready", "enrolled"], &[], "OnDelete (1 left, such as ns/agent-1 on 1)"),
+        // A dead node holds nothing up, and goes last.
+        (one(), &["unready, dead", "enrolled, dead", "enrolled"], &[2], "(2 left)"),
+        // The last successor is waited for too.
+        (one(), &["ready", "none"], &[], "to create 1 of its pods"),
+        (one(), &["ready", "starting"], &[], "(starting)"),
+    ];
+    for (spec, pods, deleted, named) in cases {
+        let (nodes, waits_for) = step(spec.clone(), pods);
+        assert_eq!(nodes, *deleted, "{pods:?}");
+        assert!(waits_for.contains(named), "{pods:?}: {waits_for}");
+    }
+    for spec in [one(), on_delete()] {
+        let done = step(spec, &["ready", "just ready", "enrolled but terminating, dead"]);
+        assert_eq!(done, (Vec::new(), String::new()));
+    }
+}
