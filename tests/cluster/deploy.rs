@@ -4,6 +4,7 @@ mod alerts;
 mod hooks;
 mod placement;
 mod privilege;
+mod publishing;
 mod release;
 pub mod scrape;
 mod upgrades;

@@ -1,14 +1,15 @@
 //! A release of the chart on a control plane without nodes, and the chart's rendered objects.
 
-use std::{process::Command, sync::Arc};
+use std::{net::SocketAddr, process::Command, sync::Arc};
 
 use serde_json::{Value, json};
 
 use crate::harness::{
     Client, ControlPlane, Options, Process,
     fixtures::Account,
-    process::output_of,
+    process::{free_address, output_of},
     programs::{ROOT, tool},
+    proxy::command,
 };
 
 pub const NAMESPACE: &str = "levee-system";
@@ -50,6 +51,31 @@ impl Release {
         let account =
             Account { namespace: NAMESPACE.into(), name: name.into(), token: String::new() };
         self.plane.anonymous().token(&self.plane.token(&account, json!({})).await)
+    }
+
+    pub async fn set_upstream(&self, url: &str) {
+        let chart = format!("{ROOT}/deploy/helm/kube-levee");
+        let flags = format!("--reuse-values --no-hooks --set upstreams={{{url}}}");
+        output_of(self.helm(&format!("upgrade kube-levee {chart} {flags}"))).await;
+    }
+
+    /// Runs `enroll` as the chart's account, and so under its policies. Returns where it listens.
+    pub async fn start_enroll(&self, cluster_ca: &str) -> (Process, SocketAddr) {
+        let metadata = json!({ "name": "kube-root-ca.crt" });
+        let root = json!({ "metadata": metadata, "data": { "ca.crt": cluster_ca } });
+        self.plane
+            .admin()
+            .create(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps"), root)
+            .await;
+
+        let home = &self.plane.folder;
+        let address = free_address();
+        let kubeconfig = self.client_of("kube-levee-enroll").await.kubeconfig(home, "enroll");
+        let mut enroll = command(home);
+        enroll.args(["enroll", "--kubeconfig", &kubeconfig, "--reload-interval=200ms"]);
+        enroll.arg(format!("--listen={address}"));
+        enroll.arg(format!("--installation={NAMESPACE}/kube-levee"));
+        (Process::spawn(&mut enroll, home.path("enroll.log").into()), address)
     }
 
     pub fn start_controllers(&self, controllers: &str) -> Process {

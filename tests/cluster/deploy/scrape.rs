@@ -1,39 +1,18 @@
 //! Scraping `kube-levee enroll` as its ServiceMonitor tells Prometheus to.
 
-use serde_json::json;
-
 use super::{
     helm,
     release::{NAMESPACE, Release, Rendered},
 };
-use crate::harness::{
-    Client, Options, Process, Scratch, eventually,
-    process::{free_address, output_of},
-    programs::ROOT,
-    proxy::command,
-};
+use crate::harness::{Client, Options, eventually};
 
 /// The metrics of an `enroll` that runs as the chart's account, and so under its policies.
 pub async fn metrics_of_enroll() -> String {
     let release = Release::install(Options::default(), "enroll.enabled=true").await;
     let plane = &release.plane;
-    let upgrade = format!(
-        "upgrade kube-levee {ROOT}/deploy/helm/kube-levee --reuse-values --no-hooks --set upstreams={{{}}}",
-        plane.admin().url()
-    );
-    output_of(release.helm(&upgrade)).await;
+    release.set_upstream(&plane.admin().url()).await;
     let maps = format!("/api/v1/namespaces/{NAMESPACE}/configmaps");
-    let root =
-        json!({ "metadata": { "name": "kube-root-ca.crt" }, "data": { "ca.crt": plane.ca.pem() } });
-    plane.admin().create(&maps, root).await;
-
-    let home = Scratch::new();
-    let address = free_address();
-    let kubeconfig = release.client_of("kube-levee-enroll").await.kubeconfig(&home, "enroll");
-    let mut enroll = command(&home);
-    enroll.args(["enroll", "--kubeconfig", &kubeconfig, &format!("--listen={address}")]);
-    enroll.arg(format!("--installation={NAMESPACE}/kube-levee"));
-    let mut enroll = Process::spawn(&mut enroll, home.path("enroll.log").into());
+    let (mut enroll, address) = release.start_enroll(&plane.ca.pem()).await;
 
     // This control plane has no ServiceMonitors, so ours is only rendered.
     let mut monitored = helm("kube-levee", "enroll.enabled=true,serviceMonitor.enabled=true");
