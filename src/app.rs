@@ -17,8 +17,8 @@ use crate::{
     rules::Rule,
     server::{
         self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Count, Forwarding,
-        Lifecycle, Limit, LoadedRules, Observer, RequestMetrics, Router, Screen, Stack, Steps,
-        StopSignals,
+        Lifecycle, Limit, LoadedRules, Observer, OffSwitch, RequestMetrics, Router, Screen, Stack,
+        Steps, StopSignals,
     },
     tls::{Certificate, Tls},
     traffic::Recent,
@@ -37,6 +37,8 @@ pub struct Settings {
     pub rules: Vec<Arc<Rule>>,
     pub certificate: Certificate,
     pub certificate_for_relays: Option<Certificate>,
+    /// The namespace and name of a ConfigMap.
+    pub off_switch: Option<(String, String)>,
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub audit_log_path: Option<PathBuf>,
@@ -48,6 +50,8 @@ pub struct Settings {
     pub max_connection_age: Duration,
     pub drain_timeout: Duration,
     pub max_connections: usize,
+    /// The places for relays' checks, which are apart from those for agents.
+    pub max_checks: usize,
     pub max_upstream_requests: usize,
     pub max_upstream_watches: usize,
 }
@@ -75,12 +79,13 @@ pub async fn run<F: Future<Output = ()> + Send + 'static>(
     tokio::spawn(tls.clone().follow(settings.upstream.reload_interval));
     tokio::spawn(Admin::new(app.parts.clone(), tls.clone(), registry).accept(admin_listener));
 
-    let Parts { connections, lifecycle, .. } = app.parts.clone();
+    let Parts { connections, lifecycle, off_switch, .. } = app.parts.clone();
     let server = ConnectionServer {
         tls,
         stack: app.stack,
         connections: connections.clone(),
         lifecycle: lifecycle.clone(),
+        off_switch,
         is_ready: Box::new(move || app.parts.unreadiness().is_none()),
         handshake_timeout: settings.handshake_timeout,
         stall_timeout: settings.stall_timeout,
@@ -115,7 +120,9 @@ impl App {
         let observing = settings.observe;
         let (authenticator, authorizer) =
             auth::new(settings.auth.clone(), own.clone(), asserter, registry)?;
-        let connections = Arc::new(Connections::new(settings.max_connections, registry));
+        let connections =
+            Arc::new(Connections::new(settings.max_connections, settings.max_checks, registry));
+        let off_switch = Arc::new(OffSwitch::new(settings.off_switch.clone()));
         let parts = Parts {
             mirrors: Mirrors::new(settings.mirror.clone(), own.clone(), registry),
             clients: Arc::new(Clients::new(settings.clients.clone())),
@@ -134,7 +141,8 @@ impl App {
             rules: LoadedRules::new(settings.rules.clone(), observing),
             config: Arc::new(ConfigStatus::new(registry)),
             observer: observing.then(|| Arc::new(Observer::new(settings.observe_replicas))),
-            lifecycle: Arc::new(Lifecycle::new(settings.max_connection_age)),
+            lifecycle: Arc::new(Lifecycle::new(settings.max_connection_age, off_switch.clone())),
+            off_switch: off_switch.clone(),
             connections: connections.clone(),
             endpoints: endpoints.clone(),
         };
@@ -153,7 +161,11 @@ impl App {
                 recent: parts.recent.clone(),
                 observing,
             }),
-            screen: Arc::new(Screen { policy: settings.mirror.policy.clone(), observing }),
+            screen: Arc::new(Screen {
+                policy: settings.mirror.policy.clone(),
+                observing,
+                off_switch,
+            }),
             count: Arc::new(Count {
                 bytes,
                 recent: parts.recent.clone(),
@@ -210,6 +222,7 @@ impl App {
             ticks,
             version,
             outages,
+            self.parts.off_switch.follow(&self.own),
             self.authenticator.run(),
             mirrors.clone().run()
         );

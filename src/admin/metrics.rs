@@ -53,6 +53,7 @@ impl Collector for Gauges {
 
         for (name, help, value) in [
             ("client_connections", "Open connections from agents", parts.connections.open()),
+            ("switched_off", "1 while the off switch is set", parts.off_switch.is_off().into()),
             ("watchers", "Open watches served from mirrors", total(|m| m.usage.watchers)),
             ("cache_bytes", "Memory for stores, logs, snapshots and segments", cache_bytes),
             (

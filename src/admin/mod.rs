@@ -30,7 +30,8 @@ use crate::{
     limit::Clients,
     mirror::Mirrors,
     server::{
-        Connections, Forwarding, Lifecycle, LifecycleState, LoadedRules, Observer, RequestMetrics,
+        Connections, Forwarding, Lifecycle, LifecycleState, LoadedRules, Observer, OffSwitch,
+        RequestMetrics,
     },
     tls::Tls,
     traffic::Recent,
@@ -48,6 +49,7 @@ pub struct Parts {
     pub forwarding: Arc<Forwarding>,
     pub connections: Arc<Connections>,
     pub lifecycle: Arc<Lifecycle>,
+    pub off_switch: Arc<OffSwitch>,
     pub requests: Arc<RequestMetrics>,
     pub recent: Arc<Recent>,
     pub rules: LoadedRules,
@@ -59,13 +61,15 @@ pub struct Parts {
 impl Parts {
     /// An outage alone does not count: every replica would fail together, with good data in hand.
     pub fn unreadiness(&self) -> Option<&'static str> {
+        let is_warm = self.mirrors.is_warm();
         match self.lifecycle.state() {
             LifecycleState::Draining(_) => Some("draining"),
             LifecycleState::CutOff => Some("cut off from every apiserver"),
-            LifecycleState::Serving if self.mirrors.is_warm() => None,
+            LifecycleState::Serving if is_warm && !self.off_switch.is_unread() => None,
             LifecycleState::Serving if self.endpoints.health() != Health::Up => {
                 Some("waiting for an apiserver")
             }
+            LifecycleState::Serving if is_warm => Some("reading the off switch"),
             LifecycleState::Serving => Some("warming"),
         }
     }

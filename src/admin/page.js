@@ -49,6 +49,7 @@ function show(status) {
   const { problem, needsRestart } = status.config;
   const saving = Math.round(status.observed?.savedWorkPercent);
   const notices = [
+    [status.switchedOff, "Switched off: every request is forwarded. `kube-levee on` undoes that.", "bad"],
     [problem, `The config file is not in force: ${format("", problem)}`, "bad"],
     [needsRestart.length, `These keys have changed, and need a restart: ${needsRestart.join(", ")}`, "bad"],
     [status.observed, `The cache would ${saving < 0 ? `add ${-saving}% to` : `save ${saving}% of`} the apiserver's work on these requests and the writes that they watch.`],

@@ -16,6 +16,7 @@ impl Admin {
             "version": env!("CARGO_PKG_VERSION"),
             "uptimeSeconds": self.started.elapsed().as_secs(),
             "state": self.parts.unreadiness().unwrap_or("ready"),
+            "switchedOff": parts.off_switch.is_off(),
             "cpuSeconds": usage.map(|usage| usage.cpu.as_secs_f64()),
             "residentBytes": usage.map(|usage| usage.resident_bytes),
             "connections": parts.connections.open(),

@@ -40,6 +40,7 @@ pub enum Bypass {
     Lone,
     NoProof,
     Observe,
+    SwitchedOff,
 }
 
 /// What a request costs upstream, and how long it lasts.

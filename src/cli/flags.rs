@@ -117,6 +117,10 @@ pub struct ServingFlags {
     #[arg(long, value_name = "FOLDER")]
     pub relay_tls_dir: Option<PathBuf>,
 
+    /// While this ConfigMap exists, send relays' agents away and forward everything else
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_namespaced)]
+    pub off_switch: Option<(String, String)>,
+
     /// A further name or address for the generated certificate
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = pki::parse_name)]
     pub tls_san: Vec<String>,

@@ -8,6 +8,9 @@ use super::flags::{parse_address, parse_period};
 use super::logging::LogFlags;
 use crate::relay::{self, Settings};
 
+/// A node has a few agents, and a few short-lived processes for each pod that is starting.
+const MAX_CONNECTIONS: usize = 2048;
+
 #[derive(Debug, clap::Args)]
 #[command(after_help = "The chart runs it on every node when enroll.enabled is set.")]
 pub struct Args {
@@ -55,7 +58,9 @@ pub async fn run(args: Args) -> Result<()> {
         log,
     } = args;
     let _ = log.start_logging();
-    super::serve::raise_open_file_limit();
+    let descriptors = super::serve::raise_open_file_limit();
+    // Each connection takes two descriptors. An eighth is kept for checks, probes and files.
+    let max_connections = MAX_CONNECTIONS.min((descriptors - descriptors / 8) / 2);
     relay::run(Settings {
         listen,
         admin_listen,
@@ -64,6 +69,7 @@ pub async fn run(args: Args) -> Result<()> {
         tls_dir,
         reload_interval,
         return_time,
+        max_connections,
     })
     .await
 }

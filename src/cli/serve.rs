@@ -20,6 +20,9 @@ use crate::{
     upstream::{self, credentials::Source, directory::Directory},
 };
 
+/// Kubernetes supports 5,000 nodes, and each runs two relays while they are being replaced.
+const MAX_CHECKS: usize = 10_000;
+
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
@@ -66,8 +69,12 @@ fn check_files(settings: &app::Settings) -> Result<()> {
 
 impl Flags {
     pub(super) fn settings(&self) -> Result<app::Settings> {
-        // An eighth of the descriptors is kept for upstream, the admin port and files.
+        // An eighth of the descriptors is kept from agents. Relays' checks may take half of that,
+        // and the rest is for upstream, the admin port and files.
         let descriptors = raise_open_file_limit();
+        let max_connections =
+            (self.limits.max_connections as usize).min(descriptors - descriptors / 8);
+        let max_checks = MAX_CHECKS.min(descriptors - descriptors / 16 - max_connections);
         Ok(app::Settings {
             upstream: self.upstream_settings()?,
             auth: self.auth_settings(),
@@ -81,6 +88,7 @@ impl Flags {
                     key: folder.join("tls.key"),
                 }
             }),
+            off_switch: self.serving.off_switch.clone(),
             listen: self.serving.listen,
             admin_listen: self.serving.admin_listen,
             audit_log_path: self.audit_log_path.clone(),
@@ -91,8 +99,8 @@ impl Flags {
             stall_timeout: self.serving.stall_timeout,
             max_connection_age: self.serving.max_connection_age,
             drain_timeout: self.serving.drain_timeout,
-            max_connections: (self.limits.max_connections as usize)
-                .min(descriptors - descriptors / 8),
+            max_connections,
+            max_checks,
             max_upstream_requests: self.limits.max_upstream_requests as usize,
             max_upstream_watches: if self.observe { 0 } else { self.limits.max_upstream_watches },
         })

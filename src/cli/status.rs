@@ -80,6 +80,9 @@ fn render(status: &Value) -> Result<String> {
             saving(status["observed"]["savedWorkPercent"].as_f64().unwrap_or_default())
         )?;
     }
+    if status["switchedOff"] == true {
+        writeln!(out, "Switched off: every request is forwarded. `kube-levee on` undoes that.")?;
+    }
     let config = &status["config"];
     if config["problem"].is_string() {
         writeln!(out, "The config file is not in force: {}", cell("", &config["problem"]))?;

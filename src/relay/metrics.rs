@@ -7,7 +7,7 @@ use prometheus_client::{
 
 type ByPeer<M> = Family<[(&'static str, &'static str); 1], M>;
 
-#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Peer {
     Replica,
@@ -17,6 +17,7 @@ pub enum Peer {
 #[derive(Clone, Default)]
 pub struct Metrics {
     pub fallback: Gauge,
+    pub can_fall_back: Gauge,
     connections: ByPeer<Gauge>,
     failures: ByPeer<Counter>,
 }
@@ -35,6 +36,11 @@ impl Metrics {
             "fallback",
             "1 while new connections go to the apiservers",
             metrics.fallback.clone(),
+        );
+        registry.register(
+            "can_fall_back",
+            "1 if the last attempt at a handshake with an apiserver worked",
+            metrics.can_fall_back.clone(),
         );
         registry.register(
             "connections",

@@ -1,39 +1,37 @@
 //! The relay: a node's way to the replicas, and to the apiservers while no replica answers.
 //!
 //! Agents take one URL, trust one CA, and never fall back. The relay gives them all three on
-//! loopback. It ends their TLS, opens its own, and copies bytes. It parses no HTTP and has no
-//! credential, so whatever an agent sends arrives as that agent's own.
+//! loopback. It ends their TLS, opens its own, and copies bytes. It parses none of their HTTP and has
+//! no credential, so whatever an agent sends arrives as that agent's own.
 
-mod connection;
+mod admin_port;
+mod agent_port;
+mod apiservers;
+mod complaints;
+mod fallback;
 mod metrics;
+mod mounts;
 mod peers;
+mod route;
 mod router;
+mod sockets;
+#[cfg(test)]
+mod tests;
 
-use std::{future::ready, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use http::{Response, StatusCode};
+use anyhow::{Result, ensure};
 use prometheus_client::registry::Registry;
 use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::{Semaphore, watch},
+    net::TcpStream,
     time::{sleep, timeout},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{info, warn};
+use tracing::info;
 
-use self::{metrics::Metrics, peers::Peers, router::Router};
-use crate::{
-    http::{
-        Body,
-        simple::{TEXT, metrics_page, respond, serve_plain},
-    },
-    server::{self, StopSignals},
-    tls::files,
+use self::{
+    admin_port::AdminPort, agent_port::AgentPort, metrics::Metrics, mounts::Mounts, router::Router,
 };
-
-/// A node has a few agents, and a few short-lived processes for each pod that is starting.
-const MAX_CONNECTIONS: usize = 2048;
+use crate::server::{self, StopSignals};
 
 /// Less than the chart's minReadySeconds, after which the predecessor is stopped.
 const MAX_TIME_TO_TAKE_OVER: Duration = Duration::from_secs(6);
@@ -50,112 +48,62 @@ pub struct Settings {
     pub reload_interval: Duration,
     /// Within this time, connections leave for a better route.
     pub return_time: Duration,
-}
-
-struct Relay {
-    settings: Settings,
-    peers: watch::Sender<Arc<Peers>>,
-    router: Router,
-    metrics: Metrics,
-    stopping: CancellationToken,
+    pub max_connections: usize,
 }
 
 /// Relays until a signal comes and every connection has had a quiet moment to end in.
 pub async fn run(settings: Settings) -> Result<()> {
-    let peers = watch::Sender::new(Arc::new(Peers::load(&settings)?));
-    let (mut stop, mut registry) = (StopSignals::listen()?, Registry::with_prefix("levee_relay"));
+    let mounts = Mounts::load(settings.clone())?;
+    let mut stop = StopSignals::listen()?;
+    let mut registry = Registry::with_prefix("levee_relay");
     let metrics = Metrics::new(&mut registry);
-    let router = Router::new(settings.node_name.clone(), peers.subscribe(), metrics.clone());
-    let relay =
-        Arc::new(Relay { settings, peers, router, metrics, stopping: CancellationToken::new() });
+    let router = Router::new(settings.node_name.clone(), mounts.peers.subscribe(), metrics.clone());
+    let router = Arc::new(router);
+    let agents = AgentPort::new(&settings, router.clone(), mounts.own.subscribe(), metrics.clone());
+    let admin =
+        AdminPort { router: router.clone(), own: mounts.own.subscribe(), metrics, registry };
 
-    let connections = TaskTracker::new();
+    // These two go on after the signal, for the connections that are still being opened.
+    tokio::spawn(async move { mounts.follow().await });
+    tokio::spawn({
+        let router = router.clone();
+        async move { router.run().await }
+    });
+
     tokio::select! {
-        ended = relay.listen(registry, &connections) => ended?,
-        () = relay.router.run() => {}
-        () = relay.follow_files() => {}
+        allowed = until_fit_to_take_over(settings.listen, &router) => allowed?,
+        () = stop.next() => return Ok(()),
+    }
+    let listener = server::bind_shared(settings.listen, "--listen")?;
+    let admin_listener = server::bind_shared(settings.admin_listen, "--admin-listen")?;
+    info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
+    tokio::select! {
+        () = agents.accept(&listener) => {}
+        () = admin.serve(admin_listener) => {}
         () = stop.next() => {}
     }
-    relay.stopping.cancel();
-    connections.close();
+    // A second signal cuts the wait short.
     tokio::select! {
-        () = connections.wait() => {}
+        () = agents.close(listener) => {}
         () = stop.next() => {}
     }
     Ok(())
 }
 
-impl Relay {
-    async fn listen(self: &Arc<Self>, registry: Registry, connections: &TaskTracker) -> Result<()> {
-        // Beside a working predecessor, we would take half of its new connections, and it would answer
-        // our probes. So we must show that we work, or exit.
-        if TcpStream::connect(self.settings.listen).await.is_ok() {
-            let works = async {
-                while !self.router.reaches_anything() {
-                    sleep(Duration::from_millis(50)).await;
-                }
-            };
-            timeout(MAX_TIME_TO_TAKE_OVER, works).await.ok().context(
-                "this relay reaches no replica and no apiserver, so it leaves the port to the one that is running",
-            )?;
+/// Beside a working predecessor, we would take half of its new connections, and it would answer our
+/// probes. So we must show that we work, or exit.
+async fn until_fit_to_take_over(listen: SocketAddr, router: &Router) -> Result<()> {
+    let works = async {
+        let has_predecessor = TcpStream::connect(listen).await.is_ok();
+        while has_predecessor && !router.has_reached_anything() {
+            sleep(Duration::from_millis(50)).await;
         }
-        let listener = server::bind_shared(self.settings.listen, "--listen")?;
-        let admin_listener = server::bind_shared(self.settings.admin_listen, "--admin-listen")?;
-        info!(listen = %listener.local_addr()?, admin = %admin_listener.local_addr()?, "serving");
-        let (admin, registry) = (self.clone(), Arc::new(registry));
-        tokio::join!(
-            self.accept(listener, connections),
-            serve_plain(admin_listener, move |request, _| ready(
-                admin.answer(request.uri().path(), &registry)
-            )),
-        );
-        Ok(())
-    }
-
-    async fn accept(self: &Arc<Self>, listener: TcpListener, connections: &TaskTracker) {
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        loop {
-            let place = places.clone().acquire_owned().await;
-            let Ok((tcp, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            let relay = self.clone();
-            connections.spawn(async move { (relay.serve(tcp).await, place).0 });
-        }
-    }
-
-    async fn follow_files(&self) {
-        loop {
-            sleep(self.settings.reload_interval).await;
-            let (settings, old) = (self.settings.clone(), self.peers.borrow().clone());
-            let reload =
-                move || (!old.files_read.is_current()).then(|| Peers::load(&settings)).transpose();
-            match files::off_thread(reload).await {
-                Ok(Some(peers)) => {
-                    info!(
-                        replicas = peers.replicas.len(),
-                        apiservers = peers.apiservers.len(),
-                        "reloaded"
-                    );
-                    self.peers.send_replace(Arc::new(peers));
-                }
-                Ok(None) => {}
-                Err(error) => warn!("keeping the old addresses and certificates: {error:#}"),
-            }
-        }
-    }
-
-    fn answer(&self, path: &str, registry: &Registry) -> Response<Body> {
-        match path {
-            "/readyz" if !self.router.reaches_anything() => respond(
-                StatusCode::SERVICE_UNAVAILABLE,
-                TEXT,
-                "it reaches no replica and no apiserver\n",
-            ),
-            "/livez" | "/readyz" => respond(StatusCode::OK, TEXT, "ok\n"),
-            "/metrics" => metrics_page(registry),
-            _ => respond(StatusCode::NOT_FOUND, TEXT, "not found\n"),
-        }
-    }
+    };
+    // The connection above never completes if the predecessor hangs with a full backlog.
+    let is_in_time = timeout(MAX_TIME_TO_TAKE_OVER, works).await.is_ok();
+    ensure!(
+        is_in_time || router.has_reached_anything(),
+        "this relay reaches no replica and no apiserver, so it leaves the port to the one that is running"
+    );
+    Ok(())
 }

@@ -1,119 +1,123 @@
-//! Whom the relay may connect to, how it knows them, and how agents know it.
+//! Whom the relay may connect to, and how long it waits for them.
 
-use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Result;
-use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, client::Resumption, pki_types::ServerName,
-};
-use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::time::{sleep, timeout};
 
-use super::Settings;
+use super::metrics::Peer;
 use crate::{
-    tls::{
-        files::{self, FileDigests},
-        plain_server,
-        relay_link::REPLICA_NAME,
-    },
-    upstream::{
-        Target,
-        directory::{Directory, Replica},
-    },
+    tls::relay_link::REPLICA_NAME,
+    upstream::{Io, Target, directory::Replica},
 };
 
 /// On a network that drops our packets, the next peer must be tried soon.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub type Upstream = TlsStream<TcpStream>;
+/// A replica that is slower than this is better left for the next.
+const REPLICA_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// The relay's files, as they were at one moment.
+/// As long as client-go waits for a handshake.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// In a race, each attempt starts this long after the one before it.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+/// The steps of opening a connection. Tests put scripted peers in place of sockets.
+pub trait Dialer: Send + Sync {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        port: u16,
+    ) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>>;
+
+    fn open(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Io>>>;
+
+    /// TLS over `io`, which offers these ALPN names.
+    fn handshake<'a>(
+        &'a self,
+        io: Box<dyn Io>,
+        to: &'a Destination,
+        protocols: &'a [Vec<u8>],
+    ) -> BoxFuture<'a, io::Result<Secured>>;
+}
+
+/// A connection to a peer that has proved who it is.
+pub struct Secured {
+    pub io: Box<dyn Io>,
+    /// The ALPN name that the peer chose.
+    pub protocol: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub kind: Peer,
+    /// Its certificate must have this name.
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+impl Destination {
+    pub fn of_replica(replica: &Replica) -> Self {
+        Self { kind: Peer::Replica, name: REPLICA_NAME.into(), address: replica.address }
+    }
+}
+
+/// The peers, as they were published at one moment.
+#[derive(Clone)]
 pub struct Peers {
     pub replicas: Vec<Replica>,
     pub apiservers: Vec<Target>,
-    departed: Vec<SocketAddr>,
-    pub serving: ServerConfig,
-    pub files_read: FileDigests,
-    /// Each trusts only its own CA, so that neither kind of peer can pose as the other.
-    to_replicas: ClientConfig,
-    to_apiservers: ClientConfig,
+    /// The apiservers that have left their Service, perhaps only to restart.
+    pub departed: Vec<SocketAddr>,
+    pub dialer: Arc<dyn Dialer>,
 }
 
 impl Peers {
-    pub fn load(settings: &Settings) -> Result<Self> {
-        let [endpoints, replica_ca, cluster_ca] =
-            [Directory::ENDPOINTS, Directory::REPLICA_CA, Directory::CLUSTER_CA]
-                .map(|name| settings.directory.join(name));
-        let [certificate, key] = ["tls.crt", "tls.key"].map(|name| settings.tls_dir.join(name));
-        let mut files_read = FileDigests::default();
-        [&endpoints, &replica_ca, &cluster_ca, &certificate, &key]
-            .into_iter()
-            .for_each(|path| files_read.add(path));
-        let directory = Directory::read(&endpoints)?;
-        Ok(Self {
-            apiservers: directory.targets()?,
-            replicas: directory.replicas,
-            departed: directory.departed,
-            serving: plain_server(files::read_key_pair(&certificate, &key)?)?,
-            to_replicas: trusting(&replica_ca)?,
-            to_apiservers: trusting(&cluster_ca)?,
-            files_read,
-        })
-    }
-
-    /// In random order, with those that have left their Service last.
-    pub fn apiservers_to_try(&self) -> Vec<&Target> {
-        let mut targets = Vec::from_iter(&self.apiservers);
-        fastrand::shuffle(&mut targets);
-        targets.sort_by_key(|target| target.address.is_some_and(|at| self.departed.contains(&at)));
-        targets
-    }
-
-    pub async fn connect_to_replica(
-        &self,
-        replica: &Replica,
-        protocols: &[Vec<u8>],
-    ) -> io::Result<Upstream> {
-        connect(TcpStream::connect(replica.address), REPLICA_NAME, &self.to_replicas, protocols)
-            .await
-    }
-
-    pub async fn connect_to_apiserver(
-        &self,
-        target: &Target,
-        protocols: &[Vec<u8>],
-    ) -> io::Result<Upstream> {
-        let tcp = async {
-            match target.address {
-                Some(address) => TcpStream::connect(address).await,
-                None => TcpStream::connect(target.host_and_port()).await,
-            }
+    pub async fn connect(&self, to: &Destination, protocols: &[Vec<u8>]) -> io::Result<Secured> {
+        let io = within(CONNECT_TIMEOUT, "connecting", self.dialer.open(to.address)).await?;
+        let patience = match to.kind {
+            Peer::Replica => REPLICA_HANDSHAKE_TIMEOUT,
+            Peer::Apiserver => HANDSHAKE_TIMEOUT,
         };
-        connect(tcp, target.host_and_port().0, &self.to_apiservers, protocols).await
+        within(patience, "the TLS handshake", self.dialer.handshake(io, to, protocols)).await
     }
 }
 
-fn trusting(authorities: &Path) -> Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(files::read_certificates(authorities)?);
-    let builder = ClientConfig::builder_with_provider(files::provider())
-        .with_safe_default_protocol_versions()?;
-    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
-    config.resumption = Resumption::disabled();
-    Ok(config)
+/// Limits the time of a step, and names the step if it runs out.
+pub async fn within<T>(
+    limit: Duration,
+    step: &str,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    match timeout(limit, work).await {
+        Ok(result) => result,
+        Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, format!("{step} timed out"))),
+    }
 }
 
-/// A peer that accepts the connection is there, so a busy one gets longer for its handshake.
-async fn connect(
-    tcp: impl Future<Output = io::Result<TcpStream>>,
-    name: &str,
-    config: &ClientConfig,
-    protocols: &[Vec<u8>],
-) -> io::Result<Upstream> {
-    let (name, mut config) =
-        (ServerName::try_from(name.to_owned()).map_err(io::Error::other)?, config.clone());
-    config.alpn_protocols = protocols.into();
-    let tcp = timeout(CONNECT_TIMEOUT, tcp).await??;
-    tcp.set_nodelay(true)?;
-    timeout(2 * CONNECT_TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, tcp)).await?
+/// The first attempt that succeeds, or else the errors of all.
+///
+/// A quick first peer is the only one that is troubled, and a silent one costs only its head start.
+pub async fn race<T, E>(attempts: Vec<impl Future<Output = Result<T, E>>>) -> Result<T, Vec<E>> {
+    let mut running = FuturesUnordered::new();
+    for (attempt, place) in attempts.into_iter().zip(0..) {
+        running.push(async move {
+            sleep(HEAD_START * place).await;
+            attempt.await
+        });
+    }
+    let mut errors = Vec::new();
+    while let Some(result) = running.next().await {
+        match result {
+            Ok(success) => return Ok(success),
+            Err(error) => errors.push(error),
+        }
+    }
+    Err(errors)
+}
+
+/// A random time between half of `pause` and all of it, so that nodes do not act in step.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

@@ -7,10 +7,16 @@
 //! | What happens | New connections | Open ones |
 //! |---|---|---|
 //! | The replica ends the check, as when it drains | go to the next | are left to the replica to end |
+//! | A connection to it fails, and so does a second try | go to the next | stay |
 //! | The replica falls silent | go to the next | are cut at once |
 //! | A replica of higher rank is back | go to that one | leave within the return time |
+//! | No replica passes its check | go to an apiserver | |
+//! | No apiserver can be reached either | go to any replica that accepts them | |
 
 use std::{
+    collections::BTreeSet,
+    future::pending,
+    io,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -20,122 +26,234 @@ use std::{
 
 use aws_lc_rs::digest::{SHA256, digest};
 use futures_util::{StreamExt, stream::FuturesOrdered};
+use parking_lot::Mutex;
 use tokio::{
     io::AsyncReadExt,
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::{
+    complaints::Complaints,
+    fallback::Fallback,
     metrics::{Metrics, Peer},
-    peers::{Peers, Upstream},
+    peers::{Destination, Peers, Secured, jittered, race, within},
+    route::Route,
 };
 use crate::{
     tls::relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
     upstream::directory::Replica,
 };
 
-const MAX_SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
-
 /// The pause between looks for a better replica doubles from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LAST_PAUSE: Duration = Duration::from_secs(16);
 
-#[derive(Default)]
-pub struct Route {
-    /// `None` leads to the apiservers.
-    pub replica: Option<Replica>,
-    pub fell_silent: CancellationToken,
-    pub was_bettered: CancellationToken,
-}
+/// The pause before anything that has just failed is tried again, so that no peer can make us spin.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-impl Route {
-    /// To the apiservers, for one connection that should leave again soon.
-    pub fn detour() -> Arc<Self> {
-        let route = Self::default();
-        route.was_bettered.cancel();
-        Arc::new(route)
-    }
-}
+/// If a connection fails this often on replicas that pass their checks, it alone goes to an apiserver.
+const TRIES_ON_REPLICAS: usize = 2;
+
+/// After a fallback, agents' connections have this long to show that it works before we try it ourselves.
+const TIME_FOR_AGENTS: Duration = Duration::from_secs(5);
 
 pub struct Router {
     node_name: String,
     peers: watch::Receiver<Arc<Peers>>,
+    pub fallback: Fallback,
+    /// `None` until the first is made.
+    choice: watch::Sender<Option<Choice>>,
+    /// The replicas to which an agent's connection has failed.
+    suspects: Mutex<BTreeSet<Replica>>,
+    has_met_a_replica: AtomicBool,
     metrics: Metrics,
-    /// `None` while one is being chosen. Waiting for it spares the apiservers a herd.
-    route: watch::Sender<Option<Arc<Route>>>,
-    reaches_anything: AtomicBool,
+    complaints: Complaints,
+}
+
+#[derive(Clone)]
+struct Choice {
+    route: Arc<Route>,
+    /// Once this is cancelled, new connections wait for the next choice. That spares the apiservers a herd.
+    trust: CancellationToken,
 }
 
 /// A replica that is ready, and the connection on which it goes on saying so.
-type Checked = (Replica, Upstream);
+struct Checked {
+    replica: Replica,
+    check: Secured,
+}
+
+/// Where one connection has gone. It must be kept for as long as that connection lasts.
+pub struct Passage {
+    pub route: Arc<Route>,
+    pub leads_to: Peer,
+}
 
 impl Router {
     pub fn new(node_name: String, peers: watch::Receiver<Arc<Peers>>, metrics: Metrics) -> Self {
         Self {
             node_name,
+            fallback: Fallback::new(peers.clone(), metrics.clone()),
             peers,
+            choice: watch::Sender::new(None),
+            suspects: Mutex::default(),
+            has_met_a_replica: AtomicBool::new(false),
             metrics,
-            route: watch::Sender::new(None),
-            reaches_anything: AtomicBool::new(false),
+            complaints: Complaints::default(),
         }
     }
 
-    pub async fn route(&self) -> Arc<Route> {
-        let mut route = self.route.subscribe();
-        let chosen = route.wait_for(Option::is_some).await;
-        chosen.ok().and_then(|route| route.clone()).unwrap_or_default()
+    /// The one that was chosen last, if any was.
+    pub fn replica(&self) -> Option<Replica> {
+        self.choice.borrow().as_ref()?.route.replica.clone()
     }
 
-    /// Whether the last attempt to reach a replica, or else an apiserver, worked.
-    pub fn reaches_anything(&self) -> bool {
-        self.reaches_anything.load(Relaxed)
+    /// Whether any peer has completed a handshake. A replica that fails its check counts, since it is
+    /// the last resort.
+    pub fn has_reached_anything(&self) -> bool {
+        self.has_met_a_replica.load(Relaxed) || self.fallback.has_ever_worked()
     }
 
-    pub async fn connect_to_any_apiserver(&self, protocols: &[Vec<u8>]) -> Option<Upstream> {
-        let peers = self.peers.borrow().clone();
-        let (mut targets, mut connected) = (peers.apiservers_to_try().into_iter(), None);
-        while connected.is_none()
-            && let Some(target) = targets.next()
-        {
-            let failed = |error: &_| {
-                warn!(apiserver = %target, %error, "cannot connect");
-                self.metrics.note_failure(Peer::Apiserver);
-            };
-            connected =
-                peers.connect_to_apiserver(target, protocols).await.inspect_err(failed).ok();
+    /// Agents are enrolled only beside a ready relay, so one that has never fallen back is not ready.
+    pub fn unreadiness(&self) -> Option<&'static str> {
+        if !self.fallback.has_ever_worked() {
+            return Some("it has never reached an apiserver");
         }
-        self.reaches_anything.store(connected.is_some(), Relaxed);
-        connected
+        if self.replica().is_none() && !self.fallback.works() {
+            return Some("it reaches no replica and no apiserver");
+        }
+        None
     }
 
-    /// Keeps a route chosen, for ever.
-    pub async fn run(&self) {
-        let (mut checked, mut last) = (self.best_above(None).await, None::<Arc<Route>>);
+    /// It goes on trying, because an agent takes a connection that closes at once as a reason to list again.
+    pub async fn connect(&self, protocols: &[Vec<u8>]) -> (Secured, Passage) {
         loop {
-            let (replica, check) = checked.unzip();
-            let route = match last
-                .filter(|last| last.replica == replica && !last.fell_silent.is_cancelled())
-            {
-                Some(same) => same,
-                None => self.new_route(replica),
-            };
-            self.route.send_replace(Some(route.clone()));
-            checked = tokio::select! {
+            let mut route_around = Route::detour();
+            for _ in 0..TRIES_ON_REPLICAS {
+                let choice = self.trusted_choice().await;
+                let Some(replica) = &choice.route.replica else {
+                    route_around = choice.route;
+                    break;
+                };
+                if let Some(secured) = self.connect_to_chosen(&choice, replica, protocols).await {
+                    return (secured, Passage { route: choice.route, leads_to: Peer::Replica });
+                }
+            }
+            if let Some((secured, leads_to)) = self.connect_to_anything(protocols).await {
+                return (secured, Passage { route: route_around, leads_to });
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Done when a connection would now find a better way than the one that it took.
+    pub async fn until_bettered(&self, passage: &Passage) {
+        let is_last_resort = passage.route.replica.is_none() && passage.leads_to == Peer::Replica;
+        tokio::select! {
+            () = passage.route.was_bettered.cancelled() => {}
+            () = self.fallback.until_it_works(), if is_last_resort => {}
+        }
+    }
+
+    /// Keeps a route chosen and the fallback tried, for ever.
+    pub async fn run(&self) {
+        tokio::join!(self.keep_choosing(), self.fallback.run());
+    }
+
+    async fn trusted_choice(&self) -> Choice {
+        let mut choices = self.choice.subscribe();
+        loop {
+            let choice = choices.borrow_and_update().clone();
+            if let Some(choice) = choice.filter(|choice| !choice.trust.is_cancelled()) {
+                return choice;
+            }
+            drop(choices.changed().await);
+        }
+    }
+
+    /// A failure makes the router choose again.
+    async fn connect_to_chosen(
+        &self,
+        choice: &Choice,
+        replica: &Replica,
+        protocols: &[Vec<u8>],
+    ) -> Option<Secured> {
+        let peers = self.peers.borrow().clone();
+        let to = Destination::of_replica(replica);
+        let connecting = peers.connect(&to, protocols);
+        let error = match choice.route.fell_silent.run_until_cancelled(connecting).await? {
+            Ok(secured) => return Some(secured),
+            Err(error) => error,
+        };
+        if self.complaints.is_due(replica.address) {
+            warn!(replica = replica.name, %error, "a connection to the replica failed; choosing again");
+        }
+        self.metrics.note_failure(Peer::Replica);
+        self.suspects.lock().insert(replica.clone());
+        choice.trust.cancel();
+        None
+    }
+
+    async fn connect_to_anything(&self, protocols: &[Vec<u8>]) -> Option<(Secured, Peer)> {
+        // Waiting for each apiserver to fail once more could use up the agent's patience.
+        let is_known_to_fail = self.fallback.failure().is_some();
+        if is_known_to_fail && let Some(secured) = self.connect_to_any_replica(protocols).await {
+            return Some((secured, Peer::Replica));
+        }
+        let secured = self.fallback.connect(protocols).await?;
+        Some((secured, Peer::Apiserver))
+    }
+
+    /// A replica that is switched off, or still warming, forwards what it gets.
+    async fn connect_to_any_replica(&self, protocols: &[Vec<u8>]) -> Option<Secured> {
+        let peers = self.peers.borrow().clone();
+        let replicas = ranked(&self.node_name, &peers.replicas);
+        let destinations = Vec::from_iter(replicas.into_iter().map(Destination::of_replica));
+        let attempts = Vec::from_iter(destinations.iter().map(|to| peers.connect(to, protocols)));
+        let secured = race(attempts).await.ok()?;
+        if self.complaints.is_due("last resort") {
+            warn!("no apiserver can be reached; using a replica that fails its check");
+        }
+        Some(secured)
+    }
+
+    async fn keep_choosing(&self) {
+        let mut best = self.best_above(None).await;
+        loop {
+            let chosen = Instant::now();
+            let Choice { route, trust } = self.choose(best);
+            best = tokio::select! {
                 better = self.until_better(&route) => {
                     route.was_bettered.cancel();
                     Some(better)
                 }
-                () = follow(check, &route) => None,
+                () = trust.cancelled() => None,
+                () = self.have_fallback_tried(), if route.replica.is_none() => None,
             };
-            if checked.is_none() {
-                self.route.send_replace(None);
-                checked = self.best_above(None).await;
+            if best.is_none() {
+                sleep_until(chosen + RETRY_PAUSE).await;
+                best = self.best_above(None).await;
             }
-            last = Some(route);
         }
+    }
+
+    fn choose(&self, best: Option<Checked>) -> Choice {
+        let replica = best.as_ref().map(|best| best.replica.clone());
+        let last = self.choice.borrow().as_ref().map(|choice| choice.route.clone());
+        let route = match last {
+            Some(last) if last.replica == replica && !last.fell_silent.is_cancelled() => last,
+            _ => self.new_route(replica),
+        };
+        let trust = CancellationToken::new();
+        if let Some(best) = best {
+            route.follow(best.check, trust.clone());
+        }
+        let choice = Choice { route, trust };
+        self.choice.send_replace(Some(choice.clone()));
+        choice
     }
 
     fn new_route(&self, replica: Option<Replica>) -> Arc<Route> {
@@ -144,18 +262,23 @@ impl Router {
             None => warn!("no replica is ready; using the apiservers"),
         }
         self.metrics.fallback.set(replica.is_none().into());
-        Arc::new(Route { replica, ..Route::default() })
+        Route::new(replica)
+    }
+
+    /// Readiness now rests on the fallback alone, whose last trial may be minutes old. It never ends.
+    async fn have_fallback_tried(&self) {
+        sleep(jittered(TIME_FOR_AGENTS)).await;
+        self.fallback.ask_for_trial();
+        pending().await
     }
 
     async fn until_better(&self, route: &Route) -> Checked {
-        let (mut peers, mut pause) = (self.peers.clone(), FIRST_PAUSE);
+        let mut peers = self.peers.clone();
+        peers.mark_unchanged();
+        let mut pause = FIRST_PAUSE;
         loop {
-            if route.replica.is_none() && !self.reaches_anything() {
-                self.connect_to_any_apiserver(&[]).await;
-            }
-            peers.mark_unchanged();
             pause = tokio::select! {
-                () = sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)) => LAST_PAUSE.min(2 * pause),
+                () = sleep(jittered(pause)) => LAST_PAUSE.min(2 * pause),
                 Ok(()) = peers.changed() => FIRST_PAUSE,
             };
             if let Some(better) = self.best_above(route.replica.as_ref()).await {
@@ -167,75 +290,56 @@ impl Router {
     /// Checks together all that rank above `current`, so that the silent ones cost one timeout.
     async fn best_above(&self, current: Option<&Replica>) -> Option<Checked> {
         let peers = self.peers.borrow().clone();
-        let above = ranked(&self.node_name, &peers.replicas)
-            .into_iter()
-            .take_while(|replica| Some(*replica) != current);
-        let mut checks =
-            FuturesOrdered::from_iter(above.map(|replica| self.check(&peers, replica)));
-        let best = loop {
-            if let Some(checked) = checks.next().await? {
-                break checked;
+        self.suspects.lock().retain(|suspect| peers.replicas.contains(suspect));
+        let mut checks = FuturesOrdered::new();
+        for replica in ranked(&self.node_name, &peers.replicas) {
+            if Some(replica) == current {
+                break;
             }
-        };
-        self.reaches_anything.store(true, Relaxed);
-        Some(best)
+            checks.push_back(self.check(&peers, replica));
+        }
+        loop {
+            if let Some(checked) = checks.next().await? {
+                return Some(checked);
+            }
+        }
     }
 
     async fn check(&self, peers: &Peers, replica: &Replica) -> Option<Checked> {
-        let check = async {
-            let mut check = peers.connect_to_replica(replica, &[CHECK_PROTOCOL.into()]).await?;
-            timeout(HEARTBEAT_INTERVAL, check.read_u8()).await?.map(|_| check)
+        let error = match self.open_check(peers, replica).await {
+            Ok(check) => return Some(Checked { replica: replica.clone(), check }),
+            Err(error) => error,
         };
-        let failed = |error: &std::io::Error| {
-            match error.kind() {
-                std::io::ErrorKind::InvalidData => {
-                    warn!(replica = replica.name, %error, "refusing a replica")
-                }
-                _ => debug!(replica = replica.name, %error, "a replica is not ready"),
-            }
-            self.metrics.note_failure(Peer::Replica);
-        };
-        Some((replica.clone(), check.await.inspect_err(failed).ok()?))
-    }
-}
-
-/// Done when a route's replica must be checked anew. The apiservers are the last resort, so never for them.
-async fn follow(check: Option<Upstream>, route: &Route) {
-    let Some(mut check) = check else { return std::future::pending().await };
-    // So that a replica that ends every check at once cannot make us spin.
-    sleep(Duration::from_millis(100)).await;
-    loop {
-        match timeout(MAX_SILENCE, check.read_u8()).await {
-            Ok(Ok(_)) => {}
-            Ok(Err(_)) => return,
-            Err(_) => return route.fell_silent.cancel(),
+        // This is how rustls reports a certificate that it does not trust.
+        if error.kind() == io::ErrorKind::InvalidData && self.complaints.is_due(&replica.name) {
+            warn!(replica = replica.name, %error, "refusing a replica");
+        } else {
+            debug!(replica = replica.name, %error, "a replica is not ready");
         }
+        self.metrics.note_failure(Peer::Replica);
+        None
+    }
+
+    async fn open_check(&self, peers: &Peers, replica: &Replica) -> io::Result<Secured> {
+        let to = Destination::of_replica(replica);
+        // A full replica passes its checks, so a suspect must also accept an ordinary connection.
+        let is_suspect = self.suspects.lock().contains(replica);
+        if is_suspect {
+            peers.connect(&to, &[]).await?;
+            self.suspects.lock().remove(replica);
+        }
+        let mut check = peers.connect(&to, &[CHECK_PROTOCOL.into()]).await?;
+        self.has_met_a_replica.store(true, Relaxed);
+        within(HEARTBEAT_INTERVAL, "the first heartbeat", check.io.read_u8()).await?;
+        Ok(check)
     }
 }
 
 /// Rendezvous hashing.
-fn ranked<'a>(node_name: &str, replicas: &'a [Replica]) -> Vec<&'a Replica> {
+pub fn ranked<'a>(node_name: &str, replicas: &'a [Replica]) -> Vec<&'a Replica> {
     let mut ranked = Vec::from_iter(replicas);
     ranked.sort_by_cached_key(|replica| {
         digest(&SHA256, format!("{node_name}/{}", replica.name).as_bytes()).as_ref().to_vec()
     });
     ranked
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn nodes_spread_evenly_and_only_those_of_a_lost_replica_move() {
-        let replicas = ["a", "b", "c"]
-            .map(|name| Replica { name: name.into(), address: ([192, 0, 2, 1], 7443).into() });
-        let first =
-            |node: usize, replicas| ranked(&format!("node-{node}"), replicas)[0].name.clone();
-        let on_c = Vec::from_iter((0..3000).filter(|node| first(*node, &replicas) == "c"));
-        let moved = Vec::from_iter(
-            (0..3000).filter(|node| first(*node, &replicas) != first(*node, &replicas[..2])),
-        );
-        assert!((900..1100).contains(&on_c.len()) && moved == on_c);
-    }
 }

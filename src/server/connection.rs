@@ -1,20 +1,22 @@
 //! One agent's connection, from its handshake to its end.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, TryFutureExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use http::Request;
 use hyper::{body::Incoming, service::service_fn};
+use rustls::server::Acceptor;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     net::TcpStream,
-    time::{Instant, sleep, sleep_until, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
+use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 use tower::ServiceExt;
 use tracing::debug;
 
-use super::{Connections, Lifecycle, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
+use super::{Connections, Lifecycle, OffSwitch, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
 use crate::{
     auth::PeerCertificate,
     http::{Body, ServerConnection, Stall, StallDetector},
@@ -42,6 +44,7 @@ pub struct ConnectionServer {
     pub stack: Stack,
     pub connections: Arc<Connections>,
     pub lifecycle: Arc<Lifecycle>,
+    pub off_switch: Arc<OffSwitch>,
     pub is_ready: Box<dyn Fn() -> bool + Send + Sync>,
     pub handshake_timeout: Duration,
     pub stall_timeout: Duration,
@@ -54,17 +57,9 @@ impl ConnectionServer {
         drop(self.configure(&tcp));
         let deadline = Instant::now() + self.handshake_timeout;
         // Boxed, because this future's size is memory per agent.
-        let tls =
-            match Box::pin(timeout_at(deadline, self.tls.acceptor.accept(tcp).map_ok(Box::new)))
-                .await
-            {
-                Ok(Ok(tls)) => tls,
-                Ok(Err(error)) => return debug!(%address, %error, "handshake failed"),
-                Err(_) => return self.connections.note_cut("handshake"),
-            };
-        if tls.get_ref().1.alpn_protocol() == Some(CHECK_PROTOCOL) {
-            return drop(Box::pin(self.send_heartbeats(tls)).await);
-        }
+        let Some(tls) = Box::pin(self.accept_agent(tcp, address, id, deadline)).await else {
+            return;
+        };
         let chain = tls.get_ref().1.peer_certificates();
         let certificate = chain.map(|chain| PeerCertificate::new(chain.to_vec()));
         let peer = Arc::new(Peer::new(id, address, certificate));
@@ -124,18 +119,72 @@ impl ConnectionServer {
         }
     }
 
+    /// An agent's connection, after its handshake. A relay's check is answered here instead.
+    async fn accept_agent(
+        self: &Arc<Self>,
+        tcp: TcpStream,
+        address: SocketAddr,
+        id: u64,
+        deadline: Instant,
+    ) -> Option<Box<TlsStream<TcpStream>>> {
+        let hello = LazyConfigAcceptor::new(Acceptor::default(), tcp);
+        let hello = self.finish_step(hello, address, deadline).await?;
+        let is_check = hello.client_hello().alpn().is_some_and(|names| names.eq([CHECK_PROTOCOL]));
+        // A check for which there is no place is treated as any other unauthenticated connection.
+        let place = if is_check { self.connections.place_for_check() } else { None };
+        if place.is_none() && !self.connections.admit(id) {
+            return None;
+        }
+        let handshake = hello.into_stream(self.tls.acceptor.config().clone());
+        if !is_check {
+            return self.finish_step(handshake, address, deadline).await.map(Box::new);
+        }
+        let server = self.clone();
+        let check = async move {
+            let tls = server.finish_step(handshake, address, deadline).await?;
+            server.send_heartbeats(tls).await.ok()
+        };
+        if let Some(place) = place {
+            // In a task of its own, it no longer counts among the agents' connections.
+            tokio::spawn(async move {
+                check.await;
+                drop(place);
+            });
+        } else {
+            check.await;
+        }
+        None
+    }
+
+    /// Waits for one step of a TLS handshake.
+    async fn finish_step<T>(
+        &self,
+        step: impl Future<Output = io::Result<T>>,
+        address: SocketAddr,
+        deadline: Instant,
+    ) -> Option<T> {
+        match timeout_at(deadline, step).await {
+            Ok(Ok(done)) => return Some(done),
+            Ok(Err(error)) => debug!(%address, %error, "handshake failed"),
+            Err(_) => self.connections.note_cut("handshake"),
+        }
+        None
+    }
+
     /// Answers a relay's check.
-    async fn send_heartbeats(&self, mut tls: impl AsyncWrite + Unpin) -> std::io::Result<()> {
-        while (self.is_ready)() {
+    async fn send_heartbeats(&self, mut tls: impl AsyncWrite + Unpin) -> io::Result<()> {
+        while (self.is_ready)() && self.off_switch.is_on() {
+            let sent = Instant::now();
             tls.write_all(b".").await?;
             tls.flush().await?;
-            sleep(HEARTBEAT_INTERVAL).await;
+            // The relay must hear of the switch before its agents reconnect.
+            drop(timeout(HEARTBEAT_INTERVAL, self.off_switch.until_turned_off(sent)).await);
         }
         tls.shutdown().await
     }
 
     /// The kernel finds dead peers, at no cost to us for idle ones.
-    fn configure(&self, tcp: &TcpStream) -> std::io::Result<()> {
+    fn configure(&self, tcp: &TcpStream) -> io::Result<()> {
         tcp.set_nodelay(true)?;
         let socket = SockRef::from(tcp);
         #[cfg(target_os = "linux")]

@@ -1,15 +1,15 @@
-//! When connections end: of old age, on losing every apiserver, and at shutdown.
+//! When connections end: of old age, on losing every apiserver, at the off switch, and at shutdown.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
-use super::Connections;
+use super::{Connections, OffSwitch};
 use crate::{
     limit::UpstreamLimiter,
     upstream::{Endpoints, Health},
@@ -18,8 +18,9 @@ use crate::{
 /// The pace of a drain, if the timeout allows it: 50 agents a second move to other replicas.
 const DRAIN_TIME_PER_CONNECTION: Duration = Duration::from_millis(20);
 
-/// Agents leave a replica that is cut off within this time. Those who come back do not spin.
-const CUT_OFF_SPREAD: Duration = Duration::from_secs(5);
+/// Agents leave a replica that is cut off or switched off within this time. Those who come back do
+/// not spin.
+const LEAVING_SPREAD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LifecycleState {
@@ -33,11 +34,12 @@ pub enum LifecycleState {
 pub struct Lifecycle {
     state: watch::Sender<LifecycleState>,
     max_connection_age: Duration,
+    off_switch: Arc<OffSwitch>,
 }
 
 impl Lifecycle {
-    pub fn new(max_connection_age: Duration) -> Self {
-        Self { state: watch::Sender::new(LifecycleState::Serving), max_connection_age }
+    pub fn new(max_connection_age: Duration, off_switch: Arc<OffSwitch>) -> Self {
+        Self { state: watch::Sender::new(LifecycleState::Serving), max_connection_age, off_switch }
     }
 
     pub fn state(&self) -> LifecycleState {
@@ -55,19 +57,28 @@ impl Lifecycle {
                     .map(|state| *state)
                 {
                     Ok(LifecycleState::Draining(spread)) => spread,
-                    _ => CUT_OFF_SPREAD,
+                    _ => LEAVING_SPREAD,
                 };
                 if timeout(spread.mul_f64(fastrand::f64()), lifecycle.changed()).await.is_err() {
                     return;
                 }
             }
         };
+        let opened = Instant::now();
+        let switched_off = async {
+            self.off_switch.until_turned_off(opened).await;
+            sleep(LEAVING_SPREAD.mul_f64(fastrand::f64())).await;
+        };
         // Behind a TCP balancer, only reconnecting evens out replicas.
         let age = match self.max_connection_age {
             Duration::ZERO => Duration::MAX,
             age => age.mul_f64(1.0 - fastrand::f64() / 4.0),
         };
-        drop(timeout(age, told_to_leave).await);
+        tokio::select! {
+            () = told_to_leave => {}
+            () = switched_off => {}
+            () = sleep(age) => {}
+        }
     }
 
     /// Follows upstream's availability, for ever.

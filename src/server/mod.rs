@@ -15,6 +15,7 @@ mod listener;
 mod loaded_rules;
 mod metrics;
 mod observer;
+mod off_switch;
 mod own_writes;
 mod peer;
 mod refusal;
@@ -41,6 +42,7 @@ pub use self::{
     loaded_rules::LoadedRules,
     metrics::RequestMetrics,
     observer::Observer,
+    off_switch::OffSwitch,
     peer::Peer,
     route::Router,
     screen::Screen,

@@ -1,12 +1,18 @@
 //! The step that decides whether a mirror may answer a request at all.
 
-use super::call::{Authenticated, Cacheable, Call, Screened};
+use std::sync::Arc;
+
+use super::{
+    OffSwitch,
+    call::{Authenticated, Cacheable, Call, Screened},
+};
 use crate::{api::request::Bypass, auth::Caller, mirror::Policy, reads::Savings};
 
 pub struct Screen {
     pub policy: Policy,
     /// `--observe`
     pub observing: bool,
+    pub off_switch: Arc<OffSwitch>,
 }
 
 impl Screen {
@@ -25,6 +31,9 @@ impl Screen {
         }
         if self.observing {
             return Err(Bypass::Observe);
+        }
+        if !self.off_switch.is_on() {
+            return Err(Bypass::SwitchedOff);
         }
         Ok(Cacheable { read, identity, max_age: None, savings: Savings::default() })
     }

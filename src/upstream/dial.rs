@@ -1,6 +1,6 @@
 //! TCP and TLS to one apiserver.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::BoxFuture;
@@ -23,6 +23,8 @@ use tower::{BoxError, ServiceExt};
 use super::{ConnectionKind, Credentials, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The part of that which all the addresses of a name may take. The rest is for TLS.
+const TCP_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// rustls asks the socket for 4 KiB at a time.
@@ -119,17 +121,13 @@ impl Target {
         wrap: impl FnOnce(TcpStream) -> T,
     ) -> Result<TlsStream<T>, SendError> {
         let connect = async {
-            let (host, port) = self.host_and_port();
+            let (host, _) = self.host_and_port();
             let tcp = match (&credentials.proxy, self.address) {
                 (Some(proxy), _) => through(proxy, self.url.clone()).await?,
                 (None, Some(address)) => TcpStream::connect(address).await?,
-                (None, None) => TcpStream::connect((host, port)).await?,
+                (None, None) => connector().oneshot(self.url.clone()).await?.into_inner(),
             };
-            tcp.set_nodelay(true)?;
-            // HTTP/1.1 and tunnels have no pings.
-            SockRef::from(&tcp).set_tcp_keepalive(
-                &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6),
-            )?;
+            configure_socket(&tcp)?;
             let mut tls = credentials.tls(kind).clone();
             tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
             let name = credentials
@@ -155,10 +153,24 @@ impl fmt::Display for Target {
     }
 }
 
+/// HTTP/1.1 and tunnels have no pings, so the kernel must find a dead peer.
+pub fn configure_socket(tcp: &TcpStream) -> io::Result<()> {
+    tcp.set_nodelay(true)?;
+    let keepalive = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6);
+    SockRef::from(tcp).set_tcp_keepalive(&keepalive)
+}
+
+/// It gives each address of a name its share of the time, so one that drops packets cannot hide the rest.
+fn connector() -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_connect_timeout(Some(TCP_TIMEOUT));
+    connector
+}
+
 /// Connects by way of the kubeconfig's `proxy-url`.
 async fn through(proxy: &Uri, destination: Uri) -> Result<TcpStream, BoxError> {
-    let mut direct = HttpConnector::new();
-    direct.enforce_http(false);
+    let direct = connector();
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let login = proxy
         .authority()

@@ -37,7 +37,7 @@ pub use self::{
     assertion::{Asserter, FrontProxyHeaders},
     connection::{Connection, SendError},
     credentials::{ConnectionKind, Credentials},
-    dial::{Network, Target, TlsOverTcp},
+    dial::{Io, Network, Target, TlsOverTcp, configure_socket},
     endpoint::Health,
     endpoints::{Endpoints, Preference},
     forward::{ForwardError, Forwarder, Sender},

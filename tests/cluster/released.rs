@@ -7,6 +7,7 @@ use crate::{
     harness::{
         ControlPlane, Scratch,
         fixtures::{PROXIES, everything},
+        node_relay::NodeRelay,
         process::{output_of, run},
         programs::ROOT,
         proxy::command,
@@ -59,7 +60,8 @@ async fn config_keys_metrics_and_status() {
             && proxy.metric("levee_proofs_total", &[]).await > 0.0
     })
     .await;
-    let metrics = proxy.admin("/metrics").await.1;
+    let relay = NodeRelay::start(&plane.ca, &plane.ca, &[], &[plane.address]).await.program;
+    let metrics = proxy.admin("/metrics").await.1 + &relay.admin("/metrics").await.1;
     for (name, labels) in entries(include_str!("released/metrics.txt")) {
         let series = metrics.lines().find(|line| line.split(['{', ' ']).next() == Some(&name));
         let series = series.unwrap_or_else(|| panic!("no {name}"));

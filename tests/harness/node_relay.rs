@@ -1,6 +1,6 @@
 //! `kube-levee relay` on loopback, with the files that enrolment would publish for it.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, process::Command, time::Duration};
 
 use serde_json::{Value, json};
 
@@ -36,15 +36,19 @@ impl NodeRelay {
         apiservers: &[SocketAddr],
     ) -> Self {
         let folder = Scratch::new();
+        publish(&folder, replicas, apiservers, &[]);
+        Self::start_as(command(&folder), folder, ca, cluster_ca).await
+    }
+
+    /// For a folder that already has its `endpoints.json`.
+    pub async fn start_as(mut program: Command, folder: Scratch, ca: &Ca, cluster_ca: &Ca) -> Self {
         ca.server("relay").save(&folder, "tls");
         folder.write("replica-ca.crt", ca.pem());
         folder.write("cluster-ca.crt", cluster_ca.pem());
-        publish(&folder, replicas, apiservers, &[]);
-        let mut relay = command(&folder);
-        relay.args("relay --node-name n --directory . --tls-dir . --log-format json".split(' '));
-        relay.args("--listen 127.0.0.1:0 --admin-listen 127.0.0.1:0".split(' '));
-        relay.args("--reload-interval 100ms --return-time 100ms".split(' '));
-        Self { program: Proxy::spawn(relay, folder, &ca.pem()).await }
+        program.args("relay --node-name n --directory . --tls-dir . --log-format json".split(' '));
+        program.args("--listen 127.0.0.1:0 --admin-listen 127.0.0.1:0".split(' '));
+        program.args("--reload-interval 100ms --return-time 100ms".split(' '));
+        Self { program: Proxy::spawn(program, folder, &ca.pem()).await }
     }
 
     pub fn publish(&self, replicas: &[SocketAddr], apiservers: &[SocketAddr]) {

@@ -13,13 +13,35 @@ use std::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream,
+        TcpListener, TcpSocket, TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
     sync::mpsc,
     task::{JoinHandle, JoinSet},
     time::{Instant, sleep_until},
 };
+use tokio_util::sync::CancellationToken;
+
+/// An address that drops the packets of new connections: a listener whose backlog is full.
+pub struct Blackhole {
+    pub address: SocketAddr,
+    _listener: TcpListener,
+    _backlog: TcpStream,
+}
+
+impl Blackhole {
+    /// `None` if the port is taken.
+    pub async fn try_at(address: SocketAddr) -> Option<Self> {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(address).ok()?;
+        // Linux queues one connection more than the backlog.
+        let listener = socket.listen(0).ok()?;
+        let address = listener.local_addr().unwrap();
+        let backlog = TcpStream::connect(address).await.unwrap();
+        Some(Self { address, _listener: listener, _backlog: backlog })
+    }
+}
 
 pub struct Relay {
     pub address: SocketAddr,
@@ -31,6 +53,7 @@ struct State {
     backends: Mutex<Vec<SocketAddr>>,
     delay: Duration,
     accepted: AtomicUsize,
+    stop_accepting: CancellationToken,
     /// The connections with these numbers swallow their bytes.
     swallowing: Mutex<Range<usize>>,
     alteration: Mutex<fn(&mut [u8])>,
@@ -47,19 +70,36 @@ impl Relay {
             backends: Mutex::new(backends.into()),
             delay,
             accepted: 0.into(),
+            stop_accepting: CancellationToken::new(),
             swallowing: Mutex::default(),
             alteration: Mutex::new(|_| ()),
         });
         let (address, shared) = (listener.local_addr().unwrap(), state.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
+            while let Some(Ok((client, _))) =
+                shared.stop_accepting.run_until_cancelled(listener.accept()).await
+            {
                 let number = shared.accepted.fetch_add(1, Relaxed);
                 connections.spawn(relay(shared.clone(), number, client));
                 while connections.try_join_next().is_some() {}
             }
+            drop(listener);
+            connections.join_all().await;
         });
         Self { address, state, task }
+    }
+
+    /// How many connections it has taken so far.
+    pub fn accepted(&self) -> usize {
+        self.state.accepted.load(Relaxed)
+    }
+
+    /// From now on, the kernel drops new connections, and open ones go on.
+    pub async fn drop_new_connections(&self) -> Blackhole {
+        self.state.stop_accepting.cancel();
+        let listen = async || Blackhole::try_at(self.address).await;
+        super::eventually("the port is free", listen).await
     }
 
     pub fn set_backends(&self, backends: &[SocketAddr]) {

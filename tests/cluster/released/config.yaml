@@ -45,3 +45,8 @@ max-upstream-requests: 100
 max-upstream-watches: 100
 user-limits:
   someone: {qps: 200, burst: 8000, watches: 0, connections: 1000}
+observe-replicas: 2
+verify-interval: 5m
+rules:
+- {name: in-force, match: {users: [someone]}, max-age: 3s}
+- {name: tried-out, match: {users: [someone-else]}, max-age: 3s, dry-run: true}

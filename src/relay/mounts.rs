@@ -1,0 +1,135 @@
+//! The files that the kubelet mounts for the relay, and their replacement while it runs.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::ServerConfig;
+use tokio::{sync::watch, time::sleep};
+use tracing::{info, warn};
+use x509_parser::{certificate::Validity, parse_x509_certificate, time::ASN1Time};
+
+use super::{Settings, complaints::Complaints, peers::Peers, sockets::Sockets};
+use crate::{
+    tls::{
+        files::{self, FileDigests},
+        plain_server,
+    },
+    upstream::directory::Directory,
+};
+
+pub struct Mounts {
+    settings: Settings,
+    pub peers: watch::Sender<Arc<Peers>>,
+    pub own: watch::Sender<OwnCertificate>,
+    first_read: FileDigests,
+    complaints: Complaints,
+}
+
+/// What the relay shows to agents.
+pub struct OwnCertificate {
+    pub config: ServerConfig,
+    validity: Validity,
+}
+
+/// The files, as they were at one moment.
+struct Contents {
+    peers: Peers,
+    own: OwnCertificate,
+    digests: FileDigests,
+}
+
+impl Mounts {
+    pub fn load(settings: Settings) -> Result<Self> {
+        let Contents { peers, own, digests } = Contents::read(&settings)?;
+        Ok(Self {
+            settings,
+            peers: watch::Sender::new(Arc::new(peers)),
+            own: watch::Sender::new(own),
+            first_read: digests,
+            complaints: Complaints::default(),
+        })
+    }
+
+    /// Applies each change of the files, for ever. Files that are broken change nothing.
+    pub async fn follow(&self) {
+        let mut applied = self.first_read.clone();
+        loop {
+            self.complain_of_own_certificate();
+            sleep(self.settings.reload_interval).await;
+            let settings = self.settings.clone();
+            let known = applied.clone();
+            let reload =
+                move || (!known.is_current()).then(|| Contents::read(&settings)).transpose();
+            match files::off_thread(reload).await {
+                Ok(Some(Contents { peers, own, digests })) => {
+                    self.replace_peers(peers);
+                    self.own.send_replace(own);
+                    applied = digests;
+                }
+                Err(error) if self.complaints.is_due("reload") => {
+                    warn!("keeping the old addresses and certificates: {error:#}");
+                }
+                Ok(None) | Err(_) => {}
+            }
+        }
+    }
+
+    fn replace_peers(&self, mut peers: Peers) {
+        // No cluster is without an apiserver, so the old addresses are the better guess.
+        if peers.apiservers.is_empty() {
+            warn!("no apiserver is published, so the old addresses stay in use");
+            peers.apiservers = self.peers.borrow().apiservers.clone();
+        }
+        info!(replicas = peers.replicas.len(), apiservers = peers.apiservers.len(), "reloaded");
+        self.peers.send_replace(Arc::new(peers));
+    }
+
+    fn complain_of_own_certificate(&self) {
+        if let Some(problem) = self.own.borrow().problem()
+            && self.complaints.is_due("own certificate")
+        {
+            warn!("{problem}");
+        }
+    }
+}
+
+impl OwnCertificate {
+    /// The agents read the same clock as the relay, so it can tell when they will refuse it.
+    pub fn problem(&self) -> Option<String> {
+        if self.validity.is_valid() {
+            return None;
+        }
+        let Validity { not_before, not_after } = &self.validity;
+        Some(format!(
+            "agents refuse the relay's certificate, which is valid from {not_before} to {not_after}, \
+             while this node's clock says {}",
+            ASN1Time::now()
+        ))
+    }
+}
+
+impl Contents {
+    fn read(settings: &Settings) -> Result<Self> {
+        let endpoints = settings.directory.join(Directory::ENDPOINTS);
+        let replica_ca = settings.directory.join(Directory::REPLICA_CA);
+        let cluster_ca = settings.directory.join(Directory::CLUSTER_CA);
+        let certificate = settings.tls_dir.join("tls.crt");
+        let key = settings.tls_dir.join("tls.key");
+        let mut digests = FileDigests::default();
+        for path in [&endpoints, &replica_ca, &cluster_ca, &certificate, &key] {
+            digests.add(path);
+        }
+
+        let directory = Directory::read(&endpoints)?;
+        let peers = Peers {
+            apiservers: directory.targets()?,
+            replicas: directory.replicas,
+            departed: directory.departed,
+            dialer: Arc::new(Sockets::new(&replica_ca, &cluster_ca)?),
+        };
+        let pair = files::read_key_pair(&certificate, &key)?;
+        let validity = parse_x509_certificate(pair.end_entity_cert()?)?.1.validity().clone();
+        let own = OwnCertificate { config: plain_server(pair)?, validity };
+        Ok(Self { peers, own, digests })
+    }
+}
