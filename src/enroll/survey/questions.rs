@@ -20,7 +20,7 @@ pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<
     let is_set = |name: &str| {
         let mut values =
             metrics.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-        values.any(|value| value != "0")
+        values.any(|value| value.parse() != Ok(0.0))
     };
     Ok(ReplicaAnswer {
         config_is_broken: is_set("levee_config_broken"),
