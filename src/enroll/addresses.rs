@@ -8,7 +8,12 @@ use k8s_openapi::api::{core::v1::Pod, discovery::v1::EndpointSlice};
 use kube::api::ListParams;
 use tokio::time::Instant;
 
-use super::{Installation, installation::EnrolmentSettings, sightings::Sightings, state::port_of};
+use super::{
+    Installation,
+    installation::EnrolmentSettings,
+    sightings::Sightings,
+    state::{has_ended, port_of},
+};
 use crate::upstream::{
     ConnectionKind, Credentials,
     client::OrCannot,
@@ -102,10 +107,7 @@ async fn replicas(
 }
 
 fn replica_in(pod: &Pod) -> Option<Replica> {
-    let status = pod.status.as_ref()?;
-    if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
-        return None;
-    }
+    let status = pod.status.as_ref().filter(|_| !has_ended(pod))?;
     let host = status.pod_ip.as_ref()?.parse().ok()?;
     let address = SocketAddr::new(host, port_of(pod, "https")?);
     Some(Replica { name: pod.spec.as_ref()?.node_name.clone()?, address })

@@ -13,7 +13,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 
-use super::names::RELAY_HOST;
+use super::{names::RELAY_HOST, state::PodState};
 use crate::tls::{
     files,
     pki::{self, Authority, Issued, LIFETIME, RENEW_BEFORE},
@@ -108,6 +108,29 @@ pub fn fingerprints(pem: &str) -> Vec<String> {
     let fingerprint =
         |der: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(&digest(&SHA256, der).as_ref()[..9]);
     certificates.iter().map(|der| fingerprint(der)).collect()
+}
+
+/// The CA that signed the relay's certificate.
+#[derive(Clone, Debug)]
+pub struct RelayCa {
+    pub fingerprint: String,
+    pub valid_from: SystemTime,
+}
+
+impl RelayCa {
+    /// From the first certificate in `pem`.
+    pub fn parse(pem: &str) -> Option<Self> {
+        let valid_from = pki::not_before(files::parse_certificates(pem).ok()?.first()?)?;
+        Some(Self { fingerprint: fingerprints(pem).into_iter().next()?, valid_from })
+    }
+
+    pub fn is_trusted_by(&self, pod: &PodState) -> bool {
+        match &pod.trusts {
+            Some(fingerprints) => fingerprints.split(',').any(|given| given == self.fingerprint),
+            // An earlier release enrolled it, and did not note its CAs.
+            None => pod.created >= self.valid_from,
+        }
+    }
 }
 
 /// Shows `enroll` that its caller has the key of a relay or a replica, without revealing that key.

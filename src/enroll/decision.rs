@@ -26,7 +26,7 @@ use super::{
 };
 
 /// A new node's agents and its relay are created together, so for this long we enrol them on trust.
-/// A repair takes at least as long to come, so the pod that it brings is never enrolled on trust.
+/// It is no longer than a repair takes to come, so a restart of `enroll` cannot renew that trust.
 pub const NEW_NODE_AGE: Duration = Duration::from_secs(60);
 
 /// That trust rests on how the relay has fared on the nodes that joined last.
@@ -47,11 +47,18 @@ pub struct Facts {
     pub config_maps: ConfigMaps,
 }
 
+/// The node of a pod that may be enrolled.
+#[derive(Clone, Copy)]
+pub struct Candidate<'a> {
+    pub node: &'a NodeState,
+    pub was_repaired: bool,
+}
+
 /// The patch that enrols a pod. The pod must have its namespace.
 pub fn enrol(
     pod: &Pod,
     facts: &Facts,
-    node: Option<&NodeState>,
+    node: Option<Candidate<'_>>,
     fleet: &Fleet,
     now: SystemTime,
 ) -> Result<Patch, Skip> {
@@ -68,13 +75,14 @@ pub fn enrol(
     if choices.into_iter().flatten().any(|choice| choice == "false") {
         return Err(Skip::OptedOut);
     }
-    let node = node.ok_or(Skip::NoNode)?;
+    let candidate = node.ok_or(Skip::NoNode)?;
+    let node = candidate.node;
     if !settings.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value)) {
         return Err(Skip::NodeNotChosen);
     }
     let bundle = current_bundle(facts)?;
     let relays = facts.relays.as_ref().filter(|found| found.metadata.deletion_timestamp.is_none());
-    check_relay(node, relays.ok_or(Skip::TurnedOff)?, fleet, now)?;
+    check_relay(candidate, relays.ok_or(Skip::TurnedOff)?, fleet, now)?;
 
     let mut edits = Edits::default();
     redirect::to_relay(spec, &bundle.name_any(), &mut edits)?;
@@ -97,7 +105,7 @@ fn current_bundle(facts: &Facts) -> Result<&ConfigMap, Skip> {
 }
 
 fn check_relay(
-    node: &NodeState,
+    Candidate { node, was_repaired }: Candidate<'_>,
     relays: &DaemonSet,
     fleet: &Fleet,
     now: SystemTime,
@@ -124,7 +132,7 @@ fn check_relay(
     }
     // The image may have been built for one architecture only. It does run on ours.
     let ours = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
-    if !is_new(node, now) || label("kubernetes.io/arch") != ours {
+    if was_repaired || !is_new(node, now) || label("kubernetes.io/arch") != ours {
         return Err(Skip::RelayUnproven);
     }
     check_newest_nodes(fleet, now)

@@ -1,6 +1,9 @@
 //! How `enroll` is doing: what its loops tell each other, its metrics and `doctor`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
@@ -10,12 +13,14 @@ use prometheus_client::{
 };
 use tracing::{info, warn};
 
-use super::certificates::{Certificates, fingerprints};
+use super::certificates::{Certificates, RelayCa};
 
 #[derive(Default)]
 pub struct EnrollHealth {
     /// As they were last published.
     pub certificates: ArcSwapOption<Certificates>,
+    /// The nodes that we have repaired, for as long as they exist.
+    pub repaired: Mutex<BTreeSet<String>>,
     /// Why each of our jobs failed the last time, if it did.
     problems: Mutex<BTreeMap<&'static str, String>>,
     failing: Gauge,
@@ -73,8 +78,7 @@ impl EnrollHealth {
         problems.iter().map(|(job, problem)| format!("cannot {job}: {problem}")).collect()
     }
 
-    /// The fingerprint of the CA that signed the relay's certificate.
-    pub fn relay_ca(&self) -> Option<String> {
-        fingerprints(&self.certificates.load().as_ref()?.relay.authority).pop()
+    pub fn relay_ca(&self) -> Option<RelayCa> {
+        RelayCa::parse(&self.certificates.load().as_ref()?.relay.authority)
     }
 }

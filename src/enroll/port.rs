@@ -57,7 +57,7 @@ impl EnrollPort {
         registry: Registry,
     ) -> Arc<Self> {
         Arc::new(Self {
-            webhook: Webhook::new(installation.clone(), fleet.clone()),
+            webhook: Webhook::new(installation.clone(), fleet.clone(), health.clone()),
             installation,
             fleet,
             health,

@@ -5,7 +5,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::{
     ByteString,
     api::{
@@ -101,6 +101,12 @@ impl<'a> Publisher<'a> {
         for (secret, name) in secrets.iter_mut().zip(&names) {
             *secret = installation.get(&installation.namespace, name).await?;
         }
+        // A certificate that is not stored would be another one in every round.
+        let can_store = self.may_create || secrets.iter().all(Option::is_some);
+        ensure!(
+            can_store,
+            "a Secret of ours is gone, and none is made while agents are given back"
+        );
         let stored = secrets.each_ref().map(|secret| secret.as_ref().and_then(Stored::read));
         let certificates = Certificates::renew(stored, SystemTime::now())?;
         for ((name, old), stored) in names.iter().zip(secrets).zip(certificates.all()) {

@@ -193,6 +193,12 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
     names.all(|name| name == Some(first)).then_some(first)
 }
 
+/// Whether it will never run again, as after an eviction or its node's shutdown.
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    matches!(phase, Some("Failed" | "Succeeded"))
+}
+
 /// The number of a port that a pod declares by name.
 pub fn port_of(pod: &Pod, name: &str) -> Option<u16> {
     let containers = &pod.spec.as_ref()?.containers;

@@ -22,6 +22,10 @@ use crate::upstream::client::OrCannot;
 /// Only one page of whole objects is in memory at a time.
 pub const PAGE_SIZE: u32 = 200;
 
+/// An apiserver that has lost etcd keeps its watches open and silent. Each new watch goes to one that
+/// is ready.
+const WATCH_SECONDS: u32 = 30;
+
 /// By uid, or the reason why there has been no complete list yet.
 type Summaries<T> = Result<HashMap<String, Arc<T>>, String>;
 
@@ -37,7 +41,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
     {
         let not_yet = format!("{} are not listed yet", K::plural(&()));
         let summaries = Arc::new(Mutex::new(Err(not_yet)));
-        let config = watcher::Config::default().labels(labels).page_size(PAGE_SIZE);
+        let config =
+            watcher::Config::default().labels(labels).page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
         let task = tokio::spawn(follow(api, config, summarise, summaries.clone()));
         Self { summaries, _task: AbortOnDropHandle::new(task) }
     }

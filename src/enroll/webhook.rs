@@ -24,10 +24,12 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Installation, decision,
+    Installation,
+    decision::{self, Candidate},
     edits::Edits,
     facts,
     fleet::WatchedFleet,
+    health::EnrollHealth,
     skip::Skip,
     state::{NodeState, node_of},
 };
@@ -52,12 +54,17 @@ const MAX_REVIEW_BYTES: usize = 256 << 10;
 pub struct Webhook {
     installation: Installation,
     fleet: Arc<WatchedFleet>,
+    health: Arc<EnrollHealth>,
     decisions: Semaphore,
 }
 
 impl Webhook {
-    pub fn new(installation: Installation, fleet: Arc<WatchedFleet>) -> Self {
-        Self { installation, fleet, decisions: Semaphore::new(MAX_DECISIONS) }
+    pub fn new(
+        installation: Installation,
+        fleet: Arc<WatchedFleet>,
+        health: Arc<EnrollHealth>,
+    ) -> Self {
+        Self { installation, fleet, health, decisions: Semaphore::new(MAX_DECISIONS) }
     }
 
     pub async fn answer(&self, body: Body) -> Response<Body> {
@@ -120,7 +127,11 @@ impl Webhook {
             None => None,
         };
         let node = node.as_ref().map(NodeState::of);
+        let candidate = node.as_ref().map(|node| {
+            let was_repaired = self.health.repaired.lock().contains(&node.name);
+            Candidate { node, was_repaired }
+        });
         let fleet = self.fleet.current()?;
-        Ok(decision::enrol(&pod, &facts, node.as_ref(), &fleet, SystemTime::now()))
+        Ok(decision::enrol(&pod, &facts, candidate, &fleet, SystemTime::now()))
     }
 }

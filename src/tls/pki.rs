@@ -178,10 +178,14 @@ pub fn parse_name(name: &str) -> Result<String, &'static str> {
     }
 }
 
+pub fn not_before(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
+    let (_, parsed) = parse_x509_certificate(certificate).ok()?;
+    Some(parsed.validity().not_before.to_datetime().into())
+}
+
 pub fn not_after(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
     let (_, parsed) = parse_x509_certificate(certificate).ok()?;
-    let seconds = parsed.validity().not_after.timestamp().try_into().unwrap_or(0);
-    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+    Some(parsed.validity().not_after.to_datetime().into())
 }
 
 pub fn days_until(end: Option<SystemTime>) -> u64 {

@@ -121,7 +121,8 @@ nodeSelector:
   kubernetes.io/os: linux
 # Nodes that have no network yet, and nodes that are set aside for the cluster's own pods.
 tolerations:
-  - {operator: Exists, key: node.kubernetes.io/not-ready}
+  - {operator: Exists, key: node.kubernetes.io/not-ready, effect: NoSchedule}
+  - {operator: Exists, key: node.kubernetes.io/not-ready, effect: NoExecute}
   - {operator: Exists, key: node.kubernetes.io/network-unavailable}
   - {operator: Exists, key: node.cloudprovider.kubernetes.io/uninitialized}
   - {operator: Exists, key: node.cilium.io/agent-not-ready}

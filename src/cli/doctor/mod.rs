@@ -18,7 +18,7 @@ use anyhow::Result;
 use http::Uri;
 
 use self::sheet::Sheet;
-use super::flags::{Flags, parse_server};
+use super::flags::{Flags, parse_namespaced, parse_server};
 use crate::{
     admin,
     enroll::{Installation, PodPorts, survey},
@@ -37,6 +37,10 @@ pub struct Args {
     /// The CA that agents trust [default: the cluster's]
     #[arg(long, value_name = "FILE")]
     certificate_authority: Option<PathBuf>,
+
+    /// Check only this installation of the chart [default: all that it finds]
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_namespaced)]
+    installation: Option<(String, String)>,
 
     #[command(flatten)]
     pub serve: Flags,
@@ -65,14 +69,15 @@ pub async fn run(args: Args) -> Result<()> {
         }
         return sheet.conclude();
     }
-    if args.server.is_some() || !check_installations(flags, &mut sheet).await? {
+    if args.server.is_some() || !check_installations(&args, &mut sheet).await? {
         check_proxy(&args, &mut sheet).await?;
     }
     sheet.conclude()
 }
 
 /// Returns false if there is none that we may see.
-async fn check_installations(flags: &Flags, sheet: &mut Sheet) -> Result<bool> {
+async fn check_installations(args: &Args, sheet: &mut Sheet) -> Result<bool> {
+    let flags = &args.serve;
     // Only our own pods have the published file.
     let is_in_our_pod = flags.upstream.upstream_file.is_some();
     let search = async {
@@ -81,8 +86,13 @@ async fn check_installations(flags: &Flags, sheet: &mut Sheet) -> Result<bool> {
         } else {
             client::of_kubeconfig(&flags.upstream.choice).await?
         };
-        let found = Installation::find_all(&client, None).await?;
-        anyhow::Ok((client, found.unwrap_or_default()))
+        let found = match args.installation.clone() {
+            Some((namespace, name)) => {
+                vec![Installation { client: client.clone(), namespace, name }]
+            }
+            None => Installation::find_all(&client, None).await?.unwrap_or_default(),
+        };
+        anyhow::Ok((client, found))
     };
     let (client, installations) = match search.await {
         Ok(found) => found,

@@ -35,14 +35,24 @@ pub fn next_step(
     let spec = daemon_set.spec.clone().unwrap_or_default();
     let min_ready = Duration::from_secs(spec.min_ready_seconds.unwrap_or(0).unsigned_abs().into());
     let mut pods = pods.to_vec();
-    // Deleting a pod that is not ready costs nothing, and one on a dead node frees nothing yet.
-    pods.sort_by_key(|pod| (!fleet.is_alive(&pod.node), pod.is_ready(), pod.name.clone()));
+    // Deleting a pod that is not ready costs nothing, so those go first.
+    pods.sort_by_key(|pod| (pod.is_ready(), pod.name.clone()));
     let (enrolled, others): (Vec<_>, Vec<_>) =
         pods.iter().cloned().partition(|pod| pod.is_enrolled && !pod.is_terminating);
 
+    let is_alive = |pod: &PodState| fleet.is_alive(&pod.node);
+    let any_is_left_alive = enrolled.iter().any(|pod| is_alive(pod));
+
     let mut waits_for = Vec::new();
-    // A pod on a dead node stays as it is until the node is back, and is then not started again.
-    for pod in others.iter().filter(|pod| fleet.is_alive(&pod.node)) {
+    for pod in &others {
+        if !is_alive(pod) {
+            // It may be a successor that has taken its node off the network. An enrolled one stays
+            // terminating until the node is back, and is then not started again.
+            if !pod.is_enrolled && any_is_left_alive {
+                waits_for.push(format!("the pod {pod}, whose node does not report"));
+            }
+            continue;
+        }
         match pod.readiness {
             Readiness::Since(since) if !pod.is_terminating => {
                 if !min_ready.is_zero() && now < since + min_ready {
@@ -72,8 +82,19 @@ pub fn next_step(
         return NextStep { delete: Vec::new(), waits_for };
     }
     waits_for.push(format!("the enrolled pods of {name} ({left} left)"));
-    let allowed = max_unavailable(daemon_set).saturating_sub(unavailable);
-    NextStep { delete: enrolled.into_iter().take(allowed).collect(), waits_for }
+
+    let mut candidates = enrolled;
+    // Pods on dead nodes all restart when those are back. If they are many, as in a partition, we wait.
+    let dead = pods.iter().filter(|pod| pod.is_enrolled && !is_alive(pod)).count();
+    let are_many = dead > max_unavailable(daemon_set).max(nodes_wanted(daemon_set) / 10);
+    if are_many {
+        waits_for.push(format!("{dead} nodes of {name} to report again, or to be deleted"));
+    }
+    if are_many || any_is_left_alive {
+        candidates.retain(|pod| is_alive(pod));
+    }
+    candidates.truncate(max_unavailable(daemon_set).saturating_sub(unavailable));
+    NextStep { delete: candidates, waits_for }
 }
 
 /// Nothing would replace such a pod, and its node may need it.

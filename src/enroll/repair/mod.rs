@@ -6,7 +6,7 @@ pub mod plan;
 use std::sync::Arc;
 
 use anyhow::Result;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream::unfold};
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, Node, ObjectReference, Pod},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -16,7 +16,10 @@ use kube::{
     Api,
     api::{ListParams, ObjectMeta, PostParams},
 };
-use tokio::time::{Instant, MissedTickBehavior, interval};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, MissedTickBehavior, interval},
+};
 use tracing::warn;
 
 use self::plan::{Cause, LOOK_INTERVAL, RepairQueue, cut_off};
@@ -30,6 +33,9 @@ use crate::upstream::client::OrCannot;
 
 const COMPONENT: &str = "kube-levee-enroll";
 
+/// Enough to keep the pace while each takes half a minute, as behind a webhook that times out.
+const MAX_REPAIRS_AT_ONCE: usize = 60;
+
 pub struct Repairer<'a> {
     pub installation: &'a Installation,
     pub fleet: &'a WatchedFleet,
@@ -37,51 +43,65 @@ pub struct Repairer<'a> {
 }
 
 impl Repairer<'_> {
-    /// It never ends.
+    /// It never ends. Repairs run beside the looks, so that a slow one delays no other.
     pub async fn run(&self) {
         let mut queue = RepairQueue::default();
         let mut looks = interval(LOOK_INTERVAL);
         looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            looks.tick().await;
-            let looked = self.look(&mut queue).await;
-            self.health.note("repair nodes", looked.err());
-        }
+        let (due, repairs) = mpsc::channel(MAX_REPAIRS_AT_ONCE);
+        let look = async {
+            loop {
+                looks.tick().await;
+                let looked = self.look(&mut queue, &due).await;
+                self.health.note("look for nodes to repair", looked.err());
+            }
+        };
+        let repairs = unfold(repairs, async |mut repairs| Some((repairs.recv().await?, repairs)));
+        let repair = repairs.for_each_concurrent(MAX_REPAIRS_AT_ONCE, async |node| {
+            let repaired = self.repair(&node).await;
+            self.health.note("repair a node", repaired.err());
+        });
+        tokio::join!(look, repair);
     }
 
-    async fn look(&self, queue: &mut RepairQueue) -> Result<()> {
+    async fn look(&self, queue: &mut RepairQueue, due: &mpsc::Sender<String>) -> Result<()> {
         // Only a read from etcd shows that kubelets can report.
         self.installation.relays().await?;
         let fleet = self.fleet.current()?;
-        let relay_ca = self.health.relay_ca();
-        let due = queue.look(&fleet, relay_ca.as_deref(), Instant::now());
+        for node in queue.look(&fleet, self.health.relay_ca().as_ref(), Instant::now()) {
+            // If there is no room, the node is due again at a later look.
+            drop(due.try_send(node));
+        }
+        self.health.repaired.lock().retain(|node| fleet.host(node).is_some());
+        if queue.broken_nodes() == 0 {
+            self.health.note("repair a node", None);
+        }
 
         let hosts = fleet.live_hosts().map(|(_, host)| host);
         let unready = hosts.flat_map(|host| &host.relays).filter(|relay| !relay.is_ready());
         self.health.relays_unready.set(unready.count() as i64);
         self.health.nodes_without_relay.set(queue.broken_nodes() as i64);
-
-        let repairs = due.iter().map(|node| self.repair(node, &fleet, relay_ca.as_deref()));
-        join_all(repairs).await.into_iter().collect()
+        Ok(())
     }
 
-    /// It reads the node and its relays once more, in case a watch has fallen silent.
-    async fn repair(&self, name: &str, watched: &Fleet, relay_ca: Option<&str>) -> Result<()> {
+    /// It reads the node and its relays once more, consistently, in case a watch is behind.
+    async fn repair(&self, name: &str) -> Result<()> {
         let installation = self.installation;
         let node = Api::<Node>::all(installation.client.clone()).get_opt(name).await;
         let nodes = Vec::from_iter(node.or_cannot("read a node")?.as_ref().map(NodeState::of));
         let on_node = ListParams::default()
             .labels(&installation.relay_selector())
-            .fields(&format!("spec.nodeName={name}"))
-            .match_any();
+            .fields(&format!("spec.nodeName={name}"));
         let relays = installation.own::<Pod>().list(&on_node).await.or_cannot("list relays")?;
+        let enrolled = self.fleet.current()?.host(name).map(|host| host.enrolled.clone());
         let fresh = Fleet::new(
             nodes.into_iter().map(Arc::new).collect(),
             relays.iter().map(PodState::of).map(Arc::new).collect(),
-            watched.host(name).map(|host| host.enrolled.clone()).unwrap_or_default(),
+            enrolled.unwrap_or_default(),
         );
         for (node, host) in fresh.live_hosts() {
-            for (pod, cause) in cut_off(node, host, relay_ca) {
+            for (pod, cause) in cut_off(node, host, self.health.relay_ca().as_ref()) {
+                self.health.repaired.lock().insert(name.into());
                 if installation.delete_pod(&pod).await? {
                     warn!(%pod, why = ?cause.to_string(), "deleted an enrolled pod that was cut off");
                     self.health.repairs.inc();

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use crate::enroll::{
+    certificates::RelayCa,
     decision::NEW_NODE_AGE,
     fleet::{Fleet, Host},
     state::{Containers, NodeState, PodState, Readiness},
@@ -45,19 +46,15 @@ impl fmt::Display for Cause {
     }
 }
 
-/// The pods of a node that are cut off, and that their DaemonSet would replace. `relay_ca` is the
-/// fingerprint of the CA that signed the relay's certificate, if we know it.
+/// The pods of a node that are cut off, and that their DaemonSet would replace.
 pub fn cut_off(
     node: &NodeState,
     host: &Host,
-    relay_ca: Option<&str>,
+    relay_ca: Option<&RelayCa>,
 ) -> Vec<(Arc<PodState>, Cause)> {
     let relay_fault = relay_fault(node, host);
     let cause = |pod: &PodState| {
-        let trusts_the_relay = match (&pod.trusts, relay_ca) {
-            (Some(trusts), Some(relay_ca)) => trusts.split(',').any(|ca| ca == relay_ca),
-            _ => true,
-        };
+        let trusts_the_relay = relay_ca.is_none_or(|ca| ca.is_trusted_by(pod));
         relay_fault.clone().or((!trusts_the_relay).then_some(Cause::RelayNotTrusted))
     };
     let pods = host.enrolled.iter().filter(|pod| !pod.is_terminating && pod.daemon_set.is_some());
@@ -92,7 +89,7 @@ struct Broken {
 
 impl RepairQueue {
     /// Call it every [`LOOK_INTERVAL`]. Returns the nodes to repair now.
-    pub fn look(&mut self, fleet: &Fleet, relay_ca: Option<&str>, now: Instant) -> Vec<String> {
+    pub fn look(&mut self, fleet: &Fleet, relay_ca: Option<&RelayCa>, now: Instant) -> Vec<String> {
         if self.last_look.replace(now).is_some_and(|last| now - last > MAX_GAP) {
             self.broken.clear();
         }

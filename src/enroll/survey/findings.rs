@@ -3,13 +3,16 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
+use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::enroll::{
-    fleet::Fleet,
+    certificates::RelayCa,
+    fleet::{Fleet, Host},
+    placement,
     repair::plan::cut_off,
     skip::Skip,
-    state::{Containers, PodState},
+    state::{Containers, NodeState, PodState},
 };
 
 /// A fault that many pods or nodes share names only this many.
@@ -31,6 +34,9 @@ pub struct EnrolmentSurvey {
     pub enroll: Option<Deployed<Vec<String>>>,
     pub webhook_is_reached: bool,
     pub fleet: Fleet,
+    /// From the relays' DaemonSet. It says which nodes should have one.
+    pub relay_spec: Option<PodSpec>,
+    pub relay_ca: Option<RelayCa>,
     pub relays: Vec<Answered<RelayAnswer>>,
     pub unenrolled: Vec<Unenrolled>,
 }
@@ -176,7 +182,11 @@ impl Judge<'_> {
     fn relay_pods(&mut self, enrolment: &EnrolmentSurvey) {
         let Survey { namespace, name, .. } = self.survey;
         let hosts = || enrolment.fleet.live_hosts();
-        let wanted = hosts().filter(|(_, host)| !host.relays.is_empty()).count();
+        let wants_one = |(node, host): &(&NodeState, &Host)| {
+            let spec = enrolment.relay_spec.as_ref();
+            !host.relays.is_empty() || spec.is_some_and(|spec| placement::fits(spec, node))
+        };
+        let wanted = hosts().filter(wants_one).count();
         let ready = hosts().filter(|(_, host)| host.has_ready_relay()).count();
         let count = format!("{ready} of {wanted} relays are ready");
         let describe = format!("see `kubectl -n {namespace} describe daemonset/{name}-relay`");
@@ -185,10 +195,10 @@ impl Judge<'_> {
         } else if ready == wanted {
             self.pass(count);
         } else {
-            let lacking = hosts().filter(|(_, it)| !it.relays.is_empty() && !it.has_ready_relay());
+            let lacking = hosts().filter(wants_one).filter(|(_, host)| !host.has_ready_relay());
             let what =
                 format!("{count}, but not on {}", named(lacking.map(|(node, _)| &node.name)));
-            self.fail(what, "new agent pods on those nodes are not enrolled until it is");
+            self.fail(what, format!("new agent pods on those nodes are not enrolled; {describe}"));
         }
 
         let relays = hosts().flat_map(|(_, host)| &host.relays);
@@ -197,7 +207,8 @@ impl Judge<'_> {
             let remedy = format!("see `kubectl -n {namespace} describe pod {}`", pods[0].name);
             self.fail(format!("relays cannot run ({why}): {}", named(&pods)), remedy);
         }
-        let cut_off = hosts().flat_map(|(node, host)| cut_off(node, host, None));
+        let relay_ca = enrolment.relay_ca.as_ref();
+        let cut_off = hosts().flat_map(|(node, host)| cut_off(node, host, relay_ca));
         for (cause, pods) in grouped(cut_off.map(|(pod, cause)| (cause.to_string(), pod))) {
             let what = format!("enrolled pods are cut off, each because {cause}: {}", named(&pods));
             self.fail(what, format!("{name}-enroll deletes them after a minute, or you can now"));
@@ -303,6 +314,14 @@ impl Judge<'_> {
             self.fail(format!("{count}, so none uses the proxy: {pods}"), "see the lines below");
         } else {
             self.pass(count);
+        }
+
+        let on_live_nodes = enrolment.fleet.live_hosts().flat_map(|(_, host)| &host.enrolled);
+        let unready =
+            Vec::from_iter(on_live_nodes.filter(|pod| !pod.is_ready() && !pod.is_terminating));
+        if !unready.is_empty() {
+            let what = format!("enrolled pods are not ready: {}", named(unready));
+            self.warn(what, "see in their logs whether they reach 127.0.0.1:7442, and trust it");
         }
 
         let explain = |one: &Unenrolled| match &one.why {

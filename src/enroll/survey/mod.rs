@@ -27,12 +27,15 @@ use self::{
     questions::{ask_enroll, ask_relay, ask_replica},
 };
 use super::{
-    Installation, PodPorts, decision, facts,
+    Installation, PodPorts,
+    certificates::RelayCa,
+    decision::{self, Candidate},
+    facts,
     fleet::Fleet,
     installation::{EnrolmentSettings, is_giving_back, value_in},
-    names::{ENROLLED, WEBHOOK_CHECK},
+    names::{BUNDLE, ENROLLED, WEBHOOK_CHECK},
     off_switch,
-    state::{Containers, PodState},
+    state::{Containers, PodState, has_ended},
     watched::list,
 };
 use crate::upstream::{client::OrCannot, directory::Directory};
@@ -71,6 +74,8 @@ async fn enrolment(
     let relay_port = template.and_then(probed_port).unwrap_or_default();
     let published_value = |key| published.as_ref().map_or("", |found| value_in(found, key));
     let our_ca = published_value(Directory::REPLICA_CA);
+    let cluster_ca = published_value(Directory::CLUSTER_CA);
+    let relay_ca = published_value(BUNDLE).strip_prefix(cluster_ca).and_then(RelayCa::parse);
     let enroll_name = installation.named("enroll");
     let enroll = deployed(installation, &enroll_name, |pod, port| async move {
         ask_enroll(ports, &pod, port, our_ca).await
@@ -85,6 +90,8 @@ async fn enrolment(
         enroll: enroll.await?,
         webhook_is_reached: settings.is_some() && webhook_is_reached(installation).await?,
         relays: ask_relays(&fleet, ports, relay_port).await,
+        relay_spec: template.and_then(|template| template.spec.clone()),
+        relay_ca,
         unenrolled,
         fleet,
     }))
@@ -103,11 +110,10 @@ async fn deployed<T, F: Future<Output = Result<T>>>(
     let selected = ListParams::default().labels_from(&Selector::try_from(spec.selector)?);
     let with_port = |pod: &Pod| {
         let template = PodTemplateSpec { metadata: None, spec: pod.spec.clone() };
-        let has_ended = pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Failed"));
-        (!has_ended).then(|| (PodState::of(pod), probed_port(&template).unwrap_or_default()))
+        (!has_ended(pod)).then(|| (PodState::of(pod), probed_port(&template).unwrap_or_default()))
     };
     let mut pods = Vec::new();
-    // An evicted pod stays for a long time, although it has been replaced.
+    // A pod that has ended stays for a long time, although it has been replaced.
     for (pod, port) in list(&installation.own(), selected, with_port).await?.into_iter().flatten() {
         if !pod.is_terminating {
             let answer = match pod.containers {
@@ -178,6 +184,7 @@ async fn unenrolled(
                     facts_by_owner.insert(owner.clone(), facts::gather(installation, pod).await?);
                 }
                 let node = fleet.host(&state.node).and_then(|host| host.node.as_deref());
+                let node = node.map(|node| Candidate { node, was_repaired: false });
                 let facts = &facts_by_owner[&owner];
                 let why = decision::enrol(pod, facts, node, fleet, SystemTime::now()).err();
                 all.push(Unenrolled { pod: state, why });

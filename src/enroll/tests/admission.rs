@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{HOUR, fleet, node, now, relays, seconds, typed};
 use crate::enroll::{
-    decision::{Facts, enrol},
+    decision::{Candidate, Facts, enrol},
     fleet::Fleet,
     placement,
     redirect::ACCOUNT_FOLDER,
@@ -81,7 +81,8 @@ fn admit_on(case: &Value, node: &NodeState, fleet: &Fleet) -> Result<Value, Skip
         config_maps: typed(json!({ "proxy": { "data": files } })),
     };
     let mut pod = case["pod"].clone();
-    let patch = enrol(&typed(pod.clone()), &facts, Some(node), fleet, now())?;
+    let candidate = Candidate { node, was_repaired: case["repaired"] == true };
+    let patch = enrol(&typed(pod.clone()), &facts, Some(candidate), fleet, now())?;
     json_patch::patch(&mut pod, &patch).unwrap();
     Ok(pod)
 }
@@ -176,7 +177,8 @@ fn a_node_needs_a_relay_that_works_or_is_likely_to() {
 
     let elsewhere = || Some(RelayFailingElsewhere("recent".into()));
     // This node's age and relays, and those of the node that joined before it.
-    let cases: &[(u64, &[&str], u64, &[&str], Option<Skip>)] = &[
+    type Case<'a> = (u64, &'a [&'a str], u64, &'a [&'a str], Option<Skip>);
+    let cases: &[Case<'_>] = &[
         (3600, &["ready"], 600, &["ErrImagePull"], None),
         (3600, &["ErrImagePull", "ready"], 600, &["ready"], None),
         (3600, &["terminating"], 600, &["ready"], Some(RelayUnproven)),
@@ -220,6 +222,7 @@ fn a_new_node_is_not_trusted_if_it_differs_or_nothing_has_worked() {
         (usual(), labelled("kubernetes.io/os", "windows"), &working, Some(Skip::NotLinux)),
         (usual(), labelled("kubernetes.io/arch", "s390x"), &working, Some(Skip::RelayUnproven)),
         (usual(), from_the_future, &working, Some(Skip::RelayUnproven)),
+        (usual_but("/repaired", json!(true)), new.clone(), &working, Some(Skip::RelayUnproven)),
         (usual(), new.clone(), &Fleet::default(), Some(Skip::RelayUnproven)),
         (pinned.clone(), new, &working, Some(Skip::NoRelayWanted)),
         (pinned, labelled("pool", "a"), &working, None),

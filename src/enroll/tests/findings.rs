@@ -2,6 +2,7 @@
 
 use super::{HOUR, enrolled, fleet, in_state, node, pod, relays};
 use crate::enroll::{
+    certificates::RelayCa,
     fleet::Fleet,
     skip::Skip,
     survey::findings::{
@@ -9,6 +10,8 @@ use crate::enroll::{
         Unenrolled, judge,
     },
 };
+
+type Change = fn(&mut Survey);
 
 fn healthy() -> Survey {
     fn one<T>(owner: &str, answer: T) -> Vec<Answered<T>> {
@@ -27,6 +30,8 @@ fn healthy() -> Survey {
             enroll: Some(Deployed { wanted: 1, updated: 1, pods: one("enroll", Vec::new()) }),
             webhook_is_reached: true,
             fleet: with_relays(&["ready"]),
+            relay_spec: Some(Default::default()),
+            relay_ca: None,
             relays: one("relay", relay),
             unenrolled: Vec::new(),
         }),
@@ -65,7 +70,7 @@ fn enrol_none(survey: &mut Survey, whys: &[Option<Skip>]) {
     enrolment.unenrolled = whys.iter().map(unenrolled).collect();
 }
 
-fn failures_after(change: fn(&mut Survey)) -> Vec<String> {
+fn failures_after(change: Change) -> Vec<String> {
     let mut survey = healthy();
     change(&mut survey);
     let failure = |finding| match finding {
@@ -77,7 +82,17 @@ fn failures_after(change: fn(&mut Survey)) -> Vec<String> {
 
 #[test]
 fn each_fault_fails_and_names_its_pod_or_node() {
-    let cases: &[(fn(&mut Survey), &str)] = &[
+    let add_a_node_without_a_relay = |survey: &mut Survey| {
+        let nodes = vec![node("n", HOUR), node("m", HOUR)];
+        enrolment(survey).fleet = fleet(nodes, relays("n", &["ready"]), vec![enrolled("n")]);
+    };
+    let replace_the_ca = |survey: &mut Survey| {
+        let valid_from = enrolled("n").created + HOUR;
+        enrolment(survey).relay_ca = Some(RelayCa { fingerprint: "new".into(), valid_from });
+    };
+    let cases: &[(Change, &str)] = &[
+        (add_a_node_without_a_relay, "1 of 2 relays are ready, but not on m"),
+        (replace_the_ca, "does not trust the relay's new CA: ns/agent-n on n"),
         (|it| it.replicas = None, "ns/levee has no replicas"),
         (|it| replicas(it).pods.clear(), "no replica is ready"),
         (|it| add_replica(it, "CrashLoopBackOff"), "ns/replica-m on m is not ready: CrashLoop"),
@@ -125,7 +140,7 @@ fn what_the_operator_chose_is_no_failure() {
         enrol_none(survey, &[Some(Skip::GivingBack)]);
         enrolment(survey).is_giving_back = true;
     };
-    let cases: &[fn(&mut Survey)] = &[
+    let cases: &[Change] = &[
         |_| (),
         |it| it.enrolment = None,
         switch_off,

@@ -63,8 +63,16 @@ fn each_wait_is_named() {
         (slow(), &["just ready", "enrolled"], &[], "ns/agent-0 on 0 to pass its minReadySeconds"),
         (slow(), &["ready", "enrolled"], &[1], "(1 left)"),
         (on_delete(), &["ready", "enrolled"], &[], "OnDelete (1 left, such as ns/agent-1 on 1)"),
-        // A dead node holds nothing up, and goes last.
-        (one(), &["unready, dead", "enrolled, dead", "enrolled"], &[2], "(2 left)"),
+        // An enrolled pod on a dead node goes last, unless there are many.
+        (one(), &["enrolled, dead", "enrolled"], &[1], "(2 left)"),
+        (one(), &["enrolled, dead", "ready"], &[0], "(1 left)"),
+        (
+            one(),
+            &["enrolled, dead", "enrolled, dead", "ready"],
+            &[],
+            "2 nodes of ns/agent to report",
+        ),
+        (one(), &["unready, dead", "enrolled"], &[], "ns/agent-0 on 0, whose node does not report"),
         // The last successor is waited for too.
         (one(), &["ready", "none"], &[], "to create 1 of its pods"),
         (one(), &["ready", "starting"], &[], "(starting)"),
@@ -75,7 +83,8 @@ fn each_wait_is_named() {
         assert!(waits_for.contains(named), "{pods:?}: {waits_for}");
     }
     for spec in [one(), on_delete()] {
-        let done = step(spec, &["ready", "just ready", "enrolled but terminating, dead"]);
+        let done =
+            step(spec, &["ready", "just ready", "unready, dead", "enrolled but terminating, dead"]);
         assert_eq!(done, (Vec::new(), String::new()));
     }
 }

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{HOUR, enrolled, fleet, node, relays, seconds};
 use crate::enroll::{
+    certificates::RelayCa,
     fleet::Fleet,
     repair::plan::{Cause, LOOK_INTERVAL, RepairQueue, cut_off},
     state::{NodeState, PodState},
@@ -44,26 +45,32 @@ fn a_pod_that_nothing_would_replace_or_that_is_leaving_is_not_deleted() {
 
 #[test]
 fn a_pod_that_was_never_given_the_relays_ca_is_cut_off() {
-    for (trusts, relay_ca, expected) in [
-        (Some("cluster,old"), Some("new"), Some(Cause::RelayNotTrusted)),
-        (Some("cluster,old,new"), Some("new"), None),
-        (Some("cluster,old"), None, None),
-        (None, Some("new"), None),
+    for (trusts, ca_is_newer, expected) in [
+        (Some("cluster,old"), false, Some(Cause::RelayNotTrusted)),
+        (Some("cluster,old,new"), true, None),
+        (None, true, Some(Cause::RelayNotTrusted)),
+        (None, false, None),
     ] {
         let pod = PodState { trusts: trusts.map(String::from), ..enrolled("n") };
+        let valid_from = if ca_is_newer { pod.created + HOUR } else { pod.created - HOUR };
+        let relay_ca = RelayCa { fingerprint: "new".into(), valid_from };
         let fleet = fleet(vec![node("n", HOUR)], relays("n", &["ready"]), vec![pod]);
-        assert_eq!(cause_in(&fleet, relay_ca), expected);
+        assert_eq!(cause_in(&fleet, Some(&relay_ca)), expected);
+        assert_eq!(cause_in(&fleet, None), None);
     }
 }
 
-fn cause_in(fleet: &Fleet, relay_ca: Option<&str>) -> Option<Cause> {
+fn cause_in(fleet: &Fleet, relay_ca: Option<&RelayCa>) -> Option<Cause> {
     let (node, host) = fleet.live_hosts().next().unwrap();
     cut_off(node, host, relay_ca).pop().map(|(_, cause)| cause)
 }
 
-/// The second of the first repair, as one node goes through phases. Each is a length in seconds and
-/// its relays' states, or `outage` while we cannot look, or `dead` while its kubelet is silent.
-fn first_repair(phases: &[(u64, &[&str])]) -> Option<u64> {
+/// A length in seconds, and the states of a node's relays. In their place, `outage` means that we
+/// cannot look, and `dead` that its kubelet is silent.
+type Phase<'a> = (u64, &'a [&'a str]);
+
+/// The second of the first repair, as one node goes through phases.
+fn first_repair(phases: &[Phase<'_>]) -> Option<u64> {
     let start = Instant::now();
     let mut queue = RepairQueue::default();
     let mut elapsed = 0;
@@ -84,7 +91,7 @@ fn first_repair(phases: &[(u64, &[&str])]) -> Option<u64> {
 fn a_node_is_repaired_after_a_minute_without_a_relay_and_not_for_a_passing_trouble() {
     const READY: &[&str] = &["ready"];
     const CRASHED: &[&str] = &["CrashLoopBackOff"];
-    let cases: &[(&str, &[(u64, &[&str])], Option<u64>)] = &[
+    let cases: &[(&str, &[Phase<'_>], Option<u64>)] = &[
         ("a bad image", &[(20, READY), (300, &["ImagePullBackOff"])], Some(80)),
         ("the DaemonSet is deleted", &[(300, &[])], Some(60)),
         (

@@ -54,8 +54,9 @@ priorityClassName: system-cluster-critical
 nodeSelector: {{ include "kube-levee.linuxNodeSelector" $enroll.webhookNodeSelector }}
 affinity: {{ include "kube-levee.affinity" $enroll.webhookAffinity }}
 tolerations:
-  {{- include "kube-levee.systemTolerations" . | nindent 2 }}
   # No node is repaired while `enroll` is away, so it does not wait the usual five minutes for its own node.
+  # On one that is not ready, it stays long enough to repair a CNI agent that the node is waiting for.
+  {{- include "kube-levee.systemTolerations" 120 | nindent 2 }}
   - {operator: Exists, key: node.kubernetes.io/unreachable, effect: NoExecute, tolerationSeconds: 30}
   {{- with $enroll.webhookTolerations }}{{ toYaml . | nindent 2 }}{{ end }}
 volumes:
@@ -68,6 +69,7 @@ containers:
     # For `kube-levee doctor`, when you run it in this pod.
     env:
       - {name: KUBE_LEVEE_UPSTREAM_FILE, value: /var/run/kube-levee/directory/endpoints.json}
+      - {name: KUBE_LEVEE_INSTALLATION, value: {{ .Release.Namespace }}/{{ $name }}}
     volumeMounts:
       - {name: directory, mountPath: /var/run/kube-levee/directory, readOnly: true}
     args:

@@ -25,9 +25,13 @@
 {{- mergeOverwrite $realNodes (. | default dict) | toJson }}
 {{- end }}
 
-{{/* The taints of nodes that have no network yet, and of nodes that are set aside for the cluster's own pods. */}}
+{{/*
+The taints of nodes that have no network yet, and of nodes that are set aside for the cluster's own pods.
+It takes the seconds for which a pod stays on a node that is not ready, or 0 for no limit.
+*/}}
 {{- define "kube-levee.systemTolerations" -}}
-- {operator: Exists, key: node.kubernetes.io/not-ready}
+- {operator: Exists, key: node.kubernetes.io/not-ready, effect: NoSchedule}
+- {operator: Exists, key: node.kubernetes.io/not-ready, effect: NoExecute{{ with . }}, tolerationSeconds: {{ . }}{{ end }}}
 - {operator: Exists, key: node.kubernetes.io/network-unavailable}
 - {operator: Exists, key: node.cloudprovider.kubernetes.io/uninitialized}
 - {operator: Exists, key: node.cilium.io/agent-not-ready}
@@ -47,7 +51,7 @@ defaults. Those lack some values, or have tolerations that send a replica back t
 }}
 {{- $tolerations := .Values.tolerations }}
 {{- if or (not (hasKey .Values "tolerations")) (eq (toJson $tolerations) (toJson $earlierDefault)) }}
-{{- $tolerations = include "kube-levee.systemTolerations" . | fromYamlArray }}
+{{- $tolerations = include "kube-levee.systemTolerations" 0 | fromYamlArray }}
 {{- end -}}
 priorityClassName: {{ hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-cluster-critical" | quote }}
 nodeSelector: {{ include "kube-levee.nodeLabels" .Values.nodeSelector }}
