@@ -1,10 +1,14 @@
 //! The relay, between agents and real replicas and apiservers on loopback.
 
-use std::time::Duration;
+use std::{fs, io::ErrorKind, process::Command, time::Duration};
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    net::{TcpListener, TcpStream},
+};
 
 use crate::harness::{
     Client, ControlPlane, Options, Proxy, Scratch,
@@ -305,7 +309,7 @@ async fn the_second_address_of_a_name_is_tried_when_the_first_drops_packets() {
     let plane = ControlPlane::shared().await;
     let dead = Blackhole::try_at(free_address()).await.unwrap();
     let port = dead.address.port();
-    let listener = tokio::net::TcpListener::bind(("127.0.0.2", port)).await.unwrap();
+    let listener = TcpListener::bind(("127.0.0.2", port)).await.unwrap();
     let _working = Relay::on(listener, &[plane.address], Duration::ZERO);
     let url = format!("https://localhost:{port}");
     let folder = Scratch::new();
@@ -318,9 +322,9 @@ async fn the_second_address_of_a_name_is_tried_when_the_first_drops_packets() {
 
     let account = plane.account_in(PROXIES).await;
     let kubeconfig = plane.admin().kubeconfig(&folder, "admin");
-    let text = std::fs::read_to_string(&kubeconfig).unwrap();
+    let text = fs::read_to_string(&kubeconfig).unwrap();
     assert!(text.contains(&plane.admin().url()));
-    std::fs::write(&kubeconfig, text.replace(&plane.admin().url(), &url)).unwrap();
+    fs::write(&kubeconfig, text.replace(&plane.admin().url(), &url)).unwrap();
     let mut issue = program();
     issue.args(["kubeconfig", "--kubeconfig", &kubeconfig, "--server", &plane.admin().url()]);
     issue.args(["--certificate-authority", &folder.write("ca.crt", plane.ca.pem())]);
@@ -353,10 +357,10 @@ async fn an_apiserver_that_has_lost_etcd_gets_no_new_connections() {
     }
 }
 
-/// Anybody may ask for a check, so this is how a replica sees a relay.
-async fn open_check(replica: &Client) -> Option<impl tokio::io::AsyncRead + Unpin + use<>> {
+/// Anybody may ask for a check.
+async fn open_check(replica: &Client) -> Option<impl AsyncRead + Unpin + use<>> {
     let mut check = replica.tls("kube-levee-check").await.ok()?;
-    tokio::io::AsyncReadExt::read_u8(&mut check).await.ok()?;
+    check.read_u8().await.ok()?;
     Some(check)
 }
 
@@ -387,8 +391,8 @@ async fn checks_neither_evict_each_other_nor_starve_on_a_full_replica() {
 }
 
 /// The program, with a hard limit on its open files.
-fn command_with_descriptors(limit: u32, folder: &Scratch) -> std::process::Command {
-    let mut shell = std::process::Command::new("sh");
+fn command_with_descriptors(limit: u32, folder: &Scratch) -> Command {
+    let mut shell = Command::new("sh");
     shell.current_dir(folder.root());
     shell.args(["-c", &format!(r#"ulimit -n {limit} && exec "$0" "$@""#)]);
     shell.arg(crate::harness::proxy::program());
@@ -414,7 +418,7 @@ async fn a_flood_of_checks_does_not_lock_agents_out() {
 }
 
 #[tokio::test]
-async fn a_full_relay_says_so_and_keeps_descriptors_for_its_probes() {
+async fn a_full_relay_says_so_answers_probes_and_resets_nobody_at_a_stop() {
     let plane = ControlPlane::shared().await;
     let folder = Scratch::new();
     let apiserver = json!({ "url": "https://localhost", "address": plane.address });
@@ -429,22 +433,16 @@ async fn a_full_relay_says_so_and_keeps_descriptors_for_its_probes() {
     until("it says so", async || relay.process.log().contains("the relay is full")).await;
     assert_eq!(relay.admin("/readyz").await.0, 200);
     open.pop();
-    relay.anonymous().get("/readyz").await.ok();
-}
+    open.push(relay.anonymous().tls("http/1.1").await.unwrap());
 
-#[tokio::test]
-async fn connections_in_the_backlog_are_served_at_a_stop() {
-    let plane = ControlPlane::shared().await;
-    let relay = NodeRelay::start(&Ca::new("ours"), &plane.ca, &[], &[plane.address]).await.program;
-    let agent = relay.anonymous();
-    relay.process.signal(Signal::STOP);
-    let queued = join_all((0..20).map(|_| tokio::net::TcpStream::connect(relay.address))).await;
+    // These wait in the backlog, where closing the listener would reset them.
+    let queued = join_all((0..3).map(|_| TcpStream::connect(relay.address))).await;
     relay.process.signal(Signal::TERM);
-    relay.process.signal(Signal::CONT);
-    until("it has stopped listening", async || agent.tls("h2").await.is_err()).await;
+    until("it has stopped listening", async || TcpStream::connect(relay.address).await.is_err())
+        .await;
     for tcp in queued {
-        let error = tcp.unwrap().try_read(&mut [0]).unwrap_err();
-        assert_eq!(error.kind(), std::io::ErrorKind::WouldBlock);
+        let still_open = tcp.unwrap().into_std().unwrap().peek(&mut [0]).unwrap_err();
+        assert_eq!(still_open.kind(), ErrorKind::WouldBlock);
     }
 }
 
