@@ -136,7 +136,13 @@ fn parse() -> Result<Cli> {
     let mut cli = Cli::from_arg_matches(&command.clone().try_get_matches()?)?;
     let Some(path) = cli.flags().and_then(|flags| flags.config.clone()) else { return Ok(cli) };
 
-    let file = config_file::ConfigFile::read(&path)?;
+    let file = match (config_file::ConfigFile::read(&path), &mut cli.command) {
+        (Err(problem), Command::Doctor(args)) if args.published_files().is_some() => {
+            args.config_problem = Some(problem);
+            return Ok(cli);
+        }
+        (file, _) => file?,
+    };
     let matches = with_settings(command, &|serve| file.as_defaults_of(serve)).try_get_matches()?;
     let mut cli = Cli::from_arg_matches(&matches)?;
     if let (Some(flags), Some((_, matches))) = (cli.flags(), matches.subcommand()) {

@@ -44,13 +44,23 @@ pub struct Args {
 
     #[command(flatten)]
     pub serve: Flags,
+
+    /// Why the config file could not be read. That must not hide the installation's other faults.
+    #[arg(skip)]
+    pub config_problem: Option<anyhow::Error>,
+}
+
+impl Args {
+    /// The addresses and the key with which the pod of a replica or a relay asks `enroll`.
+    pub fn published_files(&self) -> Option<(&PathBuf, &PathBuf)> {
+        let Flags { upstream, serving, .. } = &self.serve;
+        upstream.upstream_file.as_ref().zip(serving.relay_tls_dir.as_ref())
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let mut sheet = Sheet::default();
-    let flags = &args.serve;
-    let published_files = flags.upstream.upstream_file.as_ref();
-    if let Some((endpoints, tls_dir)) = published_files.zip(flags.serving.relay_tls_dir.as_ref()) {
+    if let Some((endpoints, tls_dir)) = args.published_files() {
         let mut is_off = false;
         match survey::ask_enroll_for_findings(endpoints, tls_dir).await {
             Ok(findings) => {
@@ -62,6 +72,10 @@ pub async fn run(args: Args) -> Result<()> {
                 "check that it is ready and that this node reaches its port, or run doctor with \
                  your own kubeconfig",
             ),
+        }
+        if let Some(problem) = &args.config_problem {
+            sheet.fail(format!("{problem:#}"), "mend it, or this replica will not start again");
+            return sheet.conclude();
         }
         // Only a replica's pod has a server. While it is off, its relay leads to an apiserver.
         if args.server.is_some() && !is_off {

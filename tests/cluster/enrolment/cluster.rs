@@ -5,11 +5,11 @@ use std::{process::Command, time::Instant};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    eventually,
-    nodes::{Nodes, PROXY_REPOSITORY, Pod},
+    PATIENCE, eventually,
+    nodes::{Node, Nodes, PROXY_REPOSITORY, Pod},
     process::output_of,
     programs::ROOT,
-    sum_metric, until,
+    sum_metric, until, within,
 };
 
 pub const KUBE_PROXY_USER: &str = "system:serviceaccount:kube-system:kube-proxy";
@@ -96,6 +96,12 @@ impl Cluster {
         .await
     }
 
+    pub async fn pods_on(&self, node: &Node, selector: &str) -> Vec<Pod> {
+        let mut pods = self.nodes.pods(selector).await;
+        pods.retain(|pod| pod.node() == node.name);
+        pods
+    }
+
     pub async fn kube_proxies(&self) -> Vec<Pod> {
         self.ready_on_each_node(KUBE_PROXY).await
     }
@@ -107,6 +113,69 @@ impl Cluster {
             self.delete(&old[*node]).await;
         }
         self.kube_proxies().await
+    }
+
+    /// Restarts those of a DaemonSet's pods that are not enrolled yet, and returns them all.
+    pub async fn enrol(&self, selector: &str) -> Vec<Pod> {
+        for pod in self.ready_on_each_node(selector).await {
+            if !pod.is_enrolled() {
+                self.delete(&pod).await;
+            }
+        }
+        let pods = self.ready_on_each_node(selector).await;
+        assert!(pods.iter().all(Pod::is_enrolled), "{selector}");
+        pods
+    }
+
+    /// Until an Event says that a kube-proxy was repaired, and its successor is ready and not enrolled.
+    pub async fn until_repaired(&self, pod: &Pod) {
+        let node = self.nodes.node_of(pod);
+        let successor = within(2 * PATIENCE, &format!("{} is repaired", node.name), async || {
+            let newest = self.pods_on(node, KUBE_PROXY).await.pop();
+            newest.filter(|other| other.name() != pod.name() && other.is_ready())
+        })
+        .await;
+        assert!(!successor.is_enrolled());
+        until("an Event and a metric tell of it", async || {
+            let repaired = self.repaired_pods().await;
+            let page = self.metrics_of_enroll().await;
+            repaired.iter().any(|name| name == pod.name())
+                && sum_metric(&page, "levee_enroll_repairs_total", &[]) > 0.0
+        })
+        .await;
+    }
+
+    /// The names in the `Repaired` Events.
+    pub async fn repaired_pods(&self) -> Vec<String> {
+        let list = "get events -A --field-selector reason=Repaired,source=kube-levee-enroll
+                    -o jsonpath={.items[*].involvedObject.name}";
+        self.nodes.kubectl(list).await.split_whitespace().map(String::from).collect()
+    }
+
+    /// Or the reason why there are none.
+    pub async fn metrics_of_enroll(&self) -> String {
+        let service = "/api/v1/namespaces/kube-system/services/https:kube-levee-enroll:443";
+        self.nodes.admin.get(&format!("{service}/proxy/metrics")).await.text()
+    }
+
+    /// `off` or `on`.
+    pub async fn switch(&self, position: &str) {
+        output_of(self.nodes.kube_levee(&format!("{position} -n kube-system"))).await;
+    }
+
+    /// Until every pod of ours runs the image with this tag.
+    pub async fn until_all_run(&self, tag: &str) {
+        let image = format!("{PROXY_REPOSITORY}:{tag}");
+        let wanted = [(ENROLL, 1), (RELAYS, self.nodes.running().count()), (REPLICAS, 2)];
+        for (selector, count) in wanted {
+            within(2 * PATIENCE, &format!("the pods with {selector} run {image}"), async || {
+                let pods = self.nodes.pods(selector).await;
+                let runs_it = |pod: &Pod| pod.image() == image && pod.is_running();
+                (pods.len() == count && pods.iter().all(runs_it)).then_some(())
+            })
+            .await;
+        }
+        self.nodes.kubectl("rollout status deploy/kube-levee").await;
     }
 
     pub async fn delete(&self, pod: &Pod) {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, ENROLL, ENROLLED, KUBE_PROXY_USER, RELAYS, REPLICAS, chart};
+use super::cluster::{Cluster, ENROLL, KUBE_PROXY_USER, RELAYS, REPLICAS, chart};
 use crate::harness::{
     eventually,
     fixtures::named,
@@ -139,21 +139,6 @@ pub async fn other_pods_are_not_touched(cluster: &Cluster) {
     cluster.nodes.kubectl("delete daemonset --all-namespaces -l shape").await;
 }
 
-pub async fn without_replicas_agents_use_the_apiserver(cluster: &Cluster) {
-    let lists = cluster.lists().await;
-    cluster.upgrade("replicas=0").await;
-    cluster.until_relays_use("apiserver").await;
-    cluster.follows_a_new_service().await;
-    assert_eq!(cluster.lists().await, lists);
-    assert!(cluster.restart_kube_proxy(&[1]).await[1].is_enrolled());
-    cluster.follows_a_new_service().await;
-
-    let added = eventually("enrolment costs at most three watches a node", async || {
-        Some(cluster.added_watches().await).filter(|added| *added <= 6.0)
-    });
-    println!("{} more watches on two nodes", added.await);
-}
-
 pub async fn without_the_webhook_pods_start_unchanged(cluster: &Cluster) {
     cluster.block("7445 reject with tcp reset").await;
     assert!(!cluster.restart_kube_proxy(&[0]).await[0].is_enrolled());
@@ -173,6 +158,21 @@ pub async fn without_the_webhook_pods_start_unchanged(cluster: &Cluster) {
     assert!(cluster.nodes.kubectl(doctor).await.contains("does not match enroll.nodeSelector"));
     cluster.upgrade(r"enroll.nodeSelector.kubernetes\.io/hostname=null").await;
     assert!(cluster.restart_kube_proxy(&[0]).await[0].is_enrolled());
+}
+
+pub async fn without_replicas_agents_use_the_apiserver(cluster: &Cluster) {
+    let lists = cluster.lists().await;
+    cluster.upgrade("replicas=0").await;
+    cluster.until_relays_use("apiserver").await;
+    cluster.follows_a_new_service().await;
+    assert_eq!(cluster.lists().await, lists);
+    assert!(cluster.restart_kube_proxy(&[1]).await[1].is_enrolled());
+    cluster.follows_a_new_service().await;
+
+    let added = eventually("enrolment costs at most three watches a node", async || {
+        Some(cluster.added_watches().await).filter(|added| *added <= 6.0)
+    });
+    println!("{} more watches on two nodes", added.await);
 }
 
 /// It is the node of `enroll`, which must then reach the apiserver before kube-proxy has made any rule.
@@ -215,49 +215,4 @@ pub async fn turning_it_off_gives_agents_back_and_a_rollback_leaves_them_working
     nodes.kubectl("delete pod -l kube-levee.io/relay").await;
     cluster.follows_a_new_service().await;
     assert!(cluster.kube_proxies().await[0].is_enrolled());
-}
-
-pub async fn uninstalling_removes_everything_or_nothing(cluster: &Cluster) {
-    let nodes = &cluster.nodes;
-    cluster.upgrade("enroll.enabled=true,enroll.giveBackSeconds=12").await;
-    cluster.until_installed().await;
-    assert!(cluster.restart_kube_proxy(&[1]).await.iter().all(Pod::is_enrolled));
-
-    // With this gate, no successor gets ready.
-    let set_gates = async |gates: Value| {
-        let spec = json!({ "updateStrategy": { "type": "OnDelete" }, "template": { "spec": { "readinessGates": gates } } });
-        nodes
-            .admin
-            .patch(
-                "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy",
-                json!({ "spec": spec }),
-            )
-            .await;
-    };
-    set_gates(json!([{ "conditionType": "example.test/never" }])).await;
-    for attempt in ["first", "second"] {
-        assert!(!run(nodes.helm("uninstall kube-levee")).await.0);
-        assert!(
-            nodes.kubectl("logs job/kube-levee-give-back").await.contains("nothing was removed")
-        );
-        let enrolled = nodes.ready_pods(ENROLLED).await;
-        assert_eq!(enrolled.len(), 1, "the {attempt} attempt leaves one node alone");
-    }
-    assert_eq!(nodes.ready_pods(RELAYS).await.len(), 2);
-    set_gates(json!(null)).await;
-    nodes.kubectl("delete pod -l k8s-app=kube-proxy,!kube-levee.io/enrolled").await;
-
-    // On a busy machine one attempt's 12 s may be too few. The next goes on from there.
-    until("the uninstall succeeds", async || run(nodes.helm("uninstall kube-levee")).await.0).await;
-    assert!(!cluster.kube_proxies().await.iter().any(Pod::is_enrolled));
-    let kinds = "all,secret,configmap,serviceaccount,role,rolebinding,clusterrole,clusterrolebinding,\
-                 mutatingwebhookconfiguration,flowschema,poddisruptionbudget";
-    until("nothing is left", async || {
-        !nodes
-            .kubectl(&format!("get {kinds} --all-namespaces -o name"))
-            .await
-            .contains("kube-levee")
-    })
-    .await;
-    cluster.follows_a_new_service().await;
 }

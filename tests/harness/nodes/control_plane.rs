@@ -13,8 +13,8 @@ use serde_json::json;
 use super::site::{APISERVER, CONTROL_PLANE_ENDPOINT, SERVICES, Site};
 use crate::harness::{Process, unique, until};
 
-const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpointslice,garbagecollector,\
-                           nodelifecycle,serviceaccount,root-ca-cert-publisher";
+const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpoint,endpointslice,\
+                           garbagecollector,nodelifecycle,serviceaccount,root-ca-cert-publisher";
 
 pub struct SandboxedControlPlane {
     apiserver: Mutex<Option<Process>>,

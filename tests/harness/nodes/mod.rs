@@ -25,12 +25,12 @@ pub const NEXT_TAG: &str = "next";
 
 const BACKEND_ANSWER: &str = "this is the backend";
 
-/// Index it for a node. The first two run from the start. The other two are off, and lack our image.
+/// Index it for a node. The first two run from the start. The others are off, and lack our image.
 pub struct Nodes {
     pub admin: Client,
     /// The archive of this build's image.
     pub proxy_image: String,
-    nodes: [Node; 4],
+    nodes: [Node; 5],
     pub control_plane: SandboxedControlPlane,
     site: Arc<Site>,
 }
@@ -55,7 +55,7 @@ impl Nodes {
         let nodes = Self {
             admin: site.admin.clone(),
             proxy_image: build_proxy_image(&site.folder, &program(), &tags).await,
-            nodes: [1, 2, 3, 4].map(|number| Node::new(site.clone(), number, images.clone())),
+            nodes: [1, 2, 3, 4, 5].map(|number| Node::new(site.clone(), number, images.clone())),
             control_plane,
             site,
         };

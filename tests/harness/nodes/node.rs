@@ -15,10 +15,10 @@ use super::{
     site::{APISERVER, CONTROL_PLANE_ENDPOINT, Site},
 };
 use crate::harness::{
-    Process,
+    PATIENCE, Process,
     process::{output_of, run},
     proxy::try_plain_get,
-    sum_metric, unique, until,
+    sum_metric, unique, until, within,
 };
 
 pub struct Node {
@@ -116,15 +116,15 @@ impl Node {
         }
     }
 
-    /// Its containers go on running. The node is NotReady at once, as it would be after a minute of
-    /// the kubelet's silence.
+    /// Returns once Kubernetes has marked the node NotReady. Its containers go on running.
     pub async fn freeze_kubelet(&self) {
         self.signal_kubelet("STOP").await;
-        let condition = json!({ "type": "Ready", "status": "False", "reason": "KubeletFrozen" });
-        let patch = json!({ "status": { "conditions": [condition] } });
-        let admin =
-            self.site.admin.header("content-type", "application/strategic-merge-patch+json");
-        admin.patch(&format!("/api/v1/nodes/{}/status", self.name), patch).await;
+        within(2 * PATIENCE, "the node is NotReady", async || {
+            let node = self.site.admin.get(&format!("/api/v1/nodes/{}", self.name)).await.json();
+            let mut conditions = node["status"]["conditions"].as_array().unwrap().iter();
+            conditions.any(|one| one["type"] == "Ready" && one["status"] != "True").then_some(())
+        })
+        .await;
     }
 
     pub async fn thaw_kubelet(&self) {

@@ -1,5 +1,9 @@
 //! A pod, as the apiserver last showed it.
 
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Deserialize;
 use serde_json::Value;
 
 #[derive(Clone, Debug)]
@@ -21,6 +25,12 @@ impl Pod {
     /// It is empty until the pod is scheduled.
     pub fn node(&self) -> &str {
         self.0["spec"]["nodeName"].as_str().unwrap_or_default()
+    }
+
+    /// Since the Unix epoch, in whole seconds.
+    pub fn created(&self) -> Duration {
+        let Time(time) = Time::deserialize(&self.0["metadata"]["creationTimestamp"]).unwrap();
+        Duration::from_secs(time.as_second().unsigned_abs())
     }
 
     pub fn image(&self) -> &str {

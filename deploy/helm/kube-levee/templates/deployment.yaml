@@ -62,6 +62,10 @@ spec:
             # `doctor` then goes through this node's relay, as an agent does.
             - {name: KUBE_LEVEE_SERVER, value: "https://127.0.0.1:7442"}
             - {name: KUBE_LEVEE_CERTIFICATE_AUTHORITY, value: /var/run/kube-levee/directory/ca.crt}
+            # As in the config file. With these, `doctor` can ask `enroll` even while that file is broken.
+            {{- $config := include "kube-levee.config" . | fromYaml }}
+            - {name: KUBE_LEVEE_UPSTREAM_FILE, value: {{ get $config "upstream-file" | quote }}}
+            - {name: KUBE_LEVEE_RELAY_TLS_DIR, value: {{ get $config "relay-tls-dir" | quote }}}
             {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
