@@ -39,9 +39,11 @@ const MIRROR_GAUGES: [MirrorGauge; 5] = [
 
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let (parts, mirrors) = (&self.parts, &self.parts.mirrors);
-        let (reports, limiter, usage) =
-            (mirrors.reports(), parts.forwarding.limiter.report(), process::Usage::of("self"));
+        let parts = &self.parts;
+        let mirrors = &self.parts.mirrors;
+        let reports = mirrors.reports();
+        let limiter = parts.forwarding.limiter.report();
+        let usage = process::Usage::of("self");
         let total = |of: fn(&mirror::Report) -> usize| reports.iter().map(of).sum::<usize>();
         let cache_bytes =
             total(|m| m.usage.store_bytes + m.usage.history_bytes) + mirrors.segments.weight();

@@ -34,7 +34,8 @@ pub async fn take(query: &str, format: Format) -> Result<Vec<u8>> {
             "cannot start a profile; only one can run at a time, and it needs a writable /tmp",
         )?;
         std::thread::sleep(Duration::from_secs(seconds));
-        let (report, mut bytes) = (profiler.report().build()?, Vec::new());
+        let report = profiler.report().build()?;
+        let mut bytes = Vec::new();
         match format {
             Format::Pprof => report.pprof()?.write_to_vec(&mut bytes)?,
             Format::FlameGraph => {

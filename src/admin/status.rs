@@ -11,7 +11,8 @@ const HEAVIEST: usize = 10;
 impl Admin {
     pub(super) fn status(&self) -> Value {
         let parts = &self.parts;
-        let (mirrors, usage) = (&parts.mirrors, process::Usage::of("self"));
+        let mirrors = &parts.mirrors;
+        let usage = process::Usage::of("self");
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "uptimeSeconds": self.started.elapsed().as_secs(),

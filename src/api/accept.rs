@@ -115,7 +115,9 @@ impl Clause {
             _ => None,
         };
         let mut quality = 1000;
-        let (mut kind, mut group, mut version) = (None, None, None);
+        let mut kind = None;
+        let mut group = None;
+        let mut version = None;
         for parameter in parts {
             match parameter.split_once('=')? {
                 ("q", value) => quality = parse_quality(value)?,

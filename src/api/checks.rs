@@ -111,8 +111,8 @@ pub fn upstream(encoding: Encoding, input: &[u8]) {
     assert!(omitting.item_len(&object) <= renderer.item_len(&object));
 
     for projection in [Projection::Full, Projection::Metadata] {
-        let (renderer, mut item) =
-            (Renderer { detail: Detail { projection, ..Detail::FULL }, ..renderer }, Vec::new());
+        let renderer = Renderer { detail: Detail { projection, ..Detail::FULL }, ..renderer };
+        let mut item = Vec::new();
         renderer.item(&mut item, &object);
         assert_eq!(item.len(), renderer.item_len(&object));
         let (head, tail) = renderer

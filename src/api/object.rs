@@ -138,7 +138,8 @@ impl Object {
         revision: Revision,
         omits_managed_fields: bool,
     ) -> [Cow<'_, [u8]>; 2] {
-        let (item, old) = (self.item(), self.metadata());
+        let item = self.item();
+        let old = self.metadata();
         let mut new = Cow::Borrowed(old);
         if omits_managed_fields && self.managed_fields_len() > 0 {
             new.to_mut()
@@ -292,7 +293,8 @@ impl<'a> Scan<'a> {
                 _ => field.zero.as_bytes().into(),
             });
         }
-        let (mut managed_fields, mut at) = (0..0, 0);
+        let mut managed_fields = 0..0;
+        let mut at = 0;
         for field in protobuf::fields(metadata) {
             let field = field?;
             let range = at..at + field.encoded.len();
@@ -316,7 +318,8 @@ impl<'a> Scan<'a> {
     }
 
     fn key(&self, namespaced: bool) -> Result<Key, Malformed> {
-        let (namespace, name) = (json::utf8(&self.namespace)?, json::utf8(&self.name)?);
+        let namespace = json::utf8(&self.namespace)?;
+        let name = json::utf8(&self.name)?;
         let legal = |part: &str| !part.is_empty() && !part.contains('/');
         match namespaced {
             true if legal(namespace) && legal(name) => Ok(format!("{namespace}/{name}").into()),

@@ -63,7 +63,8 @@ impl Renderer<'_> {
 
     /// The number of bytes that [`Self::item`] appends.
     pub fn item_len(self, object: &Object) -> usize {
-        let (item, old) = (object.item().len(), object.metadata().len());
+        let item = object.item().len();
+        let old = object.metadata().len();
         let new =
             old - if self.detail.omits_managed_fields { object.managed_fields_len() } else { 0 };
         let len = match self.schema.encoding {
@@ -84,7 +85,8 @@ impl Renderer<'_> {
         let revision = meta.revision.map(|revision| revision.to_string()).unwrap_or_default();
         let token = &meta.continue_token;
         if self.schema.encoding == Encoding::Protobuf {
-            let (mut list_meta, mut head) = (Vec::new(), Vec::new());
+            let mut list_meta = Vec::new();
+            let mut head = Vec::new();
             list_meta.put_bytes(1, "");
             list_meta.put_bytes(2, revision);
             list_meta.put_bytes(3, token);
@@ -144,7 +146,9 @@ impl Renderer<'_> {
                 annotations.push((BLUEPRINT, BASE64_STANDARD.encode([head, tail].concat())));
             }
         }
-        let (mut item, mut metadata, mut out) = (Vec::new(), Vec::new(), Vec::new());
+        let mut item = Vec::new();
+        let mut metadata = Vec::new();
+        let mut out = Vec::new();
         match self.schema.encoding {
             Encoding::Json => {
                 let mut members = json!({ "resourceVersion": revision.to_string() });
@@ -176,7 +180,8 @@ impl Renderer<'_> {
     }
 
     pub fn error(self, status: &Status) -> Vec<u8> {
-        let (body, mut out) = (status.encode(self.schema.encoding), Vec::new());
+        let body = status.encode(self.schema.encoding);
+        let mut out = Vec::new();
         self.frame(&mut out, "ERROR", body.len(), |out| out.extend_from_slice(&body));
         out
     }
@@ -207,7 +212,8 @@ impl Renderer<'_> {
 
     /// Appends an event whose object is `item` with its type put back.
     fn framed(self, out: &mut Vec<u8>, event_type: &str, item: &[u8], metadata: &[u8]) {
-        let (types, len) = (self.types(), self.message_len(item.len(), metadata.len()));
+        let types = self.types();
+        let len = self.message_len(item.len(), metadata.len());
         if self.schema.encoding == Encoding::Protobuf {
             let body_len = protobuf::body_len(types.api_version, types.kind, len);
             self.frame(out, event_type, body_len, |out| {

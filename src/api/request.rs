@@ -238,7 +238,8 @@ impl<'a> ResourcePath<'a> {
             ["namespaces", namespace, rest @ ..] => (Some(*namespace), rest),
             _ => (None, rest),
         };
-        let (name, subresource) = (rest.get(1).copied(), rest.get(2).copied());
+        let name = rest.get(1).copied();
+        let subresource = rest.get(2).copied();
         Some(Self {
             group,
             version,

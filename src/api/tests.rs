@@ -37,7 +37,8 @@ impl Pod {
     }
 
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
-        let (uid, revision) = (self.uid.to_string(), self.revision.to_string());
+        let uid = self.uid.to_string();
+        let revision = self.revision.to_string();
         if encoding == Encoding::Json {
             let mut metadata = json!({
                 "annotations": { "resourceVersion": self.note }, "labels": self.labels, "name": self.name,
@@ -52,7 +53,9 @@ impl Pod {
                 json!({ "nodeName": self.node, "hostNetwork": self.host_network.then_some(true) });
             return json!({ "decoy": { "metadata": { "name": "no" } }, "metadata": metadata, "spec": spec, "status": status }).to_string().into();
         }
-        let (mut metadata, mut spec, mut pod) = (Vec::new(), Vec::new(), Vec::new());
+        let mut metadata = Vec::new();
+        let mut spec = Vec::new();
+        let mut pod = Vec::new();
         for (number, value) in [(1, &self.name), (3, &self.namespace), (5, &uid), (6, &revision)] {
             metadata.put_bytes(number, value);
         }
@@ -110,7 +113,8 @@ fn scanners_find_what_was_encoded_and_survive_damage() {
             restarts: rng.u64(..3),
         };
         for encoding in [Encoding::Json, Encoding::Protobuf] {
-            let (schema, mut bytes) = (pod_schema(encoding), pod.encode(encoding));
+            let schema = pod_schema(encoding);
+            let mut bytes = pod.encode(encoding);
             let object = Object::parse(&schema, &bytes).unwrap();
             let field = |label| {
                 object

@@ -21,7 +21,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    let (mut rest, mut seconds) = (text, 0.0);
+    let mut rest = text;
+    let mut seconds = 0.0;
     loop {
         let (number, tail) = split_number(rest).ok_or(HINT)?;
         let unit;

@@ -63,7 +63,8 @@ impl Authorizer {
     async fn decide(&self, question: Question<'_>, client: &Client, deadline: Instant) -> Access {
         let key = question.key();
         let review = |permit| {
-            let (reviewer, spec) = (self.reviewer.clone(), question.spec());
+            let reviewer = self.reviewer.clone();
+            let spec = question.spec();
             self.verdicts.review(key, async move {
                 let _permit = permit;
                 Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))

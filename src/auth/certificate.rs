@@ -42,7 +42,8 @@ impl PeerCertificate {
 
     /// Verified again when the CA changes or the certificate expires, even on an open connection.
     pub(super) fn identity(&self, trust: &Arc<Trust>) -> Option<Arc<Identity>> {
-        let (mut verdict, now) = (self.verdict.lock(), SystemTime::now());
+        let mut verdict = self.verdict.lock();
+        let now = SystemTime::now();
         verdict.take_if(|verdict| {
             verdict.until <= now || !verdict.trust.ptr_eq(&Arc::downgrade(trust))
         });

@@ -123,7 +123,8 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
             return if refused { Known::Refused } else { Known::Nothing };
         };
         grant.used_at = now;
-        let (value, age) = (grant.value.clone(), now - grant.asked_at);
+        let value = grant.value.clone();
+        let age = now - grant.asked_at;
         match self.grant_ttl.checked_sub(age).filter(|left| !left.is_zero()) {
             Some(left) => Known::Granted {
                 value,

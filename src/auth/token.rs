@@ -128,8 +128,10 @@ impl Tokens {
         kind: Kind,
     ) -> BoxFuture<'static, Outcome<Arc<Identity>>> {
         // No audiences: naming any would accept tokens that were meant for someone else.
-        let (spec, expires) = (json!({ "token": token }), expiry(token));
-        let (reviewer, shared_identities) = (self.reviewer.clone(), self.shared_identities.clone());
+        let spec = json!({ "token": token });
+        let expires = expiry(token);
+        let reviewer = self.reviewer.clone();
+        let shared_identities = self.shared_identities.clone();
         self.reviews.review(key, async move {
             let Some(mut status) = reviewer.ask(kind, spec).await? else { return Ok(None) };
             let user = serde_json::from_value::<UserInfo>(status["user"].take()).ok();

@@ -213,7 +213,8 @@ impl Agent {
         mut sink: impl FnMut(Head, &[u8]),
     ) -> Result<Head> {
         for _ in 0..=MAX_RETRIES {
-            let (ours, mut head) = (self.start(request), Head::default());
+            let ours = self.start(request);
+            let mut head = Head::default();
             loop {
                 match timeout(SILENCE, self.next()).await?? {
                     (stream, _) if stream != ours => {}
@@ -237,7 +238,8 @@ impl Agent {
         request: &Request,
         mut is_enough: impl FnMut(Head, &[u8]) -> Result<bool>,
     ) -> Result<Head> {
-        let (ours, mut head) = (self.start(request), Head::default());
+        let ours = self.start(request);
+        let mut head = Head::default();
         loop {
             match timeout(SILENCE, self.next()).await?? {
                 (stream, _) if stream != ours => {}
@@ -277,8 +279,10 @@ impl Agent {
 
     fn take_frame(&mut self) -> Option<(u8, u8, u32, Bytes)> {
         let mut header = self.input.get(..FRAME_HEADER)?;
-        let (len, kind, flags, stream) =
-            (header.get_uint(3) as usize, header.get_u8(), header.get_u8(), header.get_u32());
+        let len = header.get_uint(3) as usize;
+        let kind = header.get_u8();
+        let flags = header.get_u8();
+        let stream = header.get_u32();
         let frame = (self.input.len() >= FRAME_HEADER + len)
             .then(|| self.input.split_to(FRAME_HEADER + len))?;
         Some((kind, flags, stream, frame.freeze().slice(FRAME_HEADER..)))

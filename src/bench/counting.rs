@@ -28,7 +28,8 @@ pub fn time_each() -> Result<Duration> {
     };
     let peers =
         Vec::from_iter((0..NODES).map(|node| Peer::new(0, (node.to_be_bytes(), 1).into(), None)));
-    let (recent, started) = (Recent::new(Instant::now().into()), Instant::now());
+    let recent = Recent::new(Instant::now().into());
+    let started = Instant::now();
     for peer in peers.iter().cycle().take((NODES * ROUNDS) as usize) {
         let tally = tally_of(&recent, black_box(&request), peer, Some(&user));
         tally.add(|counts| &counts.hits, 1);

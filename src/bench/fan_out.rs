@@ -65,7 +65,8 @@ impl FanOut {
         .revision;
 
         let (opened, mut all_opened) = mpsc::channel::<()>(1);
-        let (plan, give_up) = (watch::Sender::new(None), CancellationToken::new());
+        let plan = watch::Sender::new(None);
+        let give_up = CancellationToken::new();
         let mut watchers = JoinSet::new();
         for (number, agent) in agents.into_iter().enumerate() {
             let selector = if per_node {
@@ -141,14 +142,17 @@ pub(super) async fn update(
     until: impl Future,
     who: &str,
 ) -> Result<Vec<Update>> {
-    let (started, mut writes) = (Instant::now(), JoinSet::new());
+    let started = Instant::now();
+    let mut writes = JoinSet::new();
     let bar = indicatif::ProgressBar::new_spinner().with_message(format!("{who}: updating"));
     let schedule = async {
         for number in (0..).take_while(|_| rate > 0.0) {
             sleep_until(started + Duration::from_secs_f64(number as f64 / rate)).await;
-            let (admin, object) = (fixture.admin.clone(), number % spread.max(1));
+            let admin = fixture.admin.clone();
+            let object = number % spread.max(1);
             let Updates { method, subresource, body, .. } = objects.updates;
-            let (path, body) = (objects.object_path(object) + subresource, body(object));
+            let path = objects.object_path(object) + subresource;
+            let body = body(object);
             writes.spawn(async move {
                 let sent_at = Instant::now();
                 let written = admin.call(method.clone(), &path, Some(&body)).await?;
@@ -217,8 +221,10 @@ impl Watcher {
         }
         let mut main =
             self.agent.start(&request(format!("{}&resourceVersion={}", self.path, self.from)));
-        let (mut opened, mut unopened) = (Some(opened), idle + 1);
-        let (mut last_owed, mut pause) = (None, None);
+        let mut opened = Some(opened);
+        let mut unopened = idle + 1;
+        let mut last_owed = None;
+        let mut pause = None;
         let mut planned =
             std::pin::pin!(async { plan.wait_for(Option::is_some).await.ok()?.clone() });
         let mut gave_up = std::pin::pin!(give_up.cancelled());
@@ -278,8 +284,8 @@ impl Watcher {
 
     fn inflate(&mut self) -> Result<()> {
         for (data, arrived) in std::mem::take(&mut self.compressed) {
-            let (inflater, started) =
-                (self.inflater.as_mut().context("no gzip stream")?, Instant::now());
+            let inflater = self.inflater.as_mut().context("no gzip stream")?;
+            let started = Instant::now();
             inflater.write_all(&data).and_then(|()| inflater.flush())?;
             self.tally.inflating += started.elapsed();
             let plain = std::mem::take(inflater.get_mut());

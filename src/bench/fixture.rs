@@ -152,7 +152,8 @@ impl Fixture {
     }
 
     pub async fn create(&self) -> Result<()> {
-        let (namespace, agent) = (&self.namespace, json!({ "name": "agent" }));
+        let namespace = &self.namespace;
+        let agent = json!({ "name": "agent" });
         let rules = json!([
             { "apiGroups": [self.group, ""], "resources": ["affinities", "pools", "pods"], "verbs": ["get", "list", "watch"] },
             { "apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "patch"] },

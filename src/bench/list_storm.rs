@@ -48,12 +48,17 @@ impl ListStorm {
             false => side.connect(tokens, "/version").await?,
         };
 
-        let (bar, done) = (progress(&side.name, "listing", self.agents), CancellationToken::new());
+        let bar = progress(&side.name, "listing", self.agents);
+        let done = CancellationToken::new();
         let storm = async {
-            let (started, mut listers) = (Instant::now(), JoinSet::new());
+            let started = Instant::now();
+            let mut listers = JoinSet::new();
             for token in tokens {
-                let (agent, side, token, bar, count) =
-                    (connected.pop(), side.clone(), token.clone(), bar.clone(), objects.count);
+                let agent = connected.pop();
+                let side = side.clone();
+                let token = token.clone();
+                let bar = bar.clone();
+                let count = objects.count;
                 let request = request(format!("{}?{query}", objects.path));
                 listers.spawn(async move {
                     let mut tally = Tally::default();
@@ -103,9 +108,12 @@ pub(super) async fn list(
     count: usize,
     tally: &mut Tally,
 ) -> Result<bool> {
-    let (mut request, mut check, mut revision) = (first.clone(), Check::default(), None);
+    let mut request = first.clone();
+    let mut check = Check::default();
+    let mut revision = None;
     loop {
-        let (mut decoder, mut intact) = (GzDecoder::new(&mut check), true);
+        let mut decoder = GzDecoder::new(&mut check);
+        let mut intact = true;
         let head = agent.stream(&request, |head, data| {
             tally.bytes += data.len() as u64;
             intact &=
@@ -118,7 +126,8 @@ pub(super) async fn list(
         drop(decoder);
         tally.hits += u64::from(head.hit);
 
-        let (token, at) = (check.last_member("continue"), check.last_member("resourceVersion"));
+        let token = check.last_member("continue");
+        let at = check.last_member("resourceVersion");
         if !intact || *revision.get_or_insert_with(|| at.clone()) != at {
             return Ok(false);
         }

@@ -47,8 +47,8 @@ impl Meter {
                 let mut sum = Usage { cpu: Duration::ZERO, resident_bytes: 0 };
                 for meter in meters {
                     let Usage { cpu, resident_bytes } = Box::pin(meter.read()).await?;
-                    (sum.cpu, sum.resident_bytes) =
-                        (sum.cpu + cpu, sum.resident_bytes + resident_bytes);
+                    sum.cpu += cpu;
+                    sum.resident_bytes += resident_bytes;
                 }
                 return Some(sum);
             }
@@ -81,7 +81,8 @@ impl Side {
     pub async fn measure<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(T, Sample)> {
         let meters = [&self.apiserver, &self.proxy];
         let before = [meters[0].read().await, meters[1].read().await];
-        let (started, mut peaks) = (Instant::now(), [0; 2]);
+        let started = Instant::now();
+        let mut peaks = [0; 2];
         let mut work = std::pin::pin!(work);
         let output = loop {
             tokio::select! {

@@ -172,15 +172,16 @@ impl Sample {
 
     /// The run with the median cost, charged with the faults of them all.
     pub fn median(mut runs: Vec<Self>) -> Option<Self> {
-        let (failed, wrong) =
-            (runs.iter().map(|run| run.failed).sum(), runs.iter().map(|run| run.wrong).sum());
+        let failed = runs.iter().map(|run| run.failed).sum();
+        let wrong = runs.iter().map(|run| run.wrong).sum();
         let middle = |of: fn(&Self) -> f64| {
             let mut values: Vec<_> = runs.iter().map(of).collect();
             values.sort_by(f64::total_cmp);
             values.get(values.len() / 2).copied()
         };
-        let (seconds, median_ms, p99_ms) =
-            (middle(|r| r.seconds)?, middle(|r| r.median_ms)?, middle(|r| r.p99_ms)?);
+        let seconds = middle(|r| r.seconds)?;
+        let median_ms = middle(|r| r.median_ms)?;
+        let p99_ms = middle(|r| r.p99_ms)?;
         let cost = |run: &Self| run.cpu_per_operation().unwrap_or(run.seconds);
         runs.sort_by(|a, b| cost(a).total_cmp(&cost(b)));
         Some(Self { failed, wrong, seconds, median_ms, p99_ms, ..runs.swap_remove(runs.len() / 2) })

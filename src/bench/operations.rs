@@ -81,7 +81,8 @@ pub(super) struct Script {
 
 impl Script {
     pub async fn prepare(fixture: &Fixture, side: &Side, operation: Operation) -> Result<Self> {
-        let (config_maps, pools) = (fixture.config_maps(), fixture.custom_path("pools"));
+        let config_maps = fixture.config_maps();
+        let pools = fixture.custom_path("pools");
         for (name, len) in [("large", FORWARDED_DATA_BYTES), ("small", 100)] {
             let object =
                 json!({ "metadata": { "name": name }, "data": { "data": "x".repeat(len) } });
@@ -114,7 +115,8 @@ impl Script {
                 own_list(agent, objects, *number, "limit=500", tally).await?
             }
             Operation::StreamingList(objects) => {
-                let (request, mut body) = (own_request(objects, *number, STREAMING), Vec::new());
+                let request = own_request(objects, *number, STREAMING);
+                let mut body = Vec::new();
                 let head = agent.watch_until(&request, |_, data| {
                     body.extend_from_slice(data);
                     Ok(memmem::rfind(&body, INITIAL_EVENTS_END.as_bytes()).is_some())
@@ -157,7 +159,8 @@ impl Script {
         tally: &mut Tally,
     ) -> Result<bool> {
         let selective = matches!(self.operation, Operation::SelectivePodStart(_));
-        let (get, pools) = (self.config_map("small"), paged(&self.pools));
+        let get = self.config_map("small");
+        let pools = paged(&self.pools);
         // The cluster's information, the pod, its namespace and the pod again.
         for request in [&get; 4] {
             calico.fetch(request).await?;
@@ -216,7 +219,8 @@ async fn own_list(
     query: &str,
     tally: &mut Tally,
 ) -> Result<bool> {
-    let (request, mut body) = (own_request(objects, number, query), Vec::new());
+    let request = own_request(objects, number, query);
+    let mut body = Vec::new();
     let head = agent.stream(&request, |_, data| body.extend_from_slice(data)).await?;
     ensure!(head.status == 200, "a list got {}", head.status);
     tally.hits += u64::from(head.hit);

@@ -29,10 +29,12 @@ impl OtherWrites {
         every: Duration,
         measure_for: Duration,
     ) -> Result<Self> {
-        let (admin, path) = (fixture.admin.clone(), fixture.config_maps());
+        let admin = fixture.admin.clone();
+        let path = fixture.config_maps();
         admin.send(Method::POST, &path, Some(&json!({ "metadata": { "name": "other" } }))).await?;
         let task = tokio::spawn(async move {
-            let (mut ticks, path) = (interval(every), format!("{path}/other"));
+            let mut ticks = interval(every);
+            let path = format!("{path}/other");
             ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             loop {
                 ticks.tick().await;

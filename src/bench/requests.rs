@@ -40,8 +40,8 @@ impl Paced {
         operation: Operation,
     ) -> Result<Sample> {
         let mut agents = Agents::connect(self, fixture, side, operation).await?;
-        let (first, end) =
-            (self.operations_in(warm_up), self.operations_in(warm_up + self.duration));
+        let first = self.operations_in(warm_up);
+        let end = self.operations_in(warm_up + self.duration);
         let bar = progress(&side.name, "requesting", end);
         agents.perform(0..first, &bar).await?;
         agents.forget_results();
@@ -62,8 +62,8 @@ impl Paced {
         for side in sides {
             groups.push(Agents::connect(self, fixture, side, operation.clone()).await?);
         }
-        let (total, turn) =
-            (self.operations_in(self.duration), ((self.rate * TURN.as_secs_f64()) as usize).max(1));
+        let total = self.operations_in(self.duration);
+        let turn = ((self.rate * TURN.as_secs_f64()) as usize).max(1);
         let bar = progress("in turns", "requesting", total * sides.len());
         for first in (0..total).step_by(turn) {
             for agents in &mut groups {
@@ -108,11 +108,14 @@ impl Agents {
 
     /// Operations are numbered through the run, and dealt to the agents in order.
     async fn perform(&mut self, operations: Range<usize>, bar: &ProgressBar) -> Result<()> {
-        let (Paced { agents, rate, .. }, first) = (self.load, operations.start);
+        let Paced { agents, rate, .. } = self.load;
+        let first = operations.start;
         let work = async {
-            let (started, mut tasks) = (Instant::now(), JoinSet::new());
+            let started = Instant::now();
+            let mut tasks = JoinSet::new();
             for mut node in self.nodes.drain(..) {
-                let (script, bar) = (self.script.clone(), bar.clone());
+                let script = self.script.clone();
+                let bar = bar.clone();
                 let own = first + (node.number + agents - first % agents) % agents..operations.end;
                 tasks.spawn(async move {
                     for n in own.step_by(agents) {

@@ -37,7 +37,8 @@ impl Batch {
         while batch.plain_len < CHUNK_BYTES
             && let Some((at, revision, frame)) = events.next()
         {
-            let (count, plain_len) = (batch.count + 1, batch.plain_len + frame.plain.len());
+            let count = batch.count + 1;
+            let plain_len = batch.plain_len + frame.plain.len();
             batch = Self { covered: first..at + 1, revision, count, plain_len };
         }
         Some(batch)

@@ -166,13 +166,15 @@ impl Feed {
             .map_or((log.end(), watcher.sent, None), |(next, sent, chunk)| {
                 (next, sent, Some(chunk))
             });
-        (watcher.next, watcher.sent) = (next, sent);
+        watcher.next = next;
+        watcher.sent = sent;
         Ok(chunk)
     }
 
     /// The newest update that was skipped, if a watcher has had all other events and none since that.
     pub fn take_skipped(&mut self, slot: usize, log: &Log, schema: &Schema) -> Option<Bytes> {
-        let (change, watcher) = (log.get(self.last_skipped?)?, &self.watchers[slot]);
+        let change = log.get(self.last_skipped?)?;
+        let watcher = &self.watchers[slot];
         if change.revision <= watcher.sent || !self.is_caught_up(watcher, log, schema) {
             return None;
         }

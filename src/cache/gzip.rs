@@ -39,8 +39,8 @@ impl Piece {
     /// It may refer to all that `compressor` was given since its last reset, so it can follow only that.
     pub fn continuing(compressor: &mut Compress, plain: &[u8]) -> Option<Self> {
         // Even bytes that do not compress fit in this, so one call takes them all.
-        let (mut out, before) =
-            (Vec::with_capacity(plain.len() + plain.len() / 8 + 64), compressor.total_in());
+        let mut out = Vec::with_capacity(plain.len() + plain.len() / 8 + 64);
+        let before = compressor.total_in();
         compressor.compress_vec(plain, &mut out, FlushCompress::Sync).ok()?;
         let is_whole =
             compressor.total_in() - before == plain.len() as u64 && out.len() < out.capacity();
@@ -66,10 +66,8 @@ impl Piece {
     }
 
     pub fn joined<'a>(pieces: impl Iterator<Item = &'a Self> + Clone) -> Self {
-        let (mut bytes, mut all) = (
-            Vec::with_capacity(pieces.clone().map(|piece| piece.bytes.len()).sum()),
-            Stream::default(),
-        );
+        let mut bytes = Vec::with_capacity(pieces.clone().map(|piece| piece.bytes.len()).sum());
+        let mut all = Stream::default();
         for piece in pieces {
             bytes.extend_from_slice(&piece.bytes);
             all.count(piece);
@@ -114,6 +112,7 @@ impl Stream {
     fn count(&mut self, piece: &Piece) {
         let mut crc = Hasher::new_with_initial(self.crc);
         crc.combine(&Hasher::new_with_initial_len(piece.crc, piece.plain_len));
-        (self.crc, self.plain_len) = (crc.finalize(), self.plain_len + piece.plain_len);
+        self.crc = crc.finalize();
+        self.plain_len += piece.plain_len;
     }
 }

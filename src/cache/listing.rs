@@ -191,14 +191,21 @@ impl Listing {
         if self.view.is_long_scan() {
             self.tested = self.view.find_matches(&self.from, limit);
         }
-        let (mut count, mut len, mut largest, mut last) = (0_usize, 0, 0, None);
+        let mut count = 0_usize;
+        let mut len = 0;
+        let mut largest = 0;
+        let mut last = None;
         for object in self.view.scan(&self.from).take(limit) {
             let item_len = self.renderer().item_len(object);
-            (count, len, largest, last) =
-                (count + 1, len + item_len, largest.max(item_len), Some(object));
+            count += 1;
+            len += item_len;
+            largest = largest.max(item_len);
+            last = Some(object);
         }
         let last = last.map(|object| object.key.clone());
-        (self.left, self.items_len, self.largest_item) = (count, len, largest);
+        self.left = count;
+        self.items_len = len;
+        self.largest_item = largest;
         let commas =
             if self.schema.encoding == Encoding::Json { count.saturating_sub(1) } else { 0 };
         (len + commas, last)
@@ -211,7 +218,8 @@ impl Listing {
     }
 
     fn next_segment(&mut self, segments: &Segments) -> Piece {
-        let (mut run, mut len) = (Vec::new(), 0);
+        let mut run = Vec::new();
+        let mut len = 0;
         for object in self.view.scan(&self.from).take(self.left) {
             let item_len = self.renderer().item_len(object);
             run.push(&**object);

@@ -151,7 +151,8 @@ impl Log {
         convert: impl Fn(&Arc<Object>) -> Result<Arc<Object>, Malformed>,
     ) -> Result<Self, Malformed> {
         let version = |version: &Version| version.as_ref().map(&convert).transpose();
-        let (gaps, changes) = (self.gaps.clone(), VecDeque::new());
+        let gaps = self.gaps.clone();
+        let changes = VecDeque::new();
         let mut log = Self { changes, gaps, weight: 0, frames: Meter::default(), ..*self };
         for Change { revision, step, before, after, .. } in &self.changes {
             log.push(Change {

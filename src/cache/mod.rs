@@ -133,7 +133,8 @@ impl Cache {
             true => Ok(object.clone()),
             false => Object::parse(&schema, object.item()).map(Arc::new),
         };
-        let (mut store, log) = (Store::default(), self.log.converted(convert)?);
+        let mut store = Store::default();
+        let log = self.log.converted(convert)?;
         for object in self.store.iter() {
             store.replace(None, Some(&convert(object)?));
         }
@@ -214,7 +215,8 @@ impl Cache {
 
     /// The watchers that have something new. The caller wakes them once it has let go of the cache.
     pub fn take_wakers(&mut self, now: Instant) -> Vec<Waker> {
-        let (revision, logged) = (self.revision(), self.log.logged());
+        let revision = self.revision();
+        let logged = self.log.logged();
         if let Some(since) = self.early_bookmarks.poll(revision, logged, self.log_share, now) {
             self.feeds.bookmark_idle_since(since);
         }

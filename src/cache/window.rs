@@ -88,7 +88,8 @@ impl Window {
         let follows = self.blocks.back().map(|block| block.id).filter(|_| !starts);
         if follows.is_none() {
             self.compressor.reset();
-            (self.bytes_since_start, self.start_is_wanted) = (0, false);
+            self.bytes_since_start = 0;
+            self.start_is_wanted = false;
         }
         let Some(piece) = Piece::continuing(&mut self.compressor, &batch.plain(events)) else {
             return *self = Self::new();
@@ -128,14 +129,17 @@ impl Window {
             // Short of the end, so that it can join at whatever block is made next.
             return Err(next_start.map_or(self.end(), |block| block.covered.start));
         };
-        let (mut last, mut len) = (start, start.piece.bytes.len());
+        let mut last = start;
+        let mut len = start.piece.bytes.len();
         let mut count = 1;
         // Only a block that follows another is sure to leave no hole.
         for block in self.blocks.range(at + 1..).take_while(|block| block.follows.is_some()) {
             if len >= CHUNK_BYTES {
                 break;
             }
-            (last, len, count) = (block, len + block.piece.bytes.len(), count + 1);
+            last = block;
+            len += block.piece.bytes.len();
+            count += 1;
         }
         let piece = match &self.last_joined {
             _ if count == 1 => &start.piece,

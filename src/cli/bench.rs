@@ -157,8 +157,8 @@ pub async fn run(args: Args) -> Result<()> {
         .context("cannot reach the proxy; start it, or fix --server and --certificate-authority")?;
     confirm(&fixture, args.yes)?;
 
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut samples = Vec::new();
     let measured = tokio::select! {
         measured = args.measure(&mut fixture, [direct, proxied], &mut samples) => measured,
@@ -184,8 +184,9 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 fn confirm(fixture: &Fixture, yes: bool) -> Result<()> {
-    let (server, crds, namespace) =
-        (fixture.server(), fixture.crd_names().join(" and "), &fixture.namespace);
+    let server = fixture.server();
+    let crds = fixture.crd_names().join(" and ");
+    let namespace = &fixture.namespace;
     eprintln!("This loads the apiserver at {server} heavily.");
     eprintln!(
         "It creates the namespace {namespace} and the CRDs {crds}, and deletes them afterwards."
@@ -264,8 +265,8 @@ impl Args {
         fixture: &mut Fixture,
         side: &Side,
     ) -> Result<Sample> {
-        let (duration, objects) =
-            (self.duration, |default| self.objects.unwrap_or(default) as usize);
+        let duration = self.duration;
+        let objects = |default| self.objects.unwrap_or(default) as usize;
         let rate = |default| f64::from(self.rate.unwrap_or(default));
         match workload {
             Workload::FanOut => {

@@ -104,7 +104,8 @@ fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<Logs> {
         paths.len() <= MAX_LOGS,
         "give at most {MAX_LOGS} logs; join each apiserver's with `cat`, oldest first"
     );
-    let (mut logs, is_stdin) = (Logs::default(), |path: &&PathBuf| path.as_os_str() == "-");
+    let mut logs = Logs::default();
+    let is_stdin = |path: &&PathBuf| path.as_os_str() == "-";
     ensure!(paths.iter().filter(is_stdin).count() <= 1, "give `-` only once");
     let sizes = paths
         .iter()
@@ -138,8 +139,8 @@ async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
         Ok(answer)
     };
     let encoding = if resource.is_builtin() { Encoding::Protobuf } else { Encoding::Json };
-    let (sample, first) =
-        (list(encoding, SAMPLED_OBJECTS).await?, list(Encoding::Json, 1).await?.json());
+    let sample = list(encoding, SAMPLED_OBJECTS).await?;
+    let first = list(Encoding::Json, 1).await?.json();
     let items = Page::parse(encoding, &sample.body)?.items;
     let objects = first["metadata"]["remainingItemCount"]
         .as_u64()
@@ -149,7 +150,8 @@ async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
 }
 
 fn render(mut report: Report, rows: usize) -> Result<String> {
-    let (total, seconds) = (report.total, report.seconds);
+    let total = report.total;
+    let seconds = report.seconds;
     let mut out = format!(
         "The log has {} requests in {seconds:.0} s. They took about {:.2} cores of the apiservers.\n\
          The cache would answer {} of them, and {} that work.\n",

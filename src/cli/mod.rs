@@ -146,8 +146,9 @@ fn parse() -> Result<Cli> {
     let matches = with_settings(command, &|serve| file.as_defaults_of(serve)).try_get_matches()?;
     let mut cli = Cli::from_arg_matches(&matches)?;
     if let (Some(flags), Some((_, matches))) = (cli.flags(), matches.subcommand()) {
-        (flags.user_limits, flags.rules, flags.file_is_empty) =
-            (file.user_limits, file.rules, file.is_empty);
+        flags.user_limits = file.user_limits;
+        flags.rules = file.rules;
+        flags.file_is_empty = file.is_empty;
         flags.words = config_file::words_by_flag(matches);
     }
     Ok(cli)

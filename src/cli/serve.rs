@@ -45,7 +45,8 @@ pub async fn run(Args { check, flags }: Args) -> Result<()> {
         )?);
     }
     // From now on, SIGHUP no longer ends the process.
-    let (hangups, set_log_level) = (signal(SignalKind::hangup())?, flags.log.start_logging());
+    let hangups = signal(SignalKind::hangup())?;
+    let set_log_level = flags.log.start_logging();
     app::run(settings, |parts| reload::follow(flags, hangups, set_log_level, parts)).await
 }
 

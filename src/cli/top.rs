@@ -71,7 +71,8 @@ pub async fn run(args: Args) -> Result<()> {
     let once = args.once || args.json;
     let path = if once { "/top" } else { "/top?window=10s" };
     loop {
-        let (mut reports, mut problems) = (Vec::new(), Vec::new());
+        let mut reports = Vec::new();
+        let mut problems = Vec::new();
         // In an incident the apiserver may fail now and then, which must not end the view.
         for answer in source.fetch_all(path).await.unwrap_or_else(|error| vec![Err(error)]) {
             match answer.and_then(|text| {
@@ -82,10 +83,12 @@ pub async fn run(args: Args) -> Result<()> {
             }
         }
         ensure!(!once || !reports.is_empty(), "no replica answered: {}", problems.join("; "));
-        let (replicas, sum) = (reports.len(), Report::sum(reports));
+        let replicas = reports.len();
+        let sum = Report::sum(reports);
         if args.json {
             let mut all = json!(sum);
-            (all["replicas"], all["problems"]) = (replicas.into(), problems.into());
+            all["replicas"] = replicas.into();
+            all["problems"] = problems.into();
             return Ok(writeln!(io::stdout(), "{}", harmless_json(&all))?);
         }
         let clear = if once { "" } else { clear_screen() };

@@ -72,8 +72,8 @@ impl<S> Estimate<S> {
         rows.sort_by(|a, b| {
             b.work.work_seconds.total_cmp(&a.work.work_seconds).then(a.kind.cmp(&b.kind))
         });
-        let (total, seconds) =
-            (self.model.total(self.now), (self.now - self.start.1).as_secs_f64());
+        let total = self.model.total(self.now);
+        let seconds = (self.now - self.start.1).as_secs_f64();
         let agents =
             Vec::from_iter(rows.iter().filter(|row| {
                 self.settings.would_use_the_proxy(&row.kind.user, &row.kind.user_agent)
@@ -109,7 +109,8 @@ impl<S> Estimate<S> {
         let memory = MIN_MEMORY
             + (nodes / (replicas - 1)) as u64 * BYTES_PER_NODE
             + cached.saturating_mul(BYTES_PER_CACHED_BYTE);
-        let (memory, mirrors) = (memory.div_ceil(64 << 20) * 64, self.mirrors.len());
+        let memory = memory.div_ceil(64 << 20) * 64;
+        let mirrors = self.mirrors.len();
         let unmeasured = match sizes.filter(|size| size.is_none()).count() {
             0 => String::new(),
             count => format!(
@@ -178,7 +179,8 @@ fn hidden_by_the_policy(
 
 fn whom_to_move(by_preset: &BTreeMap<Option<String>, Vec<&Row>>, total: &Work) -> Vec<String> {
     let percent = |saved_work_seconds| Work { saved_work_seconds, ..*total }.saving().round();
-    let (mut advice, mut others) = (Vec::new(), BTreeMap::<_, f64>::new());
+    let mut advice = Vec::new();
+    let mut others = BTreeMap::<_, f64>::new();
     for row in by_preset.get(&None).into_iter().flatten() {
         *others.entry(&row.kind.user).or_default() += row.work.saved_work_seconds;
     }

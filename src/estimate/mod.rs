@@ -123,7 +123,8 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
     }
 
     fn note(&mut self, event: &Event) {
-        let (received, is_watch) = (event.request_received_timestamp.0, event.verb == "watch");
+        let received = event.request_received_timestamp.0;
+        let is_watch = event.verb == "watch";
         // A caller can choose its audit id, so that alone does not tell requests apart.
         let id = self.hash((&event.audit_id, received));
         let is_start = event.stage == Stage::ResponseStarted;
@@ -139,13 +140,14 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         if is_watch && !is_start && self.watches.close(id, &mut self.model) {
             return;
         }
-        let (method, uri) =
-            (method_of(&event.verb), event.request_uri.parse::<Uri>().unwrap_or_default());
-        let (path, classified) = (decoded_path(&uri), classify(&method, &uri, &HeaderMap::new()));
+        let method = method_of(&event.verb);
+        let uri = event.request_uri.parse::<Uri>().unwrap_or_default();
+        let path = decoded_path(&uri);
+        let classified = classify(&method, &uri, &HeaderMap::new());
         let succeeded =
             event.response_status.code.is_none_or(|code| code < 400) && event.stage != Stage::Panic;
-        let (info, read) =
-            (RequestInfo::of(&method, &uri, &path), classified.read.ok().filter(|_| succeeded));
+        let info = RequestInfo::of(&method, &uri, &path);
+        let read = classified.read.ok().filter(|_| succeeded);
         let route = self.route_of(event, read.as_deref());
         self.note_caller(event, route);
         // Anyone's list may have queued, and then only its size tells what it cost.

@@ -124,10 +124,8 @@ fn a_watch_costs_the_writes_that_any_apiserver_logged_while_it_was_open() {
 #[test]
 fn a_policy_that_hides_the_reads_gives_no_verdict() {
     let write = |at| request(CALICO, "patch", "/api/v1/nodes/a", at, 5);
-    let (list, watch) = (
-        request(CALICO, "list", "/api/v1/nodes", 0, 5),
-        request(CALICO, "watch", "/api/v1/nodes?watch=1", 0, 5),
-    );
+    let list = request(CALICO, "list", "/api/v1/nodes", 0, 5);
+    let watch = request(CALICO, "watch", "/api/v1/nodes?watch=1", 0, 5);
     for (requests, warning) in [
         (vec![write(0)], "no list or watch by any agent"),
         (vec![list, write(700_000)], "hides the watches of calico"),

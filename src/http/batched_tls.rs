@@ -80,7 +80,8 @@ impl AsyncRead for BatchedTls {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (mut shared, before) = (self.shared.lock(), buffer.filled().len());
+        let mut shared = self.shared.lock();
+        let before = buffer.filled().len();
         let read = Pin::new(&mut shared.tls).poll_read(cx, buffer);
         shared.bytes_read = shared.bytes_read.saturating_add(buffer.filled().len() - before);
         read

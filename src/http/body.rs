@@ -93,7 +93,8 @@ impl Body {
 
     /// Reads ahead to the end or past `limit`, so that what came in pieces can go on in one write.
     pub async fn gather(&mut self, limit: usize) -> Result<(), BoxError> {
-        let (mut pieces, mut len) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut len = 0;
         while len <= limit
             && let Some(piece) = self.chunk().await?
         {

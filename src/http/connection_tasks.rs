@@ -185,7 +185,8 @@ mod tests {
     impl Wakes {
         /// How often the task was woken since the last turn, and during this one.
         fn turn(self: &Arc<Self>, tasks: &mut ConnectionTasks) -> (usize, usize) {
-            let (before, waker) = (self.take(), self.clone().into());
+            let before = self.take();
+            let waker = self.clone().into();
             assert!(
                 tasks.poll_with(&Context::from_waker(&waker), |_| Poll::<()>::Pending).is_pending()
             );
@@ -195,9 +196,11 @@ mod tests {
 
     #[test]
     fn an_event_for_any_stream_costs_one_wake_up() {
-        let (mut tasks, task) = (ConnectionTasks::default(), Arc::<Wakes>::default());
+        let mut tasks = ConnectionTasks::default();
+        let task = Arc::<Wakes>::default();
         let senders = Vec::from_iter((0..250).map(|_| {
-            let ((sender, event), connection) = (oneshot::channel(), tasks.connection.clone());
+            let (sender, event) = oneshot::channel();
+            let connection = tasks.connection.clone();
             tasks
                 .executor()
                 .execute(async move { event.await.map(|()| connection.wake()).unwrap() });
@@ -213,7 +216,8 @@ mod tests {
 
     #[test]
     fn a_stream_that_is_always_ready_yields_to_other_tasks() {
-        let (mut tasks, task) = (ConnectionTasks::default(), Arc::<Wakes>::default());
+        let mut tasks = ConnectionTasks::default();
+        let task = Arc::<Wakes>::default();
         tasks.executor().execute(poll_fn(|cx| {
             cx.waker().wake_by_ref();
             Poll::Pending
@@ -223,7 +227,8 @@ mod tests {
 
     #[test]
     fn a_future_that_never_ran_is_dropped_with_its_connection() {
-        let (tasks, guard) = (ConnectionTasks::default(), Arc::new(()));
+        let tasks = ConnectionTasks::default();
+        let guard = Arc::new(());
         let held = (tasks.executor(), guard.clone());
         tasks.executor().execute(async move { drop(held) });
         drop(tasks);

@@ -76,7 +76,8 @@ impl<S: Handler> ServerConnection<S> {
                 .serve_connection(TokioIo::new(tls), handler);
             return Self::Http1(Box::pin(connection.with_upgrades()));
         }
-        let (io, tasks) = (BatchedTls::new(*tls), ConnectionTasks::default());
+        let io = BatchedTls::new(*tls);
+        let tasks = ConnectionTasks::default();
         let connection = http2::Builder::new(StreamExecutor(tasks.executor()))
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(max_head as u32)

@@ -50,7 +50,8 @@ pub async fn serve<H, Io, F>(
         if open.len() >= MAX_CONNECTIONS {
             open.pop_front().inspect(|oldest| oldest.abort());
         }
-        let (handshake, answer) = (handshake(tcp), answer.clone());
+        let handshake = handshake(tcp);
+        let answer = answer.clone();
         open.push_back(tokio::spawn(timeout(MAX_CONNECTION_TIME, async move {
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(false);

@@ -69,7 +69,8 @@ impl StallDetector {
     /// Starts a new period, and resets each stream that has had a chunk waiting for all of the last.
     pub fn end_period(&self) -> Option<Stall> {
         let open = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
-        let (mut stalled, mut outlasted_reset) = (0, false);
+        let mut stalled = 0;
+        let mut outlasted_reset = false;
         for request in &open {
             let next = request.period.load(Relaxed) + 1;
             if request.waiting[next % 2].load(Relaxed) > 0 {
@@ -181,7 +182,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_stalled_last_chunk_keeps_its_guards_and_outlasts_a_reset() {
-        let (detector, guard) = (StallDetector::default(), Arc::new(()));
+        let detector = StallDetector::default();
+        let guard = Arc::new(());
         let chunk = last_chunk(&detector, guard.clone()).await;
         // A request that awaits its headers keeps the stall from being total.
         let mut neighbour = Box::pin(detector.track(pending()));

@@ -110,7 +110,8 @@ mod tests {
 
     #[test]
     fn a_burst_of_rejections_cuts_once_and_successes_restore() {
-        let (mut limit, start) = (AdaptiveLimit::new(100), Instant::now());
+        let mut limit = AdaptiveLimit::new(100);
+        let start = Instant::now();
         (0..50).for_each(|_| limit.handle_answer(Signal::Rejected, start, start + TICK, 100));
         assert_eq!(limit.get(start), 70);
         limit.handle_answer(Signal::Rejected, start + TICK, start + 2 * TICK, 70);
@@ -121,7 +122,8 @@ mod tests {
 
     #[test]
     fn slowness_counts_only_under_load_and_for_quick_requests() {
-        let (mut limit, start) = (AdaptiveLimit::new(100), Instant::now());
+        let mut limit = AdaptiveLimit::new(100);
+        let start = Instant::now();
         limit.handle_answer(Signal::Timed, start, start + 2 * SLOW, 3);
         limit.handle_answer(Signal::Untimed, start, start + 2 * SLOW, 100);
         assert_eq!(limit.get(start), 100);
@@ -131,7 +133,8 @@ mod tests {
 
     #[test]
     fn slowness_does_not_count_while_other_requests_are_quick() {
-        let (mut limit, start) = (AdaptiveLimit::new(100), Instant::now());
+        let mut limit = AdaptiveLimit::new(100);
+        let start = Instant::now();
         limit.handle_answer(Signal::Untimed, start + TICK, start + 2 * TICK, 100);
         limit.handle_answer(Signal::Timed, start, start + 2 * SLOW, 100);
         assert_eq!(limit.get(start), 100);
@@ -139,7 +142,8 @@ mod tests {
 
     #[test]
     fn it_opens_slowly_after_an_outage() {
-        let (mut limit, start) = (AdaptiveLimit::new(400), Instant::now());
+        let mut limit = AdaptiveLimit::new(400);
+        let start = Instant::now();
         limit.handle_recovery(start);
         assert_eq!([0, 15, 30].map(|s| limit.get(start + Duration::from_secs(s))), [8, 208, 400]);
     }

@@ -18,7 +18,8 @@ impl DecayingSum {
     }
 
     pub fn add(&mut self, amount: f64, now: Instant) {
-        (self.sum, self.at) = (self.sum(now) + amount, self.at.max(now));
+        self.sum = self.sum(now) + amount;
+        self.at = self.at.max(now);
     }
 
     pub fn sum(&self, now: Instant) -> f64 {

@@ -68,7 +68,8 @@ impl UpstreamLimiter {
     pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
         let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
         let mut granted = {
-            let (mut state, now) = (self.0.lock(), Instant::now());
+            let mut state = self.0.lock();
+            let now = Instant::now();
             // Those who are queued are there because they may not go, so this passes nobody.
             if state.load.admits(&flow, list, now) {
                 state.load.add(&flow, list);
@@ -220,7 +221,8 @@ mod tests {
 
     #[tokio::test]
     async fn one_client_cannot_hold_every_permit() {
-        let (limiter, greedy) = (UpstreamLimiter::new(4), client("greedy"));
+        let limiter = UpstreamLimiter::new(4);
+        let greedy = client("greedy");
         let _held = (limiter.enter(&greedy, false).await, limiter.enter(&greedy, false).await);
         assert!(limiter.enter(&greedy, false).now_or_never().is_none());
         assert!(limiter.enter(&client("other"), false).await.is_ok());

@@ -26,7 +26,8 @@ impl Default for Waits {
 impl Waits {
     /// Records a wait that ends now. Waits that overlap count once.
     pub fn record(&self, started: Instant) {
-        let ((waited, last_ended), now) = (&mut *self.0.lock(), Instant::now());
+        let (waited, last_ended) = &mut *self.0.lock();
+        let now = Instant::now();
         waited.add((now - started.max(*last_ended)).as_secs_f64(), now);
         *last_ended = now;
     }

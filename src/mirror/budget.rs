@@ -61,7 +61,8 @@ impl Budget {
     /// A quarter is shared equally, so that no flood can take a quiet resource's history. An eighth is
     /// left free, so that the logs are not trimmed again at the next event.
     pub fn log_shares(&self, demands: &[f64]) -> Vec<usize> {
-        let (total, equal) = (demands.iter().sum::<f64>(), 1.0 / demands.len() as f64);
+        let total = demands.iter().sum::<f64>();
+        let equal = 1.0 / demands.len() as f64;
         let part =
             |demand: f64| 0.25 * equal + 0.75 * if total > 0.0 { demand / total } else { equal };
         demands.iter().map(|demand| (self.eighth as f64 * 0.875 * part(*demand)) as usize).collect()

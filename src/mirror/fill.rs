@@ -58,7 +58,8 @@ impl<'a> Filler<'a> {
                 earlier.as_ref().map(|live| live.cache().snapshot()).unwrap_or_default()
             }
         };
-        let (source, asked_at) = (Source::new(link, &schema), Instant::now());
+        let source = Source::new(link, &schema);
+        let asked_at = Instant::now();
         let (store, watch) = self.read(source, &schema, Rebuild::new(base)).await?;
         if let Some(fault) = &self.fault {
             check_refill(source, &store, fault).await?;
@@ -66,7 +67,8 @@ impl<'a> Filler<'a> {
         info!(objects = store.len(), revision = store.revision, took = ?asked_at.elapsed(), "filled");
 
         let encoder = if build == self.build { Encoder::Same } else { Encoder::Other };
-        let (bytes, had_one) = (store.objects_weight(), self.mirror.live());
+        let bytes = store.objects_weight();
+        let had_one = self.mirror.live();
         let bridged = match earlier {
             _ if !self.mirrors.settings.bridge_gaps => None,
             Some(earlier) => self
@@ -94,7 +96,9 @@ impl<'a> Filler<'a> {
         live.proofs.note_proven(asked_at);
         live.proofs.costs().note_read(bytes, asked_at.elapsed(), Instant::now());
         self.mirrors.metrics.fills.get_or_create(&[("result", result)]).inc();
-        (self.failures, self.build, self.fault) = (0, build, None);
+        self.failures = 0;
+        self.build = build;
+        self.fault = None;
         Ok((live, watch))
     }
 

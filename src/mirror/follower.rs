@@ -93,7 +93,8 @@ impl Follower<'_> {
             };
             drop(link);
             if started.elapsed() > HEALTHY_SESSION && !self.must_fill {
-                (self.failures, self.drops) = (0, 0);
+                self.failures = 0;
+                self.drops = 0;
             }
             self.recover(failure).await;
         }
@@ -173,7 +174,9 @@ impl Follower<'_> {
         }
         self.mirrors.metrics.fills.get_or_create(&[("result", "dropped")]).inc();
         let retry_at = Instant::now() + backoff(first_pause, self.drops);
-        (self.failures, self.filler.failures, self.drops) = (0, 0, self.drops + 1);
+        self.failures = 0;
+        self.filler.failures = 0;
+        self.drops += 1;
         self.reset(Phase::Dropped { why: failure.to_string().into(), retry_at }, Ending::Clean);
         drop(self.mirror.phase.subscribe().wait_for(|phase| matches!(phase, Phase::Filling)).await);
     }

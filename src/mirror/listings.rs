@@ -54,7 +54,8 @@ impl OpenListings {
     pub fn note_released(&self, bytes: usize) {
         let mut state = self.state.lock();
         state.released = state.released.wrapping_add(bytes);
-        let (released, mut too_old) = (state.released, Vec::new());
+        let released = state.released;
+        let mut too_old = Vec::new();
         while let Some((_, slot)) =
             state.open.pop_front_if(|(began, _)| released.wrapping_sub(*began) > self.limit)
         {

@@ -70,7 +70,8 @@ impl Live {
         mirror: &Mirror,
         mirrors: &Mirrors,
     ) -> Self {
-        let (Mirrors { settings, budget, .. }, schema) = (mirrors, cache.schema().clone());
+        let Mirrors { settings, budget, .. } = mirrors;
+        let schema = cache.schema().clone();
         let max_lasting = settings.max_forwarded_resumes;
         let live = Self {
             resumes: (max_lasting > 0).then(|| Resumes::new(max_lasting)),
@@ -146,11 +147,14 @@ impl Live {
     /// Changes the cache, then wakes those whom the change concerns.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut cache = self.cache();
-        let (released, logged) = (cache.released_bytes(), cache.logged_bytes());
+        let released = cache.released_bytes();
+        let logged = cache.logged_bytes();
         let result = change(&mut cache);
-        let (released, now) = (cache.released_bytes().wrapping_sub(released), Instant::now());
+        let released = cache.released_bytes().wrapping_sub(released);
+        let now = Instant::now();
         self.log_demand.lock().add(cache.logged_bytes().wrapping_sub(logged) as f64, now);
-        let (revision, wakers) = (cache.revision(), cache.take_wakers(now.into()));
+        let revision = cache.revision();
+        let wakers = cache.take_wakers(now.into());
         self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
         if let Some([store, log]) = &mut *self.charges.lock() {
             store.set(cache.store().weight());

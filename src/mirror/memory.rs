@@ -29,7 +29,8 @@ impl Mirrors {
 
     /// Gives each log its share by demand. A log may hold more until the room is needed.
     pub(super) fn share_history(&self) {
-        let (all, is_short) = (self.all_live(), self.budget.logs_exceed_it());
+        let all = self.all_live();
+        let is_short = self.budget.logs_exceed_it();
         let demands = Vec::from_iter(all.iter().map(|live| live.log_demand()));
         for (live, share) in all.iter().zip(self.budget.log_shares(&demands)) {
             live.update(|cache| {

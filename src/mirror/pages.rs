@@ -45,8 +45,10 @@ impl Source<'_> {
         mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
     ) -> Result<Revision, Failure> {
         let exactly = |revision| format!("&resourceVersion={revision}&resourceVersionMatch=Exact");
-        let (mut position, mut revision) = (at.map(exactly).unwrap_or_default(), at);
-        let (mut limit, mut held) = (FIRST_PAGE_ITEMS, 0);
+        let mut position = at.map(exactly).unwrap_or_default();
+        let mut revision = at;
+        let mut limit = FIRST_PAGE_ITEMS;
+        let mut held = 0;
         loop {
             let path = format!("{}?limit={limit}{position}", self.resource.path(None));
             let response = get(self.link, &path, &self.form.accept(false)).await?;

@@ -124,10 +124,10 @@ impl Mirrors {
     }
 
     async fn make_bridge(&self, live: &Live, revision: Revision) -> Result<HeldBridge, Failure> {
-        let (link, mut charge) =
-            (self.upstream.link(Preference::Any).await?, self.budget.for_fill());
-        let (source, rebuild) =
-            (Source::new(&link, &live.schema), Rebuild::new(live.cache().snapshot()));
+        let link = self.upstream.link(Preference::Any).await?;
+        let mut charge = self.budget.for_fill();
+        let source = Source::new(&link, &live.schema);
+        let rebuild = Rebuild::new(live.cache().snapshot());
         let then =
             source.list(&live.schema, Some(revision), rebuild, |bytes| charge.set(bytes)).await?;
         let now = live.cache().snapshot();

@@ -29,7 +29,8 @@ impl Session<'_> {
     /// Unless the mirror `is_filled` over this link, nothing proves it fresh until it is verified.
     pub async fn run(&self, watch: Option<Watch>, is_filled: bool) -> Result<Infallible, Failure> {
         let Self { mirrors, live, link } = *self;
-        let (verifier, is_verified) = (Verifier { mirrors, live }, watch::Sender::new(is_filled));
+        let verifier = Verifier { mirrors, live };
+        let is_verified = watch::Sender::new(is_filled);
         let was_fed_by = live.replace_apiserver(link.apiserver().clone());
         let is_watching = watch::Sender::new(false);
         let verify = async {

@@ -216,7 +216,8 @@ impl Verifier<'_> {
     /// With the apiserver that was asked.
     async fn compare(&self, fed_by: &Target) -> Result<(Verdict, Target), Failure> {
         let link = self.mirrors.upstream.link(Preference::Against(fed_by)).await?;
-        let (source, ours) = (Source::new(&link, &self.live.schema), self.live.cache().snapshot());
+        let source = Source::new(&link, &self.live.schema);
+        let ours = self.live.cache().snapshot();
         let (differences, listed_at) =
             match self.differences(source, &ours, Some(ours.revision)).await {
                 // The resource has been so quiet that etcd has compacted our revision.
@@ -253,9 +254,10 @@ impl Verifier<'_> {
         ours: &Store,
         at: Option<Revision>,
     ) -> Result<(Vec<Difference>, Revision), Failure> {
-        let (schema, mut comparison) = (self.live.schema.of_metadata(), Comparison::with(ours));
-        let (take, mut charge) =
-            (|object| (comparison.push(&object), 0).1, self.mirrors.budget.for_fill());
+        let schema = self.live.schema.of_metadata();
+        let mut comparison = Comparison::with(ours);
+        let take = |object| (comparison.push(&object), 0).1;
+        let mut charge = self.mirrors.budget.for_fill();
         let listed_at =
             source.of_metadata().read_pages(&schema, at, take, |bytes| charge.set(bytes)).await?;
         Ok((comparison.finish(), listed_at))

@@ -77,7 +77,8 @@ impl Warm {
                     .collect()
             }
         };
-        let (mut keys, mut seen) = (Vec::new(), HashSet::new());
+        let mut keys = Vec::new();
+        let mut seen = HashSet::new();
         for version in versions.iter().filter_map(Value::as_str) {
             let document = get(&Resource::new(group, version, "").discovery_path()).await?;
             for info in

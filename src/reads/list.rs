@@ -36,12 +36,16 @@ impl Reading<'_> {
             self.live.note_later_page();
         }
         let store = self.state(options.freshness).await?;
-        let (schema, detail, gzip) = (self.live.schema.clone(), self.detail(), read.gzip);
-        let (namespace, start, limit) =
-            (read.namespace.clone(), options.start.clone(), options.limit);
+        let schema = self.live.schema.clone();
+        let detail = self.detail();
+        let gzip = read.gzip;
+        let namespace = read.namespace.clone();
+        let start = options.start.clone();
+        let limit = options.limit;
         let count_remaining = read.options.labels.is_empty() && read.options.fields.is_empty();
         let list = move |view| {
-            let (namespace, start) = (namespace.as_deref(), start.as_deref());
+            let namespace = namespace.as_deref();
+            let start = start.as_deref();
             Listing::list(
                 view,
                 schema,

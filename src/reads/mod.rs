@@ -161,7 +161,8 @@ impl Reading<'_> {
     }
 
     async fn proven_state(&mut self, max_age: Option<MaxAge>) -> Result<Store, Miss> {
-        let (arrived, waits) = (self.terms.arrived, &self.terms.client.witness_waits);
+        let arrived = self.terms.arrived;
+        let waits = &self.terms.client.witness_waits;
         let list = match &self.read.options.verb {
             Verb::List(options) => Some(ConsistentList { limit: options.limit, waits }),
             Verb::Watch(_) => None,

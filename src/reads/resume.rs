@@ -146,7 +146,8 @@ impl Resume {
     }
 
     async fn after_replay(self) -> Transition {
-        let (now, plan) = (Instant::now(), &self.plan);
+        let now = Instant::now();
+        let plan = &self.plan;
         let ran_its_time = now >= plan.started + REPLAY_TIME && now < plan.deadline;
         if ran_its_time && !self.brought_changes && !self.is_refused && self.lasting.is_none() {
             match (self.bridge().await, &self.plan.live.resumes) {
@@ -159,9 +160,11 @@ impl Resume {
     }
 
     fn bridge(&self) -> impl Future<Output = Result<Arc<HeldBridge>, NoBridge>> + use<> {
-        let (plan, at) = (&self.plan, self.at);
-        let (mirrors, live, client) =
-            (plan.mirrors.clone(), plan.live.clone(), plan.client.clone());
+        let plan = &self.plan;
+        let at = self.at;
+        let mirrors = plan.mirrors.clone();
+        let live = plan.live.clone();
+        let client = plan.client.clone();
         async move {
             mirrors
                 .bridge_from(live, at)
@@ -171,7 +174,8 @@ impl Resume {
     }
 
     async fn cross(mut self, held: Arc<HeldBridge>, mut passed: usize) -> Transition {
-        let (plan, end) = (&self.plan, held.bridge.end);
+        let plan = &self.plan;
+        let end = held.bridge.end;
         if let Some(chunk) =
             held.bridge.next_chunk(&mut passed, &plan.interest.selector, plan.renderer())
         {

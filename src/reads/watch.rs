@@ -58,7 +58,8 @@ impl Reading<'_> {
                 };
             }
         };
-        let (crowding, is_gzip) = (plan.charge(&subscription)?, plan.is_gzip);
+        let crowding = plan.charge(&subscription)?;
+        let is_gzip = plan.is_gzip;
         let initial = match state {
             Some(store) => {
                 Some(self.initial_events(store, streams && options.bookmarks, is_gzip).await?)
@@ -79,7 +80,8 @@ impl Reading<'_> {
         ends_in_bookmark: bool,
         is_gzip: bool,
     ) -> Result<(OpenListing, Reservation), Miss> {
-        let (schema, detail) = (self.live.schema.clone(), self.detail());
+        let schema = self.live.schema.clone();
+        let detail = self.detail();
         let end = ends_in_bookmark.then(|| self.renderer().bookmark(store.revision, true));
         let start = move |view| {
             Listing::initial_events(view, schema, detail, end.unwrap_or_default(), is_gzip)

@@ -58,7 +58,9 @@ impl Plan {
         end_requested: BoxFuture<'static, ()>,
     ) -> Self {
         let as_the_apiserver = || Duration::from_secs(fastrand::u64(1800..3600));
-        let (started, read, savings) = (Instant::now(), reading.read, reading.terms.savings);
+        let started = Instant::now();
+        let read = reading.read;
+        let savings = reading.terms.savings;
         // From 1.37, the apiserver compresses these too.
         let is_streaming_list = options.needs_watch_list
             && options.bookmarks
@@ -112,7 +114,8 @@ impl Plan {
         after: Revision,
         initial: Option<(OpenListing, Reservation)>,
     ) -> Body {
-        let (now, earliest_silent_end) = (Instant::now(), self.earliest_silent_end());
+        let now = Instant::now();
+        let earliest_silent_end = self.earliest_silent_end();
         let Self {
             mirrors,
             live,
@@ -256,7 +259,8 @@ impl WatchBody {
 
     /// The last frame, if there is one.
     fn end(&mut self, ending: Ending) -> Option<Bytes> {
-        (self.stage, self.initial) = (Stage::Ended, None);
+        self.stage = Stage::Ended;
+        self.initial = None;
         match ending {
             Ending::Clean => self.bookmark(),
             Ending::Expired => {

@@ -44,7 +44,8 @@ pub struct Glob(pub String);
 
 impl Glob {
     pub fn matches(&self, text: impl AsRef<[u8]>) -> bool {
-        let (mut parts, text) = (self.0.as_bytes().split(|byte| *byte == b'*'), text.as_ref());
+        let mut parts = self.0.as_bytes().split(|byte| *byte == b'*');
+        let text = text.as_ref();
         let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
         let Some(last) = parts.next_back() else { return rest.is_empty() };
         let rest = parts.try_fold(rest, |rest, part| {

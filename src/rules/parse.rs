@@ -21,7 +21,8 @@ const VERBS: [&str; 8] =
 pub fn parse(rules: &Value) -> Result<Vec<Arc<Rule>>> {
     let entries =
         rules.as_array().context("write a list, in which each rule starts with `- name:`")?;
-    let (mut rules, mut names) = (Vec::new(), HashSet::new());
+    let mut rules = Vec::new();
+    let mut names = HashSet::new();
     for (number, entry) in (1..).zip(entries) {
         let rule = parse_rule(entry).with_context(|| match entry["name"].as_str() {
             Some(name) => format!("rule {name:?}"),
@@ -115,11 +116,9 @@ fn parse_limit(value: &Value) -> Result<RuleLimit> {
         Some("replica") => Ok(false),
         _ => bail!("write `client` or `replica`"),
     };
-    let (qps, burst, concurrency) = (
-        optional(value, "qps", rate)?,
-        optional(value, "burst", count)?,
-        optional(value, "concurrency", count)?,
-    );
+    let qps = optional(value, "qps", rate)?;
+    let burst = optional(value, "burst", count)?;
+    let concurrency = optional(value, "concurrency", count)?;
     // Elsewhere 0 means unlimited, but whoever writes it here may well mean to stop everything.
     ensure!(
         qps != Some(0.0) && burst != Some(0) && concurrency != Some(0),

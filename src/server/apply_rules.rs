@@ -74,7 +74,8 @@ impl ApplyRules {
         &self,
         Screened { call, caller, cacheable }: &mut Screened,
     ) -> Result<Allowed<'_>, Refusal> {
-        let (request, user) = (&call.request, caller.last_known().map(|identity| &identity.user));
+        let request = &call.request;
+        let user = caller.last_known().map(|identity| &identity.user);
         let path = decoded_path(request.uri());
         let info = RequestInfo::of(request.method(), request.uri(), &path);
         let attributes = Attributes {
@@ -86,10 +87,12 @@ impl ApplyRules {
         let client = || {
             caller.client().cloned().unwrap_or_else(|| Arc::new(ClientKey::unproven(call.peer.id)))
         };
-        let (set, resource, mut allowed) =
-            (self.rules.current(), (info.api_group, info.resource), Allowed::default());
+        let set = self.rules.current();
+        let resource = (info.api_group, info.resource);
+        let mut allowed = Allowed::default();
         for &(effect, at) in &*set.rules.effects_on(&attributes) {
-            let (state, rule) = (&set.states[at], &set.states[at].rule);
+            let state = &set.states[at];
+            let rule = &set.states[at].rule;
             let is_dry = self.rules.is_dry(rule);
             state.note_matched(effect);
             let why = match effect {

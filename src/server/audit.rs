@@ -39,8 +39,8 @@ impl AuditLog {
                 path.display()
             )
         })?;
-        let ((queue, queued), dropped) =
-            (mpsc::sync_channel::<String>(MAX_QUEUED), Counter::default());
+        let (queue, queued) = mpsc::sync_channel::<String>(MAX_QUEUED);
+        let dropped = Counter::default();
         registry.register(
             "audit_events_dropped",
             "Audit events that could not be written",
@@ -67,7 +67,8 @@ impl AuditLog {
         user: &UserInfo,
     ) {
         let id = audit_id(response, call.request.headers().get(AUDIT_ID).cloned());
-        let (now, resource) = (OffsetDateTime::now_utc(), &read.resource);
+        let now = OffsetDateTime::now_utc();
+        let resource = &read.resource;
         let event = json!({
             "kind": "Event",
             "apiVersion": "audit.k8s.io/v1",

@@ -31,7 +31,8 @@ impl Authenticate {
         next: impl Next<Authenticated>,
     ) -> Result<Served, Refusal> {
         check_shape(&call.request)?;
-        let (peer, headers) = (&call.peer, call.request.headers());
+        let peer = &call.peer;
+        let headers = call.request.headers();
         let certificate = peer.certificate.as_ref();
         let caller = self
             .authenticator

@@ -56,20 +56,23 @@ impl Forwarding {
         preference: Preference<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
-        let (mut request, class) = (call.request, call.class);
+        let mut request = call.request;
+        let class = call.class;
         if paid == Cost::Read {
             client.charge(class, Cost::Surcharge).await?;
         }
         client.note_forwarded();
 
         // A shared place is held only while the apiserver works, so the upload comes first.
-        let (mut _upload_room, mut unfinished_upload) = (None, None);
+        let mut _upload_room = None;
+        let mut unfinished_upload = None;
         if class != Class::Stream {
             let body = std::mem::replace(request.body_mut(), Body::empty());
             let buffers =
                 if caller.client().is_some() { &client.buffers } else { &self.anonymous_buffers };
             let upload = Upload::receive(body, buffers).await.map_err(|_| Refusal::BrokenUpload)?;
-            (*request.body_mut(), _upload_room) = (upload.body, upload.reservation);
+            *request.body_mut() = upload.body;
+            _upload_room = upload.reservation;
             unfinished_upload = (!upload.is_complete).then(|| client.open_watch()).transpose()?;
         }
         let lasting = matches!(class, Class::Watch | Class::Stream);
@@ -91,7 +94,8 @@ impl Forwarding {
         let downstream = request.extensions_mut().remove::<OnUpgrade>();
         let rule_slots = request.extensions_mut().remove::<RuleSlots>();
         let stream = (class == Class::Stream).then(|| call.peer.streams.take());
-        let (sender, peer) = (caller.sender(), call.peer.ip.as_ref());
+        let sender = caller.sender();
+        let peer = call.peer.ip.as_ref();
         let answer =
             self.forwarder.forward(request, sender, peer, call.for_object, preference).await;
         let mut response = answer.map_err(|error| refusal(error, repeatable))?;

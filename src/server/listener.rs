@@ -42,7 +42,8 @@ fn listen(address: SocketAddr, flag: &str, is_shared: bool) -> Result<TcpListene
 
 /// Serves until the future is dropped. Open connections go on after that.
 pub async fn accept(listener: TcpListener, server: Arc<ConnectionServer>) {
-    let (connections, mut failing) = (&server.connections, false);
+    let connections = &server.connections;
+    let mut failing = false;
     for id in 0.. {
         let (tcp, address) = match listener.accept().await {
             Ok(accepted) => accepted,

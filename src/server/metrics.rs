@@ -75,7 +75,8 @@ struct Series {
 impl RequestMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(0.00025, 4.0, 10));
-        let (requests, latency) = (Family::default(), Family::new_with_constructor(buckets));
+        let requests = Family::default();
+        let latency = Family::new_with_constructor(buckets);
         registry.register("requests", "Requests answered, by how and why", requests.clone());
         registry.register_with_unit(
             "request_duration",
@@ -130,7 +131,9 @@ impl RequestMetrics {
         call: Box<Call>,
         next: impl Next<Box<Call>, Infallible>,
     ) -> Result<Response<Body>, Infallible> {
-        let (class, arrived, peer) = (call.class, call.arrived, call.peer.address);
+        let class = call.class;
+        let arrived = call.arrived;
+        let peer = call.peer.address;
         let uri = enabled!(Level::DEBUG).then(|| call.request.uri().clone());
         let callers_id = call.request.headers().get(AUDIT_ID).cloned();
         let Served(outcome, mut response) = next.oneshot(call).await?;

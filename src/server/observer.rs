@@ -207,16 +207,18 @@ impl Observed {
             && !read.options.starts_with_the_state()
             && (self.counts || !selection.is_counted)
         {
-            (self.counts, selection.is_counted) = (true, true);
+            self.counts = true;
+            selection.is_counted = true;
             selection.writes += 1;
             model.note_watched_writes(&read.resource, selection.writes);
         }
     }
 
     fn tell_model(&self, took: Duration) -> (RowId, bool) {
-        let ((method, uri, user_agent), path) = (&self.head, decoded_path(&self.head.1));
-        let (identity, succeeded) =
-            (self.identity.as_ref(), self.status.is_some_and(|status| status.is_success()));
+        let (method, uri, user_agent) = &self.head;
+        let path = decoded_path(&self.head.1);
+        let identity = self.identity.as_ref();
+        let succeeded = self.status.is_some_and(|status| status.is_success());
         self.observer.state.lock().model.note_request(&Request {
             user: identity.map_or("", |identity| &identity.user.username),
             user_agent: user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
@@ -281,7 +283,8 @@ mod tests {
 
     #[test]
     fn a_length_is_the_same_in_gzip_and_in_any_pieces() {
-        let (plain, mut gzip) = (vec![b'x'; 70_000], Vec::new());
+        let plain = vec![b'x'; 70_000];
+        let mut gzip = Vec::new();
         GzEncoder::new(&*plain, Compression::fast()).read_to_end(&mut gzip).unwrap();
         for piece in [1, 3, 5, gzip.len() - 2, usize::MAX] {
             for (mut length, body) in [(Length::Plain(0), &plain), (Length::Gzip(0), &gzip)] {

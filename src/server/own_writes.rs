@@ -53,7 +53,8 @@ impl OwnWrites {
 
     /// The write has just finished, or may have.
     fn record(&self, key: u64) {
-        let (mut state, now) = (self.state.lock(), Instant::now());
+        let mut state = self.state.lock();
+        let now = Instant::now();
         if state.finished.len() >= MAX_ENTRIES {
             state.finished.retain(|_, at| now - *at <= MIN_MEMORY);
             state.forgotten_until = state.forgotten_until.max(now.checked_sub(MIN_MEMORY));
@@ -102,7 +103,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_full_table_hides_no_write() {
-        let (writes, client) = (OwnWrites::default(), ClientKey::unproven(1));
+        let writes = OwnWrites::default();
+        let client = ClientKey::unproven(1);
         for pause in [Duration::ZERO, 2 * MIN_MEMORY] {
             let written = Instant::now();
             writes.record(writes.key(Some(&client), ("", "pods")));

@@ -89,7 +89,8 @@ async fn a_long_scan_is_right_and_is_charged_by_what_it_tests() {
     cluster.etcd.create_many("widgets", 6000);
     let proxy = cluster.proxy("--client-qps 1 --client-burst 20").await;
     let served = async |user, selector| {
-        let (caller, path) = (proxy.as_user(user), format!("{ANY}&labelSelector={selector}"));
+        let caller = proxy.as_user(user);
+        let path = format!("{ANY}&labelSelector={selector}");
         let mut served = 0;
         while served < 20
             && let reply = caller.get(&path).await
@@ -100,8 +101,8 @@ async fn a_long_scan_is_right_and_is_charged_by_what_it_tests() {
         }
         served
     };
-    let (scans, lookups) =
-        (served("a", "host+in+(w5999,x)").await, served("b", "host=w5999").await);
+    let scans = served("a", "host+in+(w5999,x)").await;
+    let lookups = served("b", "host=w5999").await;
     assert!((4..=7).contains(&scans) && lookups == 20, "{scans} {lookups}");
 }
 
@@ -172,7 +173,8 @@ async fn an_unread_list_keeps_only_so_many_old_objects_alive() {
 async fn anonymous_callers_share_one_allowance_for_uploads() {
     let (_, apiserver, proxy) = Cluster::with_mirror("").await;
     for _ in 0..10 {
-        let (caller, body) = (proxy.as_user("").with_token(""), unfinished(vec![0; 1 << 20]));
+        let caller = proxy.as_user("").with_token("");
+        let body = unfinished(vec![0; 1 << 20]);
         tokio::spawn(async move { caller.start(Method::POST, "/upload", body).await });
     }
     let before = apiserver.connections_ever();

@@ -28,7 +28,8 @@ pub struct Upload {
 
 impl Upload {
     pub async fn receive(mut body: Body, buffers: &Buffers) -> Result<Self, BoxError> {
-        let (mut received, mut reservation) = (BytesMut::new(), None::<Reservation>);
+        let mut received = BytesMut::new();
+        let mut reservation = None::<Reservation>;
         let deadline = Instant::now() + MAX_TIME;
         while !body.is_end_stream() {
             let chunk = match timeout_at(deadline, body.chunk()).await {

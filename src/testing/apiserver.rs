@@ -136,7 +136,8 @@ impl Apiserver {
     pub fn start_upgraded(&self) {
         self.start();
         let mut state = self.state.lock();
-        (state.old, state.build) = (false, state.build + 1);
+        state.old = false;
+        state.build += 1;
     }
 
     pub fn miss_the_next_write(&self) {
@@ -182,7 +183,8 @@ impl Apiserver {
     /// It has no history from before now.
     pub fn start(&self) {
         let mut state = self.state.lock();
-        (state.stopped, state.history_from) = (false, self.etcd.revision());
+        state.stopped = false;
+        state.history_from = self.etcd.revision();
         state.progress.clear();
         state.missed.clear();
     }
@@ -197,8 +199,10 @@ impl Apiserver {
         if state.stopped {
             return Err(SendError::NotSent("connection refused".into()));
         }
-        let (close, freeze) = (state.close_connections.clone(), state.freeze_connections.clone());
-        let ((ours, theirs), apiserver) = (tokio::io::duplex(1 << 20), self.clone());
+        let close = state.close_connections.clone();
+        let freeze = state.freeze_connections.clone();
+        let (ours, theirs) = tokio::io::duplex(1 << 20);
+        let apiserver = self.clone();
         let service = service_fn(move |request| {
             routes::answer(apiserver.clone(), kind, request).never_error()
         });

@@ -98,7 +98,8 @@ impl Proxy {
     pub async fn resume(&self, path: &str, revision: u64) -> Watch {
         let path = format!("{path}&watch=1&resourceVersion={revision}");
         let response = self.start(Method::GET, &path, Body::empty()).await;
-        let (served, framer) = (served(&response), Framer::new(Encoding::Json));
+        let served = served(&response);
+        let framer = Framer::new(Encoding::Json);
         Watch { served, revision, body: response.into_body(), framer }
     }
 
@@ -144,7 +145,8 @@ pub struct Reply {
 
 impl Reply {
     async fn read(response: Response<Body>) -> Self {
-        let (status, served) = (response.status().as_u16(), served(&response));
+        let status = response.status().as_u16();
+        let served = served(&response);
         let body = response.into_body().read_to_end(usize::MAX).await.unwrap();
         Self { status, served, json: serde_json::from_slice(&body).unwrap_or_default() }
     }
@@ -199,7 +201,8 @@ impl Watch {
             self.framer.push(&chunk);
         };
         let event: Value = serde_json::from_slice(&frame).unwrap();
-        let (name, metadata) = (event["type"].as_str().unwrap(), &event["object"]["metadata"]);
+        let name = event["type"].as_str().unwrap();
+        let metadata = &event["object"]["metadata"];
         if name == "ERROR" {
             return format!("ERROR {}", event["object"]["code"]);
         }

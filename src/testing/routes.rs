@@ -67,7 +67,8 @@ fn respond(code: u16, body: impl ToString) -> Response<Body> {
 impl Call {
     async fn read(kind: ConnectionKind, request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
-        let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
+        let path = head.uri.path();
+        let query = head.uri.query().unwrap_or_default();
         let accept = head.headers.get(header::ACCEPT).map_or("", |accept| accept.to_str().unwrap());
         let asked = match path.rsplit('/').next().unwrap() {
             _ if kind != ConnectionKind::Own => Asked::Forwarded,
@@ -110,7 +111,9 @@ impl Apiserver {
             let info = |name| json!({ "name": name, "namespaced": false, "kind": kind, "verbs": ["list", "watch"], "storageVersionHash": "h" });
             respond(200, json!({ "resources": Vec::from_iter(names.iter().map(info)) }))
         };
-        let (spec, path, build) = (&call.body["spec"], call.path.clone(), self.state.lock().build);
+        let spec = &call.body["spec"];
+        let path = call.path.clone();
+        let build = self.state.lock().build;
         match Vec::from_iter(path.split('/').skip(1))[..] {
             [.., "tokenreviews"] => {
                 let (user, _) = spec["token"].as_str().unwrap().split_once('.').unwrap_or_default();
@@ -154,8 +157,8 @@ impl Apiserver {
                 _ => {}
             }
         }
-        let (old, streaming) =
-            (self.state.lock().old, call.query.contains_key("sendInitialEvents"));
+        let old = self.state.lock().old;
+        let streaming = call.query.contains_key("sendInitialEvents");
         if old && streaming {
             return respond(422, "sendInitialEvents is forbidden");
         }
@@ -188,7 +191,8 @@ impl Apiserver {
             objects.iter().for_each(|object| drop(frames.send(shape.event("ADDED", object))));
             drop(frames.send(shape.bookmark(self.etcd.revision(), true)));
         }
-        let (from, plural) = (from.unwrap_or(self.etcd.revision()), plural.to_owned());
+        let from = from.unwrap_or(self.etcd.revision());
+        let plural = plural.to_owned();
         let end = self.state.lock().end_watches.clone();
         tokio::spawn(end.run_until_cancelled_owned(self.watch(plural, shape, call, from, frames)));
         let frame = |bytes| Ok::<_, Infallible>(Frame::data(Bytes::from(bytes)));
@@ -210,8 +214,10 @@ impl Apiserver {
         }
         let _open = (call.asked == Asked::Forwarded).then(|| self.forwarded_watches.clone());
         let deadline = Instant::now() + seconds(call.number("timeoutSeconds").unwrap_or(1800));
-        let (mut writes, mut held) = (self.etcd.subscribe(), self.events_held.subscribe());
-        let (mut sent, mut bookmark_at) = (from, self.next_bookmark(deadline));
+        let mut writes = self.etcd.subscribe();
+        let mut held = self.events_held.subscribe();
+        let mut sent = from;
+        let mut bookmark_at = self.next_bookmark(deadline);
         let mut bookmark_due = false;
         loop {
             if call.asked == Asked::Watch {
@@ -233,7 +239,8 @@ impl Apiserver {
             tokio::select! {
                 _ = writes.changed() => {}
                 () = sleep_until(bookmark_at) => {
-                    (bookmark_due, bookmark_at) = (true, self.next_bookmark(deadline));
+                    bookmark_due = true;
+                    bookmark_at = self.next_bookmark(deadline);
                 }
                 () = sleep_until(deadline) => return,
                 () = frames.closed() => return,
@@ -250,7 +257,8 @@ impl Apiserver {
 
     /// After a minute, or 2 s before the deadline if that is sooner; rounded to a tick.
     fn next_bookmark(&self, deadline: Instant) -> Instant {
-        let (now, last) = (Instant::now(), deadline - seconds(2));
+        let now = Instant::now();
+        let last = deadline - seconds(2);
         if last <= now {
             return deadline + seconds(1);
         }

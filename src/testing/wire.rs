@@ -38,7 +38,8 @@ fn metadata(write: &Write) -> String {
 impl Shape {
     pub fn list(self, objects: &[Write], revision: Revision) -> Vec<u8> {
         if self == Self::ProtobufMetadata {
-            let (mut list, mut list_metadata) = (Vec::new(), Vec::new());
+            let mut list = Vec::new();
+            let mut list_metadata = Vec::new();
             list_metadata.put_bytes(2, revision.to_string());
             list.put_bytes(1, list_metadata);
             objects.iter().for_each(|write| {
@@ -114,7 +115,8 @@ fn line(name: &str, object: &str) -> Vec<u8> {
 }
 
 fn partial(name: &str, uid: Revision, revision: Revision) -> Vec<u8> {
-    let (mut metadata, mut object) = (Vec::new(), Vec::new());
+    let mut metadata = Vec::new();
+    let mut object = Vec::new();
     metadata.put_bytes(1, name);
     metadata.put_bytes(5, uid.to_string());
     metadata.put_bytes(6, revision.to_string());
@@ -129,7 +131,8 @@ fn enveloped(kind: &str, message: Vec<u8>) -> Vec<u8> {
 }
 
 fn frame(name: &str, body: Vec<u8>) -> Vec<u8> {
-    let (mut wrapper, mut event) = (Vec::new(), Vec::new());
+    let mut wrapper = Vec::new();
+    let mut event = Vec::new();
     wrapper.put_bytes(1, body);
     event.put_bytes(1, name);
     event.put_bytes(2, wrapper);

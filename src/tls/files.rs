@@ -98,7 +98,8 @@ pub fn read_key_pair(certificate: &Path, key: &Path) -> Result<CertifiedKey> {
         read_private_key(key)?,
         &provider(),
     );
-    let (certificate, key) = (certificate.display(), key.display());
+    let certificate = certificate.display();
+    let key = key.display();
     pair.map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => {
             anyhow!("{key} is not the key of the first certificate in {certificate}; give a matching pair")

@@ -45,10 +45,8 @@ impl Issued {
     }
 
     pub fn parse(&self) -> Result<CertifiedKey> {
-        let (chain, key) = (
-            files::parse_certificates(&self.certificate)?,
-            PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
-        );
+        let chain = files::parse_certificates(&self.certificate)?;
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())?;
         Ok(CertifiedKey::from_der(chain, key, &files::provider())?)
     }
 }
@@ -102,7 +100,8 @@ impl Authority {
     }
 
     fn keep_locked(folder: &Path) -> Result<Self> {
-        let (certificate, key) = (folder.join("ca.crt"), folder.join("ca.key"));
+        let certificate = folder.join("ca.crt");
+        let key = folder.join("ca.key");
         if !certificate.exists() {
             if !key.exists() {
                 files::write_private(&key, &KeyPair::generate()?.serialize_pem())?;
@@ -132,7 +131,8 @@ pub fn params(common_name: &str, names: &[String], end: SystemTime) -> Result<Ce
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-    (params.not_before, params.not_after) = ((SystemTime::now() - CLOCK_SKEW).into(), end.into());
+    params.not_before = (SystemTime::now() - CLOCK_SKEW).into();
+    params.not_after = end.into();
     Ok(params)
 }
 
@@ -140,7 +140,8 @@ pub fn params(common_name: &str, names: &[String], end: SystemTime) -> Result<Ce
 pub fn keep_serving_pair(folder: &Path, names: &[String]) -> Result<CertifiedKey> {
     let _lock = lock(folder)?;
     let authority = Authority::keep_locked(folder)?;
-    let (certificate, key) = (folder.join("tls.crt"), folder.join("tls.key"));
+    let certificate = folder.join("tls.crt");
+    let key = folder.join("tls.key");
     let kept = files::read_key_pair(&certificate, &key).ok();
     let mut names = names.to_vec();
     if let Some(leaf) = kept.as_ref().and_then(|pair| pair.cert.first()) {

@@ -59,10 +59,10 @@ pub struct Tls {
 impl Tls {
     /// Relays get `for_relays`, if there is one, and everybody else `usual`.
     pub fn new(usual: Certificate, for_relays: Option<Certificate>) -> Result<Self> {
-        let (usual, for_relays) =
-            (Current::load(usual)?, for_relays.map(Current::load).transpose()?);
-        let (certificates, provider) =
-            (Arc::new(Certificates { usual, for_relays }), files::provider());
+        let usual = Current::load(usual)?;
+        let for_relays = for_relays.map(Current::load).transpose()?;
+        let certificates = Arc::new(Certificates { usual, for_relays });
+        let provider = files::provider();
         let verifier = Arc::new(AnyClient(provider.signature_verification_algorithms));
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
@@ -141,7 +141,8 @@ pub fn plain_server(pair: CertifiedKey) -> Result<ServerConfig> {
         .with_safe_default_protocol_versions()?;
     let mut config =
         builder.with_no_client_auth().with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
-    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
     Ok(config)
 }
 

@@ -243,14 +243,15 @@ impl Model {
         let Some(collection) = self.collections.peek_mut(&key) else { return };
         collection.costs.note_events(1, request.arrived);
         collection.requested_writes += 1;
-        let (events, bytes) =
-            (collection.mirrored_since.map_or(0.0, |_| 1.0), Size::of_an_object(collection.size));
+        let events = collection.mirrored_since.map_or(0.0, |_| 1.0);
+        let bytes = Size::of_an_object(collection.size);
         self.note_mirror_events(events, bytes);
     }
 
     /// Its work, and if the cache would answer it, the work of proving that answer fresh.
     fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> (f64, Option<f64>) {
-        let (now, is_cacheable) = (request.arrived, request.route == Route::Cacheable);
+        let now = request.arrived;
+        let is_cacheable = request.route == Route::Cacheable;
         let collection = self.collection(&request.info, read, now);
         collection.mirrored_since = collection.mirrored_since.or(is_cacheable.then_some(now));
         match &read.options.verb {
@@ -272,8 +273,8 @@ impl Model {
         list: &ListOptions,
     ) -> (f64, Option<f64>) {
         let (mut work, shape) = self.weigh_page(request, list.start.is_some());
-        let (pages, was_absorbed) =
-            (1.0 + shape.later_pages / shape.first_pages.max(1.0), shape.was_absorbed);
+        let pages = 1.0 + shape.later_pages / shape.first_pages.max(1.0);
+        let was_absorbed = shape.was_absorbed;
         if !is_narrow(read) {
             let collection = self.collection(&request.info, read, request.arrived);
             // Under load even the quickest list has queued, so a known size sets a ceiling.
@@ -300,10 +301,8 @@ impl Model {
 
     /// The estimate falls quickly and rises slowly, so it stays near the quickest of recent lists.
     fn weigh_page(&mut self, request: &Request<'_>, is_later: bool) -> (f64, &Shape) {
-        let (shape, took) = (
-            self.shape(request),
-            (LIST_WORK_PER_SECOND * request.took.as_secs_f64()).clamp(GET, MAX_LIST),
-        );
+        let shape = self.shape(request);
+        let took = (LIST_WORK_PER_SECOND * request.took.as_secs_f64()).clamp(GET, MAX_LIST);
         let usual = shape.page.unwrap_or(took);
         if is_later {
             shape.later_pages += 1.0;
@@ -322,7 +321,9 @@ impl Model {
         read: &Read,
         forward: Option<Duration>,
     ) -> Option<f64> {
-        let (now, replicas, has_witness) = (request.arrived, self.replicas, self.has_witness);
+        let now = request.arrived;
+        let replicas = self.replicas;
+        let has_witness = self.has_witness;
         let Collection { costs, size, whole_list, next_proof, .. } =
             self.collection(&request.info, read, now);
         let demand = costs.demand.per_second(now) / f64::from(replicas);

@@ -113,7 +113,8 @@ impl Recent {
         let at = ticks.iter().rposition(|tick| now - *tick <= window).unwrap_or(0);
         let seconds = ticks.get(at).map_or(0.0, |tick| (now - *tick).as_secs_f64()).max(1.0);
         let rates = |(kind, row): &(Kind, Row)| {
-            let (totals, then) = (row.read(), row.history.get(at).copied().unwrap_or_default());
+            let totals = row.read();
+            let then = row.history.get(at).copied().unwrap_or_default();
             (totals != then).then(|| {
                 (kind.clone(), totals.zip(then, |now, then| (now - then) as f64 / seconds))
             })

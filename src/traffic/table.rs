@@ -73,7 +73,7 @@ impl<'a> Names<'a> {
         let [mut resource, group, subresource] = self.resource.map(text);
         for (separator, part) in [(".", group), ("/", subresource)] {
             if !part.is_empty() {
-                resource = resource + separator + &part;
+                resource += separator + &part;
             }
         }
         Kind {
@@ -102,7 +102,8 @@ impl<T: Default> Table<T> {
 
     /// The finest row that exists, or that there is room for.
     fn choose<'a>(&self, exact: Names<'a>) -> (RowId, Names<'a>) {
-        let (other, id) = (OTHER.as_bytes(), |names| RowId(self.hasher.hash_one(names)));
+        let other = OTHER.as_bytes();
+        let id = |names| RowId(self.hasher.hash_one(names));
         let any_agent = Names { user_agent: other, ..exact };
         let any_resource = Names { resource: [other, b"", b""], ..any_agent };
         let own =

@@ -33,7 +33,8 @@ fn request<'a>(method: &Method, uri: &'a Uri, read: Option<&'a Read>) -> Request
 #[test]
 fn rates_are_of_the_window_and_an_open_watch_keeps_its_row() {
     let start = Instant::now();
-    let (recent, at) = (Recent::new(start), |ticks: u32| start + Recent::TICK * ticks);
+    let recent = Recent::new(start);
+    let at = |ticks: u32| start + Recent::TICK * ticks;
     let watch = list(&recent, "watcher", "a", "pods");
     for tick in 1..=30 {
         (0..if tick > 28 { 50 } else { 5 })
@@ -56,7 +57,8 @@ fn rates_are_of_the_window_and_an_open_watch_keeps_its_row() {
 #[test]
 fn invented_names_are_bounded_and_hide_nobody() {
     let now = Instant::now();
-    let (recent, long) = (Recent::new(now), "x".repeat(1000));
+    let recent = Recent::new(now);
+    let long = "x".repeat(1000);
     for n in 0..5000 {
         list(&recent, "inventor", &format!("{n}{long}"), "pods");
     }
@@ -88,7 +90,9 @@ fn invented_names_are_bounded_and_hide_nobody() {
 #[test]
 fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
     let millis_of_work = |uri: &'static str, bytes| {
-        let (mut model, now, uri) = (Model::new(1), Instant::now(), Uri::from_static(uri));
+        let mut model = Model::new(1);
+        let now = Instant::now();
+        let uri = Uri::from_static(uri);
         let read = classify(&Method::GET, &uri, &HeaderMap::new()).read.unwrap();
         model.note_request(&Request {
             route: Route::Cacheable,

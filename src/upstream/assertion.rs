@@ -148,7 +148,8 @@ impl Asserter {
                     return cannot("the proxy's account may not impersonate it");
                 }
                 let mut response = Response::new(Body::full(answer.body));
-                (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
+                *response.status_mut() = answer.status;
+                *response.headers_mut() = answer.headers;
                 Ok(response)
             }
             _ => Ok(response),

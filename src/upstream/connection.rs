@@ -94,7 +94,8 @@ impl Connection {
             .map_err(|error| SendError::not_sent(&error))?;
         // A request beyond the server's limit would wait behind watches for ever, so we must know
         // that limit. hyper has no way to await the SETTINGS frame that holds it.
-        let (handshake, settings) = (&mut tasks, &mut driver);
+        let handshake = &mut tasks;
+        let settings = &mut driver;
         let limit = poll_fn(move |cx| {
             match (handshake.poll_unpin(cx), settings.current_max_send_streams()) {
                 (Poll::Pending, 0) => Poll::Pending,

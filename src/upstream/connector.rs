@@ -38,7 +38,8 @@ impl Connector {
     }
 
     pub fn route(&self, target: &Target, kind: ConnectionKind) -> Route {
-        let (network, credentials) = (self.network.clone(), self.credentials());
+        let network = self.network.clone();
+        let credentials = self.credentials();
         Route { network, target: target.clone(), credentials, kind }
     }
 

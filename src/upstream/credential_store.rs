@@ -44,7 +44,8 @@ impl CredentialStore {
     /// Waits for the reload interval or a 401, then reloads the credentials if they have changed.
     pub async fn reload_when_due(&self) {
         let refused = timeout(self.reload_interval, self.refused.notified()).await.is_ok();
-        let (current, source) = (self.current(), self.source.clone());
+        let current = self.current();
+        let source = self.source.clone();
         let reload = move || {
             let outdated = !current.files_read.is_current() || (refused && current.has_plugin);
             outdated.then(|| Credentials::load(&source))

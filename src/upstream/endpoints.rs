@@ -90,8 +90,8 @@ impl Endpoints {
         preference: Preference<'_>,
         request: Request<Body>,
     ) -> Result<Response<Body>, SendError> {
-        let (mut request, mut attempts_left) =
-            (Resendable::new(request), self.all.load().len() + RESENDS);
+        let mut request = Resendable::new(request);
+        let mut attempts_left = self.all.load().len() + RESENDS;
         loop {
             let endpoint = self.choose(preference).await?;
             let open = || self.open(&endpoint, kind);

@@ -30,8 +30,8 @@ pub struct HealthChecker {
 impl HealthChecker {
     /// Resolves the URLs again. Each new address gets a task that checks it until it is removed.
     pub async fn refresh_endpoints(&self, credentials: &Credentials) {
-        let (old, mut given) =
-            (self.endpoints.all(), Vec::from_iter(self.urls.iter().cloned().map(Target::new)));
+        let old = self.endpoints.all();
+        let mut given = Vec::from_iter(self.urls.iter().cloned().map(Target::new));
         match self.directory.clone() {
             Some(path) => {
                 match files::off_thread(move || Directory::read(&path)?.targets()).await {

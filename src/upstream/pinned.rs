@@ -56,7 +56,8 @@ impl ServerCertVerifier for ListedOrSigned {
         verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
         let (_, parsed) =
             parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?;
-        let (validity, now) = (parsed.validity(), now.as_secs() as i64);
+        let validity = parsed.validity();
+        let now = now.as_secs() as i64;
         if now < validity.not_before.timestamp() {
             return Err(CertificateError::NotValidYet.into());
         }

@@ -13,7 +13,8 @@ fn health(proxy: &Proxy) -> Vec<Health> {
 #[tokio::test(start_paused = true)]
 async fn a_killed_apiserver_is_left_at_once_and_used_again_within_a_second_of_its_return() {
     let cluster = Cluster::with_apiservers(2);
-    let (proxy, first) = (cluster.proxy("").await, &cluster.apiservers[0]);
+    let proxy = cluster.proxy("").await;
+    let first = &cluster.apiservers[0];
     until("both are up", || health(&proxy) == [Up, Up]).await;
     first.kill();
     assert!(until("it is down", || health(&proxy) == [Down, Up]).await <= millis(110));
@@ -29,7 +30,8 @@ async fn a_killed_apiserver_is_left_at_once_and_used_again_within_a_second_of_it
 async fn an_apiserver_that_fails_or_ignores_readyz_is_left() {
     for (fault, within) in [(Fault::Status(500), 5), (Fault::Silent, 15)] {
         let cluster = Cluster::with_apiservers(2);
-        let (proxy, sick) = (cluster.proxy("--probe-interval 5s").await, &cluster.apiservers[0]);
+        let proxy = cluster.proxy("--probe-interval 5s").await;
+        let sick = &cluster.apiservers[0];
         sleep(millis(10)).await;
         sick.fail(Asked::Readyz, fault);
         assert!(until("it is down", || health(&proxy) == [Down, Up]).await <= seconds(within));

@@ -42,8 +42,9 @@ impl Watcher {
 
     /// The writes that it has yet to get, and whether each is one that it skips.
     fn owed<'a>(&self, etcd: &'a Etcd) -> impl Iterator<Item = (EventType, Pod, bool)> + use<'a> {
-        let (selection, skips, omits) =
-            (self.selection, self.skips, self.detail.omits_managed_fields);
+        let selection = self.selection;
+        let skips = self.skips;
+        let omits = self.detail.omits_managed_fields;
         let later =
             &etcd.history[etcd.history.partition_point(|write| write.revision <= self.at)..];
         later.iter().filter_map(move |write| {
@@ -90,7 +91,8 @@ impl Watcher {
                 assert!(self.owed(etcd).all(|(.., is_skipped)| is_skipped), "it overtook an event");
                 let (_, newest, _) = self.owed(etcd).last().unwrap();
                 assert_eq!(etcd.events(&frame)[0].1.item(), newest.encode(etcd.schema.encoding));
-                (self.at, totals.skipped_sent) = (newest.revision, totals.skipped_sent + 1);
+                self.at = newest.revision;
+                totals.skipped_sent += 1;
                 frame.into()
             }
             None => Renderer { schema: &etcd.schema, detail: self.detail }
@@ -116,7 +118,8 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
         let mut etcd =
             Etcd::new(if seed % 2 == 0 { Encoding::Json } else { Encoding::Protobuf }, 3, 12_000);
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
-        let (segments, mut watchers) = (Segments::new(1 << 20), Vec::<Watcher>::new());
+        let segments = Segments::new(1 << 20);
+        let mut watchers = Vec::<Watcher>::new();
         let usual = (SELECTIONS[if seed < 6 { 0 } else { 3 }], seed & 2 > 0, seed & 4 > 0);
         for turn in 0..300 {
             // A long burst overruns what a feed and its window remember.
@@ -132,10 +135,8 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
                 } else {
                     (rng.choice(SELECTIONS).unwrap(), rng.bool(), rng.bool())
                 };
-                let (detail, selector) = (
-                    Detail { omits_managed_fields: omits, ..Detail::FULL },
-                    selection.resolve(&etcd.schema),
-                );
+                let detail = Detail { omits_managed_fields: omits, ..Detail::FULL };
+                let selector = selection.resolve(&etcd.schema);
                 let is_streaming_list = rng.bool();
                 let at = if is_streaming_list {
                     etcd.revision
@@ -155,11 +156,9 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
                         )
                         .unwrap()
                 });
-                let (gzip, inflater, slowness) = (
-                    gzip::Stream::default(),
-                    GzDecoder::new(Vec::new()),
-                    rng.choice([1, 1, 2, 30]).unwrap(),
-                );
+                let gzip = gzip::Stream::default();
+                let inflater = GzDecoder::new(Vec::new());
+                let slowness = rng.choice([1, 1, 2, 30]).unwrap();
                 let mut watcher = Watcher {
                     ids,
                     selection,
@@ -173,16 +172,14 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
                 };
                 if is_streaming_list {
                     let view = View::new(cache.snapshot(), selector, true);
-                    let (mut listing, mut events) = (
-                        Listing::initial_events(
-                            view,
-                            etcd.schema.clone(),
-                            detail,
-                            Vec::new(),
-                            true,
-                        ),
+                    let mut listing = Listing::initial_events(
+                        view,
+                        etcd.schema.clone(),
+                        detail,
                         Vec::new(),
+                        true,
                     );
+                    let mut events = Vec::new();
                     while let Some(chunk) = listing.next_chunk(&segments, Some(&mut watcher.gzip)) {
                         events.extend(watcher.inflate(&chunk));
                     }
@@ -214,7 +211,8 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
 
 #[test]
 fn watchers_in_step_are_sent_the_very_same_bytes() {
-    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 3, 10));
+    let rng = &mut Rng::with_seed(1);
+    let mut etcd = Etcd::new(Encoding::Json, 3, 10);
     let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
     let interest = Interest { shares_a_window: true, ..Selector::default().into() };
     let mut watchers =
@@ -236,7 +234,8 @@ fn watchers_in_step_are_sent_the_very_same_bytes() {
 
 #[test]
 fn only_a_few_feeds_of_a_mirror_have_a_window() {
-    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 3, 10));
+    let rng = &mut Rng::with_seed(1);
+    let mut etcd = Etcd::new(Encoding::Json, 3, 10);
     let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
     for round in 0..2 {
         let feeds = Vec::from_iter((0..20).map(|n| {
@@ -260,7 +259,8 @@ fn only_a_few_feeds_of_a_mirror_have_a_window() {
 
 #[test]
 fn frames_in_many_forms_stay_within_what_the_log_weighs() {
-    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 3, 4000));
+    let rng = &mut Rng::with_seed(1);
+    let mut etcd = Etcd::new(Encoding::Json, 3, 4000);
     let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
     for _ in 0..300 {
         let write = etcd.write(rng);
@@ -271,7 +271,8 @@ fn frames_in_many_forms_stay_within_what_the_log_weighs() {
     {
         let detail = Detail { omits_managed_fields, ..Detail::FULL };
         let interest = Interest { detail, ..selection.resolve(&etcd.schema).into() };
-        let (watcher, mut gzip) = (cache.subscribe(interest, 1).unwrap(), gzip::Stream::default());
+        let watcher = cache.subscribe(interest, 1).unwrap();
+        let mut gzip = gzip::Stream::default();
         while let Next::Events(_) = cache.poll(watcher, Waker::noop(), Some(&mut gzip)) {}
         assert!((1..=cache.log.weight() / 2).contains(&cache.log.frames.bytes()));
     }

@@ -20,7 +20,8 @@ fn encoding(seed: u64) -> Encoding {
 fn pages_at_any_revision_hold_what_the_model_held() {
     let mut reused_segments = false;
     for seed in 0..24 {
-        let (rng, segments) = (&mut Rng::with_seed(seed), Segments::new(4 << 20));
+        let rng = &mut Rng::with_seed(seed);
+        let segments = Segments::new(4 << 20);
         // Some runs are large enough for shared and compressed segments.
         let mut etcd = Etcd::new(encoding(seed), 12, if seed % 4 == 1 { 60_000 } else { 10 });
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
@@ -36,13 +37,14 @@ fn pages_at_any_revision_hold_what_the_model_held() {
             if rng.u8(..8) == 0 {
                 cache.drop_indexes();
             }
-            let (revision, limit) =
-                (rng.u64(1..=etcd.revision), rng.choice([None, Some(1), Some(7)]).unwrap());
+            let revision = rng.u64(1..=etcd.revision);
+            let limit = rng.choice([None, Some(1), Some(7)]).unwrap();
             let expected: Vec<_> = selection
                 .of(&etcd.state_at(revision))
                 .map(|pod| pod.encode(etcd.schema.encoding))
                 .collect();
-            let (mut items, mut start) = (Vec::new(), None::<String>);
+            let mut items = Vec::new();
+            let mut start = None::<String>;
             loop {
                 let paging = Paging {
                     namespace: selection.namespace,
@@ -75,12 +77,14 @@ fn pages_at_any_revision_hold_what_the_model_held() {
 
 #[test]
 fn a_write_costs_a_list_at_most_a_few_new_segments() {
-    let (rng, segments) = (&mut Rng::with_seed(1), Segments::new(64 << 20));
+    let rng = &mut Rng::with_seed(1);
+    let segments = Segments::new(64 << 20);
     let mut etcd = Etcd::new(Encoding::Protobuf, 1000, 12_000);
     (0..3000).for_each(|_| drop(etcd.write(rng)));
     let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), 0);
     for round in 0..10 {
-        let (before, write) = (segments.built(), etcd.write(rng));
+        let before = segments.built();
+        let write = etcd.write(rng);
         etcd.deliver(&write, &mut cache);
         etcd.body(cache.snapshot(), SELECTIONS[0], Paging::default(), false, &segments);
         assert!(if round == 0 { segments.built() > 30 } else { segments.built() - before <= 3 });
@@ -89,11 +93,13 @@ fn a_write_costs_a_list_at_most_a_few_new_segments() {
 
 #[test]
 fn plain_lists_share_their_bytes_unless_they_would_flood_the_pool() {
-    let (rng, mut etcd) = (&mut Rng::with_seed(1), Etcd::new(Encoding::Json, 1000, 12_000));
+    let rng = &mut Rng::with_seed(1);
+    let mut etcd = Etcd::new(Encoding::Json, 1000, 12_000);
     (0..3000).for_each(|_| drop(etcd.write(rng)));
     let store = etcd.list(Store::default());
     let chunks = |segments: &Segments| {
-        let (selector, schema) = (SELECTIONS[0].resolve(&etcd.schema), etcd.schema.clone());
+        let selector = SELECTIONS[0].resolve(&etcd.schema);
+        let schema = etcd.schema.clone();
         let mut listing = Listing::list(
             View::new(store.clone(), selector, true),
             schema,
@@ -103,8 +109,10 @@ fn plain_lists_share_their_bytes_unless_they_would_flood_the_pool() {
         );
         Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments, None)))
     };
-    let (roomy, tight) = (Segments::new(64 << 20), Segments::new(1 << 20));
-    let (first, second) = (chunks(&roomy), chunks(&roomy));
+    let roomy = Segments::new(64 << 20);
+    let tight = Segments::new(1 << 20);
+    let first = chunks(&roomy);
+    let second = chunks(&roomy);
     let copies = first.iter().zip(&second).filter(|(a, b)| a.as_ptr() != b.as_ptr());
     assert_eq!(copies.count(), 2, "only the head and the tail are a list's own");
     assert_eq!((chunks(&tight), tight.weight()), (first, 0));
@@ -130,13 +138,15 @@ struct Watcher {
 
 #[test]
 fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
-    let (mut fell_off, mut delivered) = (0, 0);
+    let mut fell_off = 0;
+    let mut delivered = 0;
     for seed in 0..60 {
         let rng = &mut Rng::with_seed(seed);
         let mut etcd = Etcd::new(encoding(seed), 3, 10);
         let history = rng.choice([0, 100_000, usize::MAX]).unwrap();
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history);
-        let (mut watchers, mut now) = (Vec::<Watcher>::new(), Instant::now());
+        let mut watchers = Vec::<Watcher>::new();
+        let mut now = Instant::now();
         for _ in 0..60 {
             // A long burst overruns the matches that a feed remembers.
             for _ in 0..if rng.u8(..40) == 0 { 200 } else { rng.usize(..4) } {
@@ -145,10 +155,8 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
             }
             now += Duration::from_secs(1);
             cache.take_wakers(now).into_iter().for_each(Waker::wake);
-            let (selection, at) = (
-                rng.choice(SELECTIONS).unwrap(),
-                (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1),
-            );
+            let selection = rng.choice(SELECTIONS).unwrap();
+            let at = (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1);
             match cache.subscribe(selection.resolve(&etcd.schema).into(), at) {
                 Ok(id) => watchers.push(Watcher {
                     id,
@@ -160,7 +168,8 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                 Err(error) => assert!(at < error.oldest && history != usize::MAX),
             }
             watchers.retain_mut(|watcher| {
-                let (selection, at) = (watcher.selection, watcher.at);
+                let selection = watcher.selection;
+                let at = watcher.at;
                 let later =
                     &etcd.history[etcd.history.partition_point(|write| write.revision <= at)..];
                 let mut owed = later.iter().filter_map(|write| write.event(selection)).peekable();
@@ -187,7 +196,8 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                                 (event_type, object.item()),
                                 (expected, &pod.encode(etcd.schema.encoding)[..])
                             );
-                            (watcher.at, delivered) = (pod.revision, delivered + 1);
+                            watcher.at = pod.revision;
+                            delivered += 1;
                         }
                     }
                     Next::CaughtUp | Next::Bookmark => assert_eq!(
@@ -237,7 +247,8 @@ fn changes_that_cannot_follow_are_refused() {
 
 #[test]
 fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
-    let (etcd, now) = (Etcd::new(Encoding::Json, 1, 0), Instant::now());
+    let etcd = Etcd::new(Encoding::Json, 1, 0);
+    let now = Instant::now();
     let mut cache = Cache::new(etcd.schema.clone(), Store::default(), usize::MAX);
     let mut subscribe =
         |selection: Selection| cache.subscribe(selection.resolve(&etcd.schema).into(), 0).unwrap();

@@ -63,7 +63,8 @@ struct World<'a> {
 
 impl World<'_> {
     fn step(&mut self) {
-        let (replica, informer) = (self.rng.usize(..2), self.rng.usize(..self.informers.len()));
+        let replica = self.rng.usize(..2);
+        let informer = self.rng.usize(..self.informers.len());
         match self.rng.u8(..100) {
             0..25 => drop(self.etcd.write(&mut self.rng)),
             25..42 => self.follow(replica),
@@ -82,7 +83,8 @@ impl World<'_> {
 
     /// One change, a bookmark, or a refill.
     fn follow(&mut self, at: usize) {
-        let (etcd, replica) = (&self.etcd, &mut self.replicas[at]);
+        let etcd = &self.etcd;
+        let replica = &mut self.replicas[at];
         if std::mem::take(&mut replica.lost) {
             let store = etcd.list(replica.cache.snapshot());
             let is_upgraded =
@@ -115,7 +117,8 @@ impl World<'_> {
             Some(write) => etcd.deliver(write, &mut replica.cache),
             None => replica.cache.advance(etcd.revision),
         }
-        let (ours, revision) = (replica.cache.store(), replica.cache.revision());
+        let ours = replica.cache.store();
+        let revision = replica.cache.revision();
         let mut verification = Comparison::with(ours);
         etcd.state_at(revision).values().for_each(|pod| verification.push(&etcd.object(pod)));
         assert_eq!(verification.finish(), []);
@@ -137,7 +140,8 @@ impl World<'_> {
 
     /// An informer is at a revision that a replica never saw. Only a restore leaves it without help.
     fn resume(&mut self, number: usize, replica: usize, from: Revision) {
-        let (etcd, informer) = (&self.etcd, &mut self.informers[number]);
+        let etcd = &self.etcd;
+        let informer = &mut self.informers[number];
         let ours = self.replicas[replica].cache.snapshot();
         let reached = if from >= self.apiserver_started {
             self.totals.replayed += 1;
@@ -149,10 +153,10 @@ impl World<'_> {
         } else if from >= self.restored {
             self.totals.bridged_from_etcd += 1;
             let then = etcd.list_of(&etcd.state_at(from), from, ours.clone());
-            let (bridge, selector) =
-                (Bridge::between(&then, &ours).unwrap(), informer.selection.resolve(&etcd.schema));
-            let (renderer, mut passed) =
-                (Renderer { schema: &etcd.schema, detail: Detail::FULL }, 0);
+            let bridge = Bridge::between(&then, &ours).unwrap();
+            let selector = informer.selection.resolve(&etcd.schema);
+            let renderer = Renderer { schema: &etcd.schema, detail: Detail::FULL };
+            let mut passed = 0;
             let chunks = std::iter::from_fn(|| bridge.next_chunk(&mut passed, &selector, renderer));
             informer.in_transit = chunks.flat_map(|chunk| etcd.events(&chunk)).collect();
             bridge.end
@@ -259,8 +263,8 @@ fn every_informer_converges_and_keeps_no_deleted_object() {
     let mut wrong = Vec::new();
     for seed in 0..seeds {
         let mut rng = Rng::with_seed(seed);
-        let (etcd, history_limit) =
-            (Etcd::new(Encoding::Protobuf, 2, 1), rng.choice([0, usize::MAX]).unwrap());
+        let etcd = Etcd::new(Encoding::Protobuf, 2, 1);
+        let history_limit = rng.choice([0, usize::MAX]).unwrap();
         let replica = || Replica::fill(&etcd, history_limit);
         let informer = |_| Informer {
             selection: rng.choice(SELECTIONS).unwrap(),
@@ -271,7 +275,8 @@ fn every_informer_converges_and_keeps_no_deleted_object() {
             in_transit: Default::default(),
             goes_on_from: None,
         };
-        let (replicas, informers) = ([replica(), replica()], (0..4).map(informer).collect());
+        let replicas = [replica(), replica()];
+        let informers = (0..4).map(informer).collect();
         let mut world = World {
             rng,
             etcd,

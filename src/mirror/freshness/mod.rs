@@ -188,7 +188,8 @@ impl Proofs {
 
     /// Counts a read's cost as demand, and says what else there is to choose by.
     fn situation(&self, read: &ConsistentRead<'_>, cost: Duration, store: &Store) -> Situation {
-        let (witness, now) = (self.outcome().witness, Instant::now());
+        let witness = self.outcome().witness;
+        let now = Instant::now();
         let mut costs = self.costs();
         let situation = Situation {
             forward: read.list.map(|_| cost),
@@ -211,7 +212,8 @@ impl Proofs {
 
     /// Keeps proofs coming ahead of need, while the reads that they spare would cost more.
     fn run_ahead(&self, max_age: Duration, cost: Duration) {
-        let (period, now) = (Wanted::period_for(max_age), Instant::now());
+        let period = Wanted::period_for(max_age);
+        let now = Instant::now();
         let demand = {
             let demand = &mut self.costs().demand_under_max_age;
             demand.add(cost.as_secs_f64(), now);
@@ -224,7 +226,8 @@ impl Proofs {
 
     /// Asks for a probe that is sent after `since`, whether or not the future is awaited.
     fn wait(&self, since: Instant, witness: bool) -> impl Future<Output = Waited> + use<> {
-        let (mut outcome, failures) = (self.outcome.subscribe(), self.outcome().witness.failures());
+        let mut outcome = self.outcome.subscribe();
+        let failures = self.outcome().witness.failures();
         self.wanted.send_modify(|wanted| wanted.ask(since, witness));
         let ended = move |outcome: &Outcome| match outcome {
             Outcome { closed: true, .. } | Outcome { in_doubt: true, .. } => Some(Waited::Failed),
@@ -245,11 +248,12 @@ impl Proofs {
 impl Live {
     /// It may wait for as long as upstream is silent, so the caller sets a time limit.
     pub async fn prove(&self, read: ConsistentRead<'_>) -> Proof {
-        let (proofs, now) = (&self.proofs, Instant::now());
+        let proofs = &self.proofs;
+        let now = Instant::now();
         let snapshot = || self.cache().snapshot();
         // In this order, so that the state is at least as recent as the proof.
-        let (Outcome { proven_at, witness, in_doubt, closed, .. }, store) =
-            (proofs.outcome(), snapshot());
+        let Outcome { proven_at, witness, in_doubt, closed, .. } = proofs.outcome();
+        let store = snapshot();
         if closed || in_doubt {
             return Proof::Failed;
         }
@@ -304,8 +308,8 @@ impl Live {
             match waited {
                 Waited::Proven => return Proof::Strict(snapshot()),
                 Waited::WitnessFailed => {
-                    (situation.has_witness, situation.demand_without_witness) =
-                        (false, situation.demand);
+                    situation.has_witness = false;
+                    situation.demand_without_witness = situation.demand;
                 }
                 Waited::Failed => return Proof::Failed,
             }
@@ -315,7 +319,8 @@ impl Live {
     /// Asks for the mirror to reach etcd's present revision, whether or not the future is awaited.
     /// It is done when the mirror has, or has failed to.
     pub fn catch_up(&self) -> impl Future<Output = ()> + use<> {
-        let (witness, now) = (self.proofs.outcome().witness, Instant::now());
+        let witness = self.proofs.outcome().witness;
+        let now = Instant::now();
         let wait = witness.works(now).then(|| self.proofs.wait(now, true));
         async move {
             if let Some(wait) = wait {
@@ -326,7 +331,8 @@ impl Live {
 
     /// etcd's revision at some time from now on, unless the probe fails.
     pub async fn etcd_revision(&self) -> Option<Revision> {
-        let (now, mut outcome) = (Instant::now(), self.proofs.outcome.subscribe());
+        let now = Instant::now();
+        let mut outcome = self.proofs.outcome.subscribe();
         self.proofs.wanted.send_modify(|wanted| wanted.ask(now, false));
         let probed = outcome.wait_for(|outcome| outcome.probed_at > Some(now));
         Some(timeout(MAX_CATCH_UP_TIME, probed).await.ok()?.ok()?.etcd_revision)

@@ -73,7 +73,8 @@ impl<'a> Prover<'a> {
     /// One at a time, so that all who arrive meanwhile share the next.
     async fn send_probes(&self) -> Ended {
         let proofs = &self.live.proofs;
-        let (mut wanted, mut last) = (proofs.wanted.subscribe(), proofs.outcome().proven_at);
+        let mut wanted = proofs.wanted.subscribe();
+        let mut last = proofs.outcome().proven_at;
         loop {
             let now = Instant::now();
             let plan = *wanted.borrow_and_update();
@@ -122,7 +123,8 @@ impl<'a> Prover<'a> {
     }
 
     fn publish_reached(&self, method: &'static str) {
-        let (revision, mut newest) = (self.live.revision(), None);
+        let revision = self.live.revision();
+        let mut newest = None;
         self.unreached.send_if_modified(|unreached| {
             while let Some(probe) = unreached.pop_front_if(|probe| probe.revision <= revision) {
                 newest = Some(probe.sent_at);
@@ -138,8 +140,10 @@ impl<'a> Prover<'a> {
     /// While callers keep coming, each witness opens at the bookmark of the one before, and probes
     /// go out meanwhile. A caller then waits for one tick of the apiserver, never for two.
     async fn run_witnesses(&self) -> Ended {
-        let (proofs, mut witness) = (&self.live.proofs, Witness::new(self.live, self.source));
-        let (mut wanted, mut unreached) = (proofs.wanted.subscribe(), self.unreached.subscribe());
+        let proofs = &self.live.proofs;
+        let mut witness = Witness::new(self.live, self.source);
+        let mut wanted = proofs.wanted.subscribe();
+        let mut unreached = self.unreached.subscribe();
         let mut at_a_bookmark = false;
         loop {
             let plan = *wanted.borrow_and_update();
@@ -180,7 +184,8 @@ impl<'a> Prover<'a> {
         if self.live.schema.watch_list != WatchList::Refused {
             return pending().await;
         }
-        let (proofs, mut pause) = (&self.live.proofs, FIRST_RECHECK);
+        let proofs = &self.live.proofs;
+        let mut pause = FIRST_RECHECK;
         loop {
             if let Some(moves) = unless_session_ends(self.probes_move_cache().await)?.flatten() {
                 proofs.outcome.send_modify(|outcome| outcome.witness.lists_read_etcd = !moves);
@@ -195,7 +200,8 @@ impl<'a> Prover<'a> {
     /// `None` if the cache was at etcd's revision anyway, or a change took it there.
     async fn probes_move_cache(&self) -> Result<Option<bool>, Failure> {
         let before = self.source.watch_cache_revision().await?;
-        let (etcd, after) = (self.probe().await?, self.source.watch_cache_revision().await?);
+        let etcd = self.probe().await?;
+        let after = self.source.watch_cache_revision().await?;
         let is_telling = after < etcd || before.max(self.live.revision()) < etcd;
         Ok(is_telling.then_some(after >= etcd))
     }
@@ -203,7 +209,8 @@ impl<'a> Prover<'a> {
     async fn serve_batches(&self) -> Ended {
         loop {
             let batch = self.live.proofs.batches.take().await;
-            let (started, bytes) = (Instant::now(), self.live.cache().store().objects_weight());
+            let started = Instant::now();
+            let bytes = self.live.cache().store().objects_weight();
             let cost = self.live.proofs.costs().of_reading(bytes, started);
             let result = self.serve_batch(&batch, cost).await;
             batch.finish(unless_session_ends(result)?.unwrap_or(BatchResult::Failed));
@@ -226,8 +233,10 @@ impl<'a> Prover<'a> {
     }
 
     async fn reread(&self) -> Result<Store, Failure> {
-        let (earlier, started) = (self.live.cache().snapshot(), Instant::now());
-        let (rebuild, mut charge) = (Rebuild::new(earlier.clone()), self.mirrors.budget.for_fill());
+        let earlier = self.live.cache().snapshot();
+        let started = Instant::now();
+        let rebuild = Rebuild::new(earlier.clone());
+        let mut charge = self.mirrors.budget.for_fill();
         let store =
             self.source.list(&self.live.schema, None, rebuild, |bytes| charge.set(bytes)).await?;
         not_before(earlier.revision, store.revision)?;

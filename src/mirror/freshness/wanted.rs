@@ -52,7 +52,8 @@ impl Wanted {
 
     /// Those who waited for the witness have gone other ways.
     pub fn forget_witness(&mut self) {
-        (self.witness_after, self.keep_witness_until) = (None, None);
+        self.witness_after = None;
+        self.keep_witness_until = None;
     }
 
     /// `last` is when the last probe, or the fill, was sent.

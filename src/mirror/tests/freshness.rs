@@ -52,7 +52,8 @@ async fn a_request_that_was_sent_before_a_caller_arrived_proves_nothing_to_it() 
 #[tokio::test(start_paused = true)]
 async fn a_fill_is_proof_only_for_those_who_arrived_before_it() {
     let cluster = Cluster::with_apiservers(1);
-    let (apiserver, proxy) = (&cluster.apiservers[0], cluster.proxy(REREAD).await);
+    let apiserver = &cluster.apiservers[0];
+    let proxy = cluster.proxy(REREAD).await;
     apiserver.hold_events(true);
     apiserver.fail(Asked::Discovery, Fault::Slow(millis(10)));
     apiserver.fail(Asked::Watch, Fault::Slow(seconds(1)));
@@ -95,7 +96,8 @@ async fn while_callers_keep_coming_none_waits_for_two_witnesses() {
     let (etcd, apiserver, proxy) = Cluster::with_mirror(WITNESS).await;
     let waits = join_all((0..50).map(async |number| {
         sleep(millis(130 * number)).await;
-        let (revision, caller) = (etcd.unrelated_write(), proxy.as_user(&format!("u{number}")));
+        let revision = etcd.unrelated_write();
+        let caller = proxy.as_user(&format!("u{number}"));
         let (reply, took) = timed(caller.get(WIDGETS)).await;
         assert!(reply.hit() == ["a"] && reply.revision() >= revision);
         took
@@ -176,7 +178,8 @@ async fn without_an_apiserver_there_is_no_proof() {
 async fn a_request_that_finds_an_earlier_revision_proves_nothing() {
     for flags in [REREAD, WITNESS] {
         let (etcd, _, proxy) = Cluster::with_mirror(flags).await;
-        let (backup, mut watch) = (etcd.revision(), proxy.watch(WIDGETS).await);
+        let backup = etcd.revision();
+        let mut watch = proxy.watch(WIDGETS).await;
         etcd.put("widgets", "lost");
         assert_eq!(watch.next().await, "ADDED lost");
         etcd.restore(backup);

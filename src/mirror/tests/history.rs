@@ -42,7 +42,8 @@ async fn the_history_goes_to_whichever_mirror_has_the_events() {
 async fn an_idle_watcher_gets_a_bookmark_before_its_revision_leaves_the_log() {
     let (etcd, _, proxy) = Cluster::with_mirror(FLAGS).await;
     let path = format!("{WIDGETS}?labelSelector=host=a&allowWatchBookmarks=true");
-    let (mut idle, mut bookmarks) = (proxy.resume(&path, etcd.revision()).await, 0);
+    let mut idle = proxy.resume(&path, etcd.revision()).await;
+    let mut bookmarks = 0;
     for _ in 0..100 {
         update(&etcd, "widgets", 5).await;
         let mut elsewhere = proxy.resume(&format!("{WIDGETS}?"), idle.revision).await;

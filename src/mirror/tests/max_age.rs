@@ -73,9 +73,11 @@ async fn nothing_older_is_served_when_the_link_stalls_or_the_watch_lags() {
         // In the last case, a probe is on its way back when the write happens.
         sleep(millis([0, 0, 1300][number])).await;
         etcd.put("widgets", "new");
-        let (written, mut missed) = (Instant::now(), 0);
+        let written = Instant::now();
+        let mut missed = 0;
         for _ in 0..60 {
-            let (age, next) = (written.elapsed(), Instant::now() + millis(100));
+            let age = written.elapsed();
+            let next = Instant::now() + millis(100);
             if let Ok(reply) = timeout(millis(50), proxy.get(WIDGETS)).await
                 && reply.status == 200
                 && reply.names() == ["a"]

@@ -180,7 +180,8 @@ async fn a_watcher_that_came_early_from_inside_our_gap_is_resumed_and_told_of_wh
 #[tokio::test(start_paused = true)]
 async fn a_watcher_from_before_a_restore_is_not_taken_for_one_that_is_ahead() {
     let (etcd, apiserver, proxy) = Cluster::with_mirror("").await;
-    let (backup, mut watch) = (etcd.revision(), proxy.watch(WIDGETS).await);
+    let backup = etcd.revision();
+    let mut watch = proxy.watch(WIDGETS).await;
     etcd.create_many("widgets", 5);
     let lost = etcd.revision();
     sleep(seconds(1)).await;
@@ -201,7 +202,8 @@ async fn a_watcher_from_before_a_restore_is_not_taken_for_one_that_is_ahead() {
 async fn an_upgrade_gives_lists_the_new_bytes_and_watchers_only_the_changes() {
     for gains_streaming_lists in [false, true] {
         let cluster = Cluster::with_apiservers(1);
-        let (etcd, apiserver) = (&cluster.etcd, &cluster.apiservers[0]);
+        let etcd = &cluster.etcd;
+        let apiserver = &cluster.apiservers[0];
         gains_streaming_lists.then(|| apiserver.behave_as_1_30());
         let first = etcd.put("nodes", "a");
         let proxy = cluster.proxy("").await;

@@ -10,7 +10,8 @@ const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
 #[tokio::test(start_paused = true)]
 async fn callers_share_one_fill_which_outlives_the_first_of_them() {
     let cluster = Cluster::with_apiservers(1);
-    let (apiserver, proxy) = (&cluster.apiservers[0], cluster.proxy("").await);
+    let apiserver = &cluster.apiservers[0];
+    let proxy = cluster.proxy("").await;
     cluster.etcd.put("widgets", "a");
     apiserver.fail(Asked::Watch, Fault::Slow(seconds(5)));
     assert!(timeout(seconds(1), proxy.get(ANY)).await.is_err());
@@ -97,7 +98,8 @@ async fn a_streaming_fill_that_keeps_failing_is_done_in_pages() {
 #[tokio::test(start_paused = true)]
 async fn a_refused_mirror_is_dropped_and_tried_again_only_for_a_later_caller() {
     let cluster = Cluster::with_apiservers(1);
-    let (apiserver, proxy) = (&cluster.apiservers[0], cluster.proxy("").await);
+    let apiserver = &cluster.apiservers[0];
+    let proxy = cluster.proxy("").await;
     apiserver.fail(Asked::Watch, Fault::Status(403));
     for _ in 0..5 {
         assert_eq!(proxy.get(ANY).await.outcome(), (200, "no-mirror"));
@@ -158,7 +160,8 @@ async fn a_restart_is_bridged_unless_that_is_switched_off() {
 async fn a_watch_that_ends_early_is_refilled_only_for_a_custom_resource() {
     for (path, refills) in [(WIDGETS, 1), (NODES, 0)] {
         let cluster = Cluster::with_apiservers(1);
-        let (apiserver, proxy) = (&cluster.apiservers[0], cluster.proxy("").await);
+        let apiserver = &cluster.apiservers[0];
+        let proxy = cluster.proxy("").await;
         let _watch = proxy.watch(path).await;
         apiserver.end_watches();
         sleep(seconds(1)).await;
@@ -170,7 +173,8 @@ async fn a_watch_that_ends_early_is_refilled_only_for_a_custom_resource() {
 #[tokio::test(start_paused = true)]
 async fn a_restore_of_etcd_makes_watchers_list_again() {
     let (etcd, apiserver, proxy) = Cluster::with_mirror("").await;
-    let (backup, mut watch) = (etcd.revision(), proxy.watch(WIDGETS).await);
+    let backup = etcd.revision();
+    let mut watch = proxy.watch(WIDGETS).await;
     etcd.put("widgets", "lost");
     assert_eq!(watch.next().await, "ADDED lost");
     apiserver.kill();

@@ -86,7 +86,8 @@ async fn a_busy_resource_needs_no_witness_until_it_falls_quiet() {
 #[tokio::test(start_paused = true)]
 async fn a_client_that_lists_in_series_stops_waiting_for_witnesses_and_others_do_not() {
     let (etcd, _, proxy) = large(false).await;
-    let (node, mut waits) = (proxy.as_user("node"), Vec::new());
+    let node = proxy.as_user("node");
+    let mut waits = Vec::new();
     for number in 0..20 {
         // These others use up the forwarding budget each time.
         let others = proxy.as_user(&format!("other-{number}"));
