@@ -19,6 +19,8 @@ mod limit;
 mod mirror;
 mod reads;
 mod relay;
+#[allow(dead_code)]
+mod retry;
 mod rules;
 mod server;
 #[cfg(test)]

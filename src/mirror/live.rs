@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, task::Waker, time::Duration};
 
-use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::{self, watch},
@@ -20,7 +19,7 @@ use super::{
 };
 use crate::{
     api::{Revision, schema::Schema, selector::Selector},
-    cache::{Cache, Ending, Interest, Next, Unresumable, WatcherId, gzip},
+    cache::{Cache, Ending},
     limit::DecayingSum,
     upstream::Target,
 };
@@ -135,15 +134,6 @@ impl Live {
         self.staleness() > self.max_staleness
     }
 
-    pub fn subscribe(
-        self: &Arc<Self>,
-        interest: Interest,
-        after: Revision,
-    ) -> Result<Subscription, Unresumable> {
-        let id = self.cache().subscribe(interest, after)?;
-        Ok(Subscription { live: self.clone(), id })
-    }
-
     /// Changes the cache, then wakes those whom the change concerns.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut cache = self.cache();
@@ -216,42 +206,5 @@ impl Live {
             drop(turn);
         };
         drop(spawn_blocking(build).await);
-    }
-}
-
-/// One watcher's place in a mirror's log.
-pub struct Subscription {
-    pub live: Arc<Live>,
-    id: WatcherId,
-}
-
-impl Subscription {
-    pub fn poll(&self, waker: &Waker, gzip: Option<&mut gzip::Stream>) -> Next {
-        self.live.cache().poll(self.id, waker, gzip)
-    }
-
-    /// See [`Cache::take_skipped`].
-    pub fn take_skipped(&self) -> Option<Bytes> {
-        self.live.cache().take_skipped(self.id)
-    }
-
-    /// See [`Cache::is_crowding`].
-    pub fn is_crowding(&self) -> bool {
-        self.live.cache().is_crowding(self.id)
-    }
-
-    /// How many logged changes it has yet to pass.
-    pub fn backlog(&self) -> usize {
-        self.live.cache().backlog(self.id)
-    }
-
-    pub fn position(&self) -> Revision {
-        self.live.cache().position(self.id)
-    }
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        self.live.cache().unsubscribe(self.id);
     }
 }

@@ -14,6 +14,7 @@ mod policy;
 mod resumes;
 mod session;
 mod source;
+mod subscription;
 #[cfg(test)]
 mod tests;
 mod verification;
@@ -47,9 +48,10 @@ use self::{
 pub use self::{
     freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
     listings::{OpenListing, TooSlow},
-    live::{Live, Subscription},
+    live::Live,
     policy::Policy,
     resumes::{HeldBridge, NoBridge, Resumes},
+    subscription::Subscription,
     warm::Warm,
 };
 use crate::{

@@ -98,7 +98,7 @@ impl Plan {
     }
 
     pub fn subscribe(&self, after: Revision) -> Result<Subscription, Unresumable> {
-        self.live.subscribe(self.interest.clone(), after)
+        Subscription::new(self.live.clone(), self.interest.clone(), after)
     }
 
     /// Has the client pay for what its watch costs others. The slot is held while the watch lasts.
