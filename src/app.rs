@@ -12,7 +12,7 @@ use crate::{
     admin::{Admin, ConfigStatus, Parts},
     auth::{self, Authenticator, Authorizer},
     limit::{self, Buffers, Clients, Slots, UpstreamLimiter},
-    mirror::{self, Mirrors},
+    mirror::{MirrorSettings, Mirrors},
     reads::{Reads, Scans},
     rules::Rule,
     server::{
@@ -32,7 +32,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 pub struct Settings {
     pub upstream: upstream::Settings,
     pub auth: auth::Settings,
-    pub mirror: mirror::Settings,
+    pub mirror: MirrorSettings,
     pub clients: limit::Settings,
     pub rules: Vec<Arc<Rule>>,
     pub certificate: Certificate,
@@ -206,7 +206,7 @@ impl App {
         let outages = lifecycle.follow_outages(
             endpoints,
             &forwarding.limiter,
-            mirrors.settings.max_staleness,
+            mirrors.settings().max_staleness,
         );
         let ticks = async {
             loop {

@@ -23,7 +23,7 @@ impl fmt::Debug for Gauges {
     }
 }
 
-type MirrorGauge = (&'static str, &'static str, fn(&mirror::Report) -> f64);
+type MirrorGauge = (&'static str, &'static str, fn(&mirror::MirrorStatus) -> f64);
 
 const MIRROR_GAUGES: [MirrorGauge; 5] = [
     ("mirror_staleness_seconds", "Time since the upstream watch was known alive", |m| {
@@ -44,7 +44,7 @@ impl Collector for Gauges {
         let reports = mirrors.reports();
         let limiter = parts.forwarding.limiter.report();
         let usage = process::Usage::of("self");
-        let total = |of: fn(&mirror::Report) -> usize| reports.iter().map(of).sum::<usize>();
+        let total = |of: fn(&mirror::MirrorStatus) -> usize| reports.iter().map(of).sum::<usize>();
         let cache_bytes =
             total(|m| m.usage.store_bytes + m.usage.history_bytes) + mirrors.segments.weight();
         let expiry = self
@@ -61,7 +61,7 @@ impl Collector for Gauges {
             (
                 "cache_limit_bytes",
                 "The value of --max-cache-bytes",
-                mirrors.settings.max_cache_bytes,
+                mirrors.settings().max_cache_bytes,
             ),
             ("upstream_concurrency_limit", "Forwarded requests allowed at once", limiter.limit),
             (

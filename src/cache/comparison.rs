@@ -31,6 +31,8 @@ pub struct Difference {
     pub key: Key,
     /// What the store holds.
     pub ours: Option<Version>,
+    /// The revision of the object in the list.
+    pub listed: Option<Revision>,
 }
 
 /// What etcd's present version of an object says about a [`Difference`].
@@ -48,6 +50,12 @@ impl Difference {
     /// Whether `store` holds just what the compared store did.
     pub fn stands_in(&self, store: &Store) -> bool {
         store.get(&self.key).map(|object| Version::of(object)) == self.ours
+    }
+
+    /// What the two say by themselves. If both have the object, the earlier one has missed a write.
+    pub fn blame_without_etcd(&self) -> Option<Blame> {
+        let ours = self.ours.as_ref()?.revision;
+        Some(if ours < self.listed? { Blame::Store } else { Blame::List })
     }
 
     /// `complete_to` is the store's revision.
@@ -84,16 +92,19 @@ impl Comparison {
             && self.differences.len() < MAX_DIFFERENCES
         {
             let ours = ours.map(|ours| Version::of(&ours));
-            self.differences.push(Difference { key: listed.key.clone(), ours });
+            self.differences.push(Difference {
+                key: listed.key.clone(),
+                ours,
+                listed: Some(listed.revision),
+            });
         }
     }
 
     pub fn finish(mut self) -> Vec<Difference> {
-        let unlisted = self.unseen.values().take(MAX_DIFFERENCES);
-        self.differences.extend(
-            unlisted
-                .map(|ours| Difference { key: ours.key.clone(), ours: Some(Version::of(ours)) }),
-        );
+        for unlisted in self.unseen.values().take(MAX_DIFFERENCES) {
+            let ours = Some(Version::of(unlisted));
+            self.differences.push(Difference { key: unlisted.key.clone(), ours, listed: None });
+        }
         self.differences
     }
 }

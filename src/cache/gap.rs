@@ -19,6 +19,27 @@ pub enum Encoder {
     Other,
 }
 
+/// What lies between a mirror's store and a relisted one. It is measured without holding the cache.
+#[derive(Debug)]
+pub struct Gap {
+    pub(super) changes: Vec<Change>,
+    /// The old objects that have other bytes now, under the same revision.
+    pub(super) reencoded: Vec<Arc<Object>>,
+    pub(super) store: Store,
+}
+
+impl Gap {
+    pub fn between(old: &Store, relisted: Store, encoder: Encoder) -> Result<Self, Inconsistent> {
+        let changes = changes(old, &relisted, encoder)?;
+        let is_reencoded = |old: &&Arc<Object>| {
+            same_object(&relisted, old)
+                .is_some_and(|new| new.revision == old.revision && new.serial != old.serial)
+        };
+        let reencoded = old.iter().filter(is_reencoded).cloned().collect();
+        Ok(Self { changes, reencoded, store: relisted })
+    }
+}
+
 /// The difference between an earlier state and one of ours, for watchers who resume from there.
 #[derive(Debug)]
 pub struct Bridge {
@@ -56,11 +77,7 @@ impl Bridge {
     }
 }
 
-pub(super) fn changes(
-    old: &Store,
-    new: &Store,
-    encoder: Encoder,
-) -> Result<Vec<Change>, Inconsistent> {
+fn changes(old: &Store, new: &Store, encoder: Encoder) -> Result<Vec<Change>, Inconsistent> {
     if new.revision < old.revision {
         return Err(Inconsistent("the revision went back"));
     }

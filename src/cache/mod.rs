@@ -29,7 +29,7 @@ pub use self::{
     extent::Extent,
     feed::Interest,
     feeds::WatcherId,
-    gap::{Bridge, Encoder},
+    gap::{Bridge, Encoder, Gap},
     index::{BuiltIndex, MissingIndex},
     listing::{Listing, Paging},
     segments::Segments,
@@ -127,6 +127,12 @@ impl Cache {
         }
     }
 
+    /// The same objects and history, without the watchers. It reads no object, so it is quick.
+    pub fn copy(&self) -> Result<Self, Malformed> {
+        let log = self.log.converted(|object| Ok(object.clone()))?;
+        Ok(Self::with_log(self.schema.clone(), self.store.clone(), log))
+    }
+
     /// The same objects and history under another schema, without the watchers.
     pub fn copy_for(&self, schema: Arc<Schema>) -> Result<Self, Malformed> {
         let convert = |object: &Arc<Object>| match schema.fields == self.schema.fields {
@@ -179,27 +185,20 @@ impl Cache {
     }
 
     /// Moves on to a relisted store, and sends watchers the difference in place of the changes
-    /// that upstream no longer has. On error, nothing has changed.
-    pub fn bridge(&mut self, relisted: &Store, encoder: Encoder) -> Result<(), Inconsistent> {
-        let changes = gap::changes(&self.store, relisted, encoder)?;
-        let gap = self.revision()..relisted.revision;
-        for change in changes {
-            self.store.replace(change.before.as_ref(), change.after.as_ref());
+    /// that upstream no longer has. Nothing may have been applied since the gap was measured.
+    pub fn bridge(&mut self, gap: &mut Gap) {
+        let revisions = self.revision()..gap.store.revision;
+        for change in gap.changes.drain(..) {
             self.append(change);
         }
         // Watchers need not hear of an object's new bytes, but lists get them.
-        for new in relisted.iter().filter(|_| encoder == Encoder::Other) {
-            if let Some(old) =
-                self.store.get(&new.key).filter(|old| old.serial != new.serial).cloned()
-            {
-                self.store.replace(Some(&old), Some(new));
-                self.retained.note(Some(&old));
-            }
+        for old in &gap.reencoded {
+            self.retained.note(Some(old));
         }
-        self.store.revision = gap.end;
-        self.feeds.bridged(&gap);
-        self.log.add_gap(gap);
-        Ok(())
+        // The caller frees the old store, after it has let go of the cache.
+        std::mem::swap(&mut self.store, &mut gap.store);
+        self.feeds.bridged(&revisions);
+        self.log.add_gap(revisions);
     }
 
     /// Ends every watch, now and later.

@@ -220,7 +220,7 @@ pub struct CacheFlags {
     #[arg(long, value_name = "N")]
     pub lone_list_qps: Option<u32>,
 
-    /// Where a witness works, never re-read a collection that takes longer than this [default: by cost]
+    /// Accepted, and has no effect
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub max_reread_time: Option<Duration>,
 

@@ -15,7 +15,7 @@ use crate::{
     admin::process,
     app, auth,
     limit::{self, Limits},
-    mirror::{self, Policy},
+    mirror::{MirrorSettings, Policy},
     tls::{Certificate, files, pki},
     upstream::{self, credentials::Source, directory::Directory},
 };
@@ -142,10 +142,10 @@ impl Flags {
         }
     }
 
-    pub(super) fn mirror_settings(&self) -> mirror::Settings {
+    pub(super) fn mirror_settings(&self) -> MirrorSettings {
         let cache = &self.cache;
         let half_of_memory = || process::memory_limit().map_or(2 << 30, |limit| limit / 2);
-        mirror::Settings {
+        MirrorSettings {
             policy: Policy::new(
                 cache.cache.iter().chain(cache.warm.iter().map(|warm| &warm.pattern)),
                 &cache.no_cache,
@@ -158,7 +158,6 @@ impl Flags {
             max_cache_bytes: cache.max_cache_bytes.unwrap_or_else(half_of_memory),
             max_history_bytes: cache.max_history_bytes,
             bridge_gaps: cache.bridge_gaps,
-            max_reread_time: cache.max_reread_time,
             lone_list_qps: cache.lone_list_qps,
             max_forwarded_resumes: cache.max_forwarded_resumes,
         }

@@ -2,20 +2,21 @@
 //!
 //! The shares are fixed, so that history or segments can never crowd out a store: five eighths for
 //! stores, and one each for logs, retained snapshots and list segments.
+//!
+//! Each mirror reports what it holds to one ledger. When a share is exceeded, the ledger tells every mirror,
+//! and each gives up its own part.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::sync::Notify;
 
 #[derive(Clone, Debug)]
 pub struct Budget {
     eighth: usize,
     max_history_bytes: usize,
-    /// Of the stores' share: what live mirrors hold, and what fills have read so far.
-    live: Arc<AtomicUsize>,
-    filling: Arc<AtomicUsize>,
-    logs: Arc<AtomicUsize>,
+    ledger: Arc<Mutex<Ledger>>,
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -24,22 +25,71 @@ pub struct Budget {
 )]
 pub struct OverBudget;
 
-/// One store's or one log's part of the budget, given back when dropped.
+/// What one mirror holds, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Holding {
+    pub objects: usize,
+    pub indexes: usize,
+    pub log: usize,
+    /// What it has lately added to its log.
+    pub log_demand: usize,
+}
+
+/// What one mirror may keep.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    /// Its log may be longer, until `are_logs_full`.
+    pub log: usize,
+    pub snapshots: usize,
+    pub are_logs_full: bool,
+    /// It must give up what can be made again: its indexes, and its bridges for resuming watches.
+    pub are_stores_full: bool,
+}
+
+/// One mirror's line in the ledger, which is struck out when this is dropped.
+#[derive(Debug)]
+pub struct Account {
+    budget: Budget,
+    line: usize,
+    pressure: Arc<Notify>,
+}
+
+/// What has been read from upstream and is in no mirror. It is given back when this is dropped.
 #[derive(Debug)]
 pub struct Charge {
-    total: Arc<AtomicUsize>,
+    budget: Budget,
+    purpose: Purpose,
     bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A fill or a verification.
+    List,
+    /// A bridge for resuming watches, which gives way to a list.
+    Bridge,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    lines: Slab<LedgerLine>,
+    /// The sum over all lines.
+    total: Holding,
+    lists: usize,
+    bridges: usize,
+}
+
+#[derive(Debug)]
+struct LedgerLine {
+    holding: Holding,
+    objects_when_filled: usize,
+    is_evicted: bool,
+    pressure: Arc<Notify>,
 }
 
 impl Budget {
     pub fn new(total: usize, max_history_bytes: usize) -> Self {
-        Self {
-            eighth: total / 8,
-            max_history_bytes,
-            live: Arc::default(),
-            filling: Arc::default(),
-            logs: Arc::default(),
-        }
+        Self { eighth: total / 8, max_history_bytes, ledger: Arc::default() }
     }
 
     pub fn segment_bytes(&self) -> usize {
@@ -56,80 +106,171 @@ impl Budget {
         self.eighth.min(self.max_history_bytes)
     }
 
-    /// What each log keeps when together they hold too much, by how fast each has lately grown.
-    ///
-    /// A quarter is shared equally, so that no flood can take a quiet resource's history. An eighth is
-    /// left free, so that the logs are not trimmed again at the next event.
-    pub fn log_shares(&self, demands: &[f64]) -> Vec<usize> {
-        let total = demands.iter().sum::<f64>();
-        let equal = 1.0 / demands.len() as f64;
-        let part =
-            |demand: f64| 0.25 * equal + 0.75 * if total > 0.0 { demand / total } else { equal };
-        demands.iter().map(|demand| (self.eighth as f64 * 0.875 * part(*demand)) as usize).collect()
-    }
-
-    pub fn snapshot_share(&self, mirrors: usize) -> usize {
-        self.eighth / mirrors.max(1)
-    }
-
-    pub fn for_log(&self) -> Charge {
-        Charge { total: self.logs.clone(), bytes: 0 }
-    }
-
-    pub fn logs_exceed_it(&self) -> bool {
-        self.logs.load(Relaxed) > self.eighth
-    }
-
-    pub fn for_live_store(&self) -> Charge {
-        Charge { total: self.live.clone(), bytes: 0 }
-    }
-
-    /// Whether the live mirrors alone hold too much.
-    pub fn is_exceeded(&self) -> bool {
-        self.live.load(Relaxed) > self.eighth * 5
-    }
-
-    /// Whether something new may take `bytes`. It must leave a tenth of what is free, so that it
-    /// cannot push out a working mirror.
+    /// Whether something new may take `bytes` of the stores' share.
     pub fn has_room_for(&self, bytes: usize) -> bool {
-        let used = self.live.load(Relaxed) + self.filling.load(Relaxed);
-        bytes <= (self.eighth * 5).saturating_sub(used) / 10 * 9
+        bytes <= self.room_beside(self.ledger.lock().stores())
     }
 
-    pub fn for_fill(&self) -> FillCharge {
-        FillCharge {
-            budget: self.clone(),
-            charge: Charge { total: self.filling.clone(), bytes: 0 },
+    pub fn open_account(&self, objects_when_filled: usize) -> Account {
+        let pressure = Arc::new(Notify::new());
+        let line = self.ledger.lock().lines.insert(LedgerLine {
+            holding: Holding::default(),
+            objects_when_filled,
+            is_evicted: false,
+            pressure: pressure.clone(),
+        });
+        Account { budget: self.clone(), line, pressure }
+    }
+
+    pub fn charge_for(&self, purpose: Purpose) -> Charge {
+        Charge { budget: self.clone(), purpose, bytes: 0 }
+    }
+
+    fn store_bytes(&self) -> usize {
+        5 * self.eighth
+    }
+
+    /// Something new must leave a tenth of what is free, so that it cannot push out a working mirror.
+    fn room_beside(&self, used: usize) -> usize {
+        self.store_bytes().saturating_sub(used) / 10 * 9
+    }
+
+    fn are_logs_full(&self, ledger: &Ledger) -> bool {
+        ledger.total.log > self.eighth
+    }
+
+    fn are_stores_full(&self, ledger: &Ledger) -> bool {
+        ledger.stores() > self.store_bytes()
+    }
+
+    fn enforce(&self, ledger: &mut Ledger) {
+        if !self.are_logs_full(ledger) && !self.are_stores_full(ledger) {
+            return;
+        }
+        while ledger.total.objects > self.store_bytes() {
+            ledger.evict_most_grown();
+        }
+        for (_, line) in &ledger.lines {
+            line.pressure.notify_one();
         }
     }
 }
 
-/// The part of the budget that something being read from upstream holds, given back when dropped.
-#[derive(Debug)]
-pub struct FillCharge {
-    budget: Budget,
-    charge: Charge,
+impl Account {
+    pub fn report(&self, holding: Holding) {
+        let mut ledger = self.budget.ledger.lock();
+        if ledger.lines[self.line].is_evicted {
+            return;
+        }
+        let before = ledger.set(self.line, holding);
+        // Otherwise mirrors that have nothing more to give up would wake each other for ever.
+        if holding.exceeds(before) {
+            self.budget.enforce(&mut ledger);
+        }
+    }
+
+    /// Done when memory is short, so that the allowance must be applied.
+    pub async fn until_pressed(&self) {
+        self.pressure.notified().await;
+    }
+
+    /// An error means that the whole mirror must go.
+    pub fn allowance(&self) -> Result<Allowance, OverBudget> {
+        let ledger = self.budget.ledger.lock();
+        let line = &ledger.lines[self.line];
+        if line.is_evicted {
+            return Err(OverBudget);
+        }
+        let equal_part = 1.0 / ledger.lines.len() as f64;
+        let part_by_demand = match ledger.total.log_demand {
+            0 => equal_part,
+            total => line.holding.log_demand as f64 / total as f64,
+        };
+        // A quarter is shared equally, so that no flood can take a quiet resource's history.
+        let part = 0.25 * equal_part + 0.75 * part_by_demand;
+        // An eighth is left free, so that the logs are not trimmed again at the next event.
+        let for_all_logs = 0.875 * self.budget.eighth as f64;
+        Ok(Allowance {
+            log: (for_all_logs * part) as usize,
+            snapshots: self.budget.eighth / ledger.lines.len(),
+            are_logs_full: self.budget.are_logs_full(&ledger),
+            are_stores_full: self.budget.are_stores_full(&ledger),
+        })
+    }
 }
 
-impl FillCharge {
-    /// `bytes` is all that it holds now.
-    pub fn set(&mut self, bytes: usize) -> Result<(), OverBudget> {
-        self.charge.set(0);
-        self.budget.has_room_for(bytes).then(|| self.charge.set(bytes)).ok_or(OverBudget)
+impl Drop for Account {
+    fn drop(&mut self) {
+        let mut ledger = self.budget.ledger.lock();
+        ledger.set(self.line, Holding::default());
+        ledger.lines.remove(self.line);
     }
 }
 
 impl Charge {
-    pub fn set(&mut self, bytes: usize) {
-        let old = std::mem::replace(&mut self.bytes, bytes);
-        if bytes != old {
-            self.total.fetch_add(bytes.wrapping_sub(old), Relaxed);
+    /// `bytes` is all that it holds now.
+    pub fn set(&mut self, bytes: usize) -> Result<(), OverBudget> {
+        let mut ledger = self.budget.ledger.lock();
+        *ledger.charged_for(self.purpose) -= std::mem::take(&mut self.bytes);
+        let used = match self.purpose {
+            Purpose::List => ledger.stores() - ledger.bridges,
+            Purpose::Bridge => ledger.stores(),
+        };
+        if bytes > self.budget.room_beside(used) {
+            return Err(OverBudget);
         }
+        self.bytes = bytes;
+        *ledger.charged_for(self.purpose) += bytes;
+        self.budget.enforce(&mut ledger);
+        Ok(())
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.set(0);
+        *self.budget.ledger.lock().charged_for(self.purpose) -= self.bytes;
+    }
+}
+
+impl Holding {
+    fn exceeds(self, other: Self) -> bool {
+        self.objects > other.objects || self.indexes > other.indexes || self.log > other.log
+    }
+}
+
+impl Ledger {
+    /// All that counts against the stores' share.
+    fn stores(&self) -> usize {
+        self.total.objects + self.total.indexes + self.lists + self.bridges
+    }
+
+    fn charged_for(&mut self, purpose: Purpose) -> &mut usize {
+        match purpose {
+            Purpose::List => &mut self.lists,
+            Purpose::Bridge => &mut self.bridges,
+        }
+    }
+
+    /// Returns what the line held before.
+    fn set(&mut self, line: usize, new: Holding) -> Holding {
+        let old = std::mem::replace(&mut self.lines[line].holding, new);
+        self.total = Holding {
+            objects: self.total.objects - old.objects + new.objects,
+            indexes: self.total.indexes - old.indexes + new.indexes,
+            log: self.total.log - old.log + new.log,
+            log_demand: self.total.log_demand - old.log_demand + new.log_demand,
+        };
+        old
+    }
+
+    /// That need not be the mirror whose event was the last straw.
+    fn evict_most_grown(&mut self) {
+        let growth =
+            |line: &LedgerLine| line.holding.objects as isize - line.objects_when_filled as isize;
+        let holders = self.lines.iter_mut().filter(|(_, line)| line.holding.objects > 0);
+        if let Some((number, line)) = holders.max_by_key(|(_, line)| growth(line)) {
+            line.is_evicted = true;
+            self.set(number, Holding::default());
+        }
     }
 }

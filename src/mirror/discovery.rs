@@ -1,14 +1,15 @@
 //! Learning how upstream serves a resource, by asking it rather than by its version number.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    MirrorKey,
-    source::{self, Failure, INITIAL_EVENTS, Source},
+    failure::Failure,
+    key::MirrorKey,
+    source::{self, Source},
 };
 use crate::{
     api::{
@@ -104,11 +105,11 @@ async fn custom_fields(source: Source<'_>, info: &ResourceInfo) -> Result<Vec<Fi
     let aggregated = || Failure::Refused("it is an aggregated API, not a custom resource".into());
     // A custom resource is stored in etcd and written from a map, which shows even in an empty list.
     // These checks need no right beyond listing it.
-    let body = Source { form: Form::whole(resource, Encoding::Json), ..source }.probe().await?.body;
-    if info.storage.is_none()
-        || !body.starts_with(br#"{"apiVersion":"#)
-        || memchr::memmem::find(&body, br#""continue":"""#).is_none()
-    {
+    let in_json = Source { form: Form::whole(resource, Encoding::Json), ..source };
+    let body = in_json.probe().await?.body;
+    let is_from_a_map = body.starts_with(br#"{"apiVersion":"#)
+        && memchr::memmem::find(&body, br#""continue":"""#).is_some();
+    if info.storage.is_none() || !is_from_a_map {
         return Err(aggregated());
     }
     let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{resource}");
@@ -167,22 +168,22 @@ async fn watch_list_support(
     source: Source<'_>,
     schema: &Arc<Schema>,
 ) -> Result<WatchList, Failure> {
-    let path = source.probe_path(&format!("&{INITIAL_EVENTS}"));
-    let mut watch = match source.open(schema, &path, Duration::from_secs(10)).await {
+    let mut watch = match source.streaming_probe(schema).await {
         Err(Failure::Invalid(_)) => return Ok(WatchList::Refused),
         watch => watch?,
     };
     loop {
-        return match watch.next().await? {
+        let support = match watch.next().await? {
             Some(Event::Change(..)) => continue,
-            Some(Event::Bookmark(end)) if end.has_blueprint => Ok(WatchList::ServedWithBlueprint),
-            Some(Event::Bookmark(end)) if end.ends_initial_events => Ok(WatchList::Served),
-            // 500 is an etcd that is too old to report its progress.
+            Some(Event::Bookmark(end)) if end.has_blueprint => WatchList::ServedWithBlueprint,
+            Some(Event::Bookmark(end)) if end.ends_initial_events => WatchList::Served,
+            // An etcd that is too old to report its progress causes a 500.
             Some(Event::Error { code, message }) if code != 500 => {
-                Err(Failure::from_code(code, &message))
+                return Err(Failure::from_code(code, &message));
             }
-            _ => Ok(WatchList::Refused),
+            _ => WatchList::Refused,
         };
+        return Ok(support);
     }
 }
 

@@ -1,154 +1,116 @@
-//! Reading a whole collection, and what that makes of the mirror that was there before.
+//! Reading a whole collection, and working out how it follows from what the mirror held before.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use tokio::time::Instant;
+use tokio::{task::spawn_blocking, time::Instant};
 use tracing::{info, warn};
 
 use super::{
-    Live, Mirror, Mirrors, Phase,
+    budget::{Charge, Purpose},
+    context::MirrorContext,
     discovery::discover,
-    live::Break,
-    source::{Failure, Source, Watch},
+    entry::Mirror,
+    failure::Failure,
+    live::Live,
+    pages::read_store,
+    source::Source,
     verification::check_refill,
 };
 use crate::{
-    api::{
-        Revision,
-        schema::{Schema, WatchList},
-    },
-    cache::{Cache, Difference, Encoder, Ending, Inconsistent, Rebuild, Store},
+    api::schema::Schema,
+    cache::{Cache, Difference, Encoder, Gap, Store},
     upstream::Link,
 };
 
-/// Fills one mirror, and remembers what one fill must know of the last.
-pub struct Filler<'a> {
-    mirrors: &'a Mirrors,
-    mirror: &'a Mirror,
-    /// How many have failed in a row.
-    pub failures: u32,
-    /// The build of the apiserver that the objects came from.
-    pub build: Bytes,
-    /// The last revision of a history that had to be given up, until a new one starts.
-    pub lost_history: Option<Revision>,
-    /// What was wrong with it.
+/// What a fill must know of the mirror's past.
+pub struct FillPlan {
+    pub earlier: Option<Arc<Live>>,
+    pub encoder: Encoder,
+    /// What was wrong with the last history. The new one must not have it too.
     pub fault: Option<Difference>,
 }
 
-impl<'a> Filler<'a> {
-    pub fn new(mirrors: &'a Mirrors, mirror: &'a Mirror) -> Self {
-        Self { mirrors, mirror, failures: 0, build: Bytes::new(), lost_history: None, fault: None }
-    }
+pub struct Filled {
+    pub sequel: Sequel,
+    /// When the first page was asked for.
+    pub asked_at: Instant,
+    /// It keeps the room for the new objects until the mirror holds them.
+    pub charge: Charge,
+}
 
-    /// Returns the watch too, if the collection came as the start of one.
-    pub async fn fill(
-        &mut self,
-        link: &Link,
-        build: Bytes,
-    ) -> Result<(Arc<Live>, Option<Watch>), Failure> {
-        let schema = discover(link, &self.mirror.key).await?;
-        let earlier = self.mirror.live().filter(|live| live.schema.has_same_objects(&schema));
-        // A `Live` has one schema, so under a new one its history goes on in a copy.
-        let copy = earlier.as_ref().filter(|live| live.schema != schema);
-        let copy = copy.map(|live| live.cache().copy_for(schema.clone())).transpose()?;
-        let base = match (&copy, &earlier) {
-            (Some(copy), _) => copy.snapshot(),
-            (None, earlier) => {
-                earlier.as_ref().map(|live| live.cache().snapshot()).unwrap_or_default()
-            }
-        };
-        let source = Source::new(link, &schema);
-        let asked_at = Instant::now();
-        let (store, watch) = self.read(source, &schema, Rebuild::new(base)).await?;
-        if let Some(fault) = &self.fault {
-            check_refill(source, &store, fault).await?;
+/// How the new state follows from the old.
+pub enum Sequel {
+    /// The same history goes on across this gap.
+    Bridged(Gap),
+    /// The history goes on in this copy, because a [`Live`] has only one schema. The gap is already bridged.
+    UnderNewSchema(Cache),
+    NewHistory(Cache),
+}
+
+pub async fn fill(
+    context: &MirrorContext,
+    mirror: &Mirror,
+    link: &Link,
+    plan: FillPlan,
+) -> Result<Filled, Failure> {
+    let schema = discover(link, &mirror.key).await?;
+    let earlier = plan.earlier.filter(|live| live.schema.has_same_objects(&schema));
+    let mut copy = None;
+    let mut base = Store::default();
+    if let Some(live) = &earlier {
+        if live.schema == schema {
+            base = live.cache().snapshot();
+        } else {
+            let converted = copy_under(live, schema.clone()).await?;
+            base = converted.snapshot();
+            copy = Some(converted);
         }
-        info!(objects = store.len(), revision = store.revision, took = ?asked_at.elapsed(), "filled");
-
-        let encoder = if build == self.build { Encoder::Same } else { Encoder::Other };
-        let bytes = store.objects_weight();
-        let had_one = self.mirror.live();
-        let bridged = match earlier {
-            _ if !self.mirrors.settings.bridge_gaps => None,
-            Some(earlier) => self
-                .bridge(earlier, copy, &store, encoder, asked_at)
-                .inspect_err(
-                    |error| warn!(%error, "cannot bridge the gap, so agents must list again"),
-                )
-                .ok(),
-            None => None,
-        };
-        let (live, result) = match (bridged, had_one) {
-            (Some(live), _) => (live, "bridged"),
-            (None, None) => (self.start_over(schema, store, asked_at), "new"),
-            (None, Some(old)) => {
-                self.lost_history = self.mirrors.settings.bridge_gaps.then(|| old.revision());
-                (self.start_over(schema, store, asked_at), "replaced")
-            }
-        };
-        self.mirrors.share_history();
-        self.mirrors.make_room();
-        self.mirror.started_by.lock().take();
-        live.note_alive(Instant::now());
-        live.verifications.start_interval();
-        live.proofs.set_in_doubt(false);
-        live.proofs.note_proven(asked_at);
-        live.proofs.costs().note_read(bytes, asked_at.elapsed(), Instant::now());
-        self.mirrors.metrics.fills.get_or_create(&[("result", result)]).inc();
-        self.failures = 0;
-        self.build = build;
-        self.fault = None;
-        Ok((live, watch))
     }
 
-    async fn read(
-        &self,
-        source: Source<'_>,
-        schema: &Arc<Schema>,
-        rebuild: Rebuild,
-    ) -> Result<(Store, Option<Watch>), Failure> {
-        let mut held = self.mirrors.budget.for_fill();
-        let charge = |bytes| {
-            self.mirror.fill_wait.note_progress();
-            held.set(bytes).or_else(|_| {
-                self.mirrors.forget_bridges();
-                held.set(bytes)
-            })
-        };
-        // Under heavy writes the apiserver can cut a stream before its end. It cannot cut a page.
-        if schema.watch_list == WatchList::Refused || self.failures >= 2 {
-            return Ok((source.list(schema, None, rebuild, charge).await?, None));
+    let source = Source::new(link, &schema);
+    let asked_at = Instant::now();
+    let mut charge = context.budget.charge_for(Purpose::List);
+    let note_held = |bytes| {
+        mirror.note_fill_progress();
+        charge.set(bytes)
+    };
+    let store = read_store(source, &schema, None, base.clone(), note_held).await?;
+    if let Some(fault) = &plan.fault {
+        check_refill(source, &store, fault).await?;
+    }
+    info!(objects = store.len(), revision = store.revision, took = ?asked_at.elapsed(), "filled");
+
+    let mut gap = None;
+    if earlier.is_some() && context.settings.bridge_gaps {
+        gap = measure_gap(base, store.clone(), plan.encoder).await?;
+    }
+    let sequel = match (gap, copy) {
+        (Some(gap), None) => Sequel::Bridged(gap),
+        (Some(mut gap), Some(mut copy)) => {
+            copy.bridge(&mut gap);
+            Sequel::UnderNewSchema(copy)
         }
-        let (store, watch) = source.stream(schema, rebuild, charge).await?;
-        Ok((store, Some(watch)))
-    }
+        (None, _) => Sequel::NewHistory(Cache::new(schema, store, context.budget.max_log_bytes())),
+    };
+    Ok(Filled { sequel, asked_at, charge })
+}
 
-    /// With a copy, the earlier watches end, and each resumes from the copy's log.
-    fn bridge(
-        &self,
-        earlier: Arc<Live>,
-        copy: Option<Cache>,
-        relisted: &Store,
-        encoder: Encoder,
-        asked_at: Instant,
-    ) -> Result<Arc<Live>, Inconsistent> {
-        let Some(mut copy) = copy else {
-            return earlier.update(|cache| cache.bridge(relisted, encoder)).map(|()| earlier);
-        };
-        copy.bridge(relisted, encoder)?;
-        let live =
-            Arc::new(Live::new(copy, asked_at, earlier.last_break, self.mirror, self.mirrors));
-        self.mirror.enter(Phase::Live(live.clone()), Ending::Clean);
-        Ok(live)
-    }
+async fn copy_under(live: &Live, schema: Arc<Schema>) -> Result<Cache, Failure> {
+    let copy = live.cache().copy()?;
+    Ok(off_the_event_loop(move || copy.copy_for(schema)).await??)
+}
 
-    fn start_over(&mut self, schema: Arc<Schema>, store: Store, asked_at: Instant) -> Arc<Live> {
-        let last_break =
-            self.lost_history.take().map(|old_end| Break { old_end, new_start: store.revision });
-        let cache = Cache::new(schema, store, self.mirrors.budget.max_log_bytes());
-        let live = Arc::new(Live::new(cache, asked_at, last_break, self.mirror, self.mirrors));
-        self.mirror.enter(Phase::Live(live.clone()), Ending::Expired);
-        live
+/// `None` if the gap cannot be bridged.
+async fn measure_gap(old: Store, new: Store, encoder: Encoder) -> Result<Option<Gap>, Failure> {
+    let gap = off_the_event_loop(move || Gap::between(&old, new, encoder)).await?;
+    if let Err(error) = &gap {
+        warn!(%error, "cannot bridge the gap, so agents must list again");
     }
+    Ok(gap.ok())
+}
+
+async fn off_the_event_loop<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    spawn_blocking(work).await.map_err(|error| Failure::Transient(error.to_string()))
 }

@@ -1,31 +1,48 @@
 //! A filled mirror, as readers see it.
 
-use std::{sync::Arc, task::Waker, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
-    sync::{self, watch},
+    sync::{self, OwnedMutexGuard, mpsc, oneshot, watch},
     task::spawn_blocking,
-    time::Instant,
+    time::{Instant, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    Mirror, Mirrors, Resumes,
-    budget::{Budget, Charge},
-    freshness::Proofs,
-    listings::OpenListings,
-    verification::Verifications,
+    budget::Budget,
+    machine::{ConsistentRead, MaxAge, Question, ReadKind, Ruling},
+    resumes::Resumes,
+    settings::MirrorSettings,
 };
 use crate::{
     api::{Revision, schema::Schema, selector::Selector},
-    cache::{Cache, Ending},
-    limit::DecayingSum,
+    cache::{BuiltIndex, Cache, Extent, Store},
+    limit::{Rate, Waits},
     upstream::Target,
 };
 
-/// How far back a log's growth counts towards its share.
-const DEMAND_HORIZON: Duration = Duration::from_secs(60);
+/// Enough for a probe and two witnesses.
+const MAX_CATCH_UP_TIME: Duration = Duration::from_secs(6);
+
+/// One unbroken history of a resource. A refill that cannot be bridged makes a new one, so a reader
+/// that holds this never mixes two schemas or two histories.
+///
+/// Only the mirror's task changes its objects. Readers lock the cache to take a snapshot or their next
+/// changes, and send the task a message for anything else.
+pub struct Live {
+    pub schema: Arc<Schema>,
+    /// `None` if a watch from a revision that we never saw simply gets 410.
+    pub resumes: Option<Resumes>,
+    pub(super) last_break: Option<Break>,
+    pub(super) progress: watch::Sender<Progress>,
+    cache: Mutex<Cache>,
+    task: mpsc::UnboundedSender<Message>,
+    max_staleness: Duration,
+    lone_lists: LoneLists,
+    /// Held while an index is built.
+    indexing: Arc<sync::Mutex<()>>,
+}
 
 /// Where a mirror started over, because its history could not be continued.
 #[derive(Clone, Copy, Debug)]
@@ -34,87 +51,84 @@ pub struct Break {
     pub new_start: Revision,
 }
 
-/// One unbroken history of a resource. A refill that cannot be bridged makes a new one, so a reader
-/// that holds this never mixes two schemas or two histories.
-pub struct Live {
-    pub schema: Arc<Schema>,
-    /// `None` if a watch from a revision that we never saw simply gets 410.
-    pub resumes: Option<Resumes>,
-    pub(super) verifications: Arc<Verifications>,
-    pub(super) last_break: Option<Break>,
+/// What the task tells readers.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    pub revision: Revision,
+    /// When the upstream watch was last known to be alive.
+    pub alive_at: Instant,
     /// The one that feeds it, or last did.
-    apiserver: Mutex<Option<Target>>,
-    cache: Mutex<Cache>,
-    pub(super) proofs: Proofs,
-    progress: watch::Sender<Revision>,
-    alive_at: Mutex<Instant>,
-    max_staleness: Duration,
-    /// For its store and its log. Empty once it is closed.
-    charges: Mutex<Option<[Charge; 2]>>,
-    /// The bytes that it has lately logged.
-    log_demand: Mutex<DecayingSum>,
-    weight_when_filled: usize,
-    listings: Arc<OpenListings>,
-    /// Cancelled when it must make room for other mirrors.
-    pub(super) evicted: CancellationToken,
-    /// Held while an index is built.
-    indexing: Arc<sync::Mutex<()>>,
+    pub apiserver: Option<Target>,
+}
+
+/// What others tell the task. Each request sends a few at most, so the clients' limits bound the queue.
+pub enum Message {
+    Ask(Question, Reader),
+    LaterPage,
+    AddIndex {
+        index: BuiltIndex,
+        /// The next builder, and the caller of this one, wait until this is dropped.
+        turn: OwnedMutexGuard<()>,
+    },
+    /// Free what has gone unused.
+    Sweep,
+}
+
+pub type Reader = oneshot::Sender<Ruling>;
+
+/// A read that must include every write that finished before it arrived.
+pub struct FreshRead<'a> {
+    pub selector: &'a Selector,
+    pub arrived: Instant,
+    /// `None` for a streaming list.
+    pub list: Option<FreshList<'a>>,
+    pub max_age: Option<MaxAge>,
+}
+
+#[derive(Clone, Copy)]
+pub struct FreshList<'a> {
+    pub limit: Option<usize>,
+    pub waits: &'a Waits,
+}
+
+#[derive(Debug)]
+pub enum Proof {
+    /// This state includes every write from before the read arrived.
+    Strict(Store),
+    WithinMaxAge(Store),
+    /// The apiserver can answer more cheaply or sooner than we can prove.
+    Forward,
+    Failed,
+}
+
+/// How many lists `--lone-list-qps` lets us forward for their cost.
+enum LoneLists {
+    Any,
+    Limited(Rate),
+    None,
 }
 
 impl Live {
     pub(super) fn new(
         cache: Cache,
-        filled_at: Instant,
         last_break: Option<Break>,
-        mirror: &Mirror,
-        mirrors: &Mirrors,
+        settings: &MirrorSettings,
+        task: mpsc::UnboundedSender<Message>,
     ) -> Self {
-        let Mirrors { settings, budget, .. } = mirrors;
-        let schema = cache.schema().clone();
         let max_lasting = settings.max_forwarded_resumes;
-        let live = Self {
+        let progress =
+            Progress { revision: cache.revision(), alive_at: Instant::now(), apiserver: None };
+        Self {
+            schema: cache.schema().clone(),
             resumes: (max_lasting > 0).then(|| Resumes::new(max_lasting)),
-            verifications: mirror.verifications.clone(),
             last_break,
-            apiserver: Mutex::default(),
-            charges: Mutex::new(Some([budget.for_live_store(), budget.for_log()])),
-            log_demand: Mutex::new(DecayingSum::new(DEMAND_HORIZON, filled_at)),
-            weight_when_filled: cache.store().objects_weight(),
-            listings: mirrors.listings.clone(),
-            evicted: CancellationToken::new(),
-            indexing: Arc::default(),
-            proofs: Proofs::new(&schema, filled_at, settings),
-            progress: watch::Sender::new(cache.revision()),
-            alive_at: Mutex::new(Instant::now()),
-            max_staleness: settings.max_staleness,
+            progress: watch::Sender::new(progress),
             cache: Mutex::new(cache),
-            schema,
-        };
-        live.update(|_| ());
-        live
-    }
-
-    pub fn apiserver(&self) -> Option<Target> {
-        self.apiserver.lock().clone()
-    }
-
-    pub(super) fn replace_apiserver(&self, apiserver: Target) -> Option<Target> {
-        self.apiserver.lock().replace(apiserver)
-    }
-
-    /// Whether a watcher at `revision` may hold what was wrong with the history that this one replaced.
-    /// It was not connected when the others got 410, and the apiserver would resume it.
-    pub async fn is_from_a_lost_history(&self, revision: Revision) -> bool {
-        let Some(Break { old_end, new_start }) = self.last_break else { return false };
-        // After a restore of etcd, the old history's revisions are ones that etcd has yet to reach.
-        let is_unreached = |reached: Revision| reached < revision.min(old_end);
-        revision < new_start
-            || (is_unreached(self.revision())
-                && Box::pin(self.etcd_revision()).await.is_some_and(is_unreached))
-    }
-
-    pub(super) fn log_demand(&self) -> f64 {
-        self.log_demand.lock().sum(Instant::now())
+            task,
+            max_staleness: settings.max_staleness,
+            lone_lists: LoneLists::new(settings.lone_list_qps),
+            indexing: Arc::default(),
+        }
     }
 
     pub fn cache(&self) -> MutexGuard<'_, Cache> {
@@ -122,65 +136,82 @@ impl Live {
     }
 
     pub fn revision(&self) -> Revision {
-        *self.progress.borrow()
+        self.progress.borrow().revision
+    }
+
+    pub fn apiserver(&self) -> Option<Target> {
+        self.progress.borrow().apiserver.clone()
     }
 
     /// The time since the upstream watch was last known to be alive.
     pub fn staleness(&self) -> Duration {
-        self.alive_at.lock().elapsed()
+        self.progress.borrow().alive_at.elapsed()
     }
 
     pub fn is_stale(&self) -> bool {
         self.staleness() > self.max_staleness
     }
 
-    /// Changes the cache, then wakes those whom the change concerns.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
-        let mut cache = self.cache();
-        let released = cache.released_bytes();
-        let logged = cache.logged_bytes();
-        let result = change(&mut cache);
-        let released = cache.released_bytes().wrapping_sub(released);
-        let now = Instant::now();
-        self.log_demand.lock().add(cache.logged_bytes().wrapping_sub(logged) as f64, now);
-        let revision = cache.revision();
-        let wakers = cache.take_wakers(now.into());
-        self.progress.send_if_modified(|seen| std::mem::replace(seen, revision) != revision);
-        if let Some([store, log]) = &mut *self.charges.lock() {
-            store.set(cache.store().weight());
-            log.set(cache.log_bytes());
-        }
-        drop(cache);
-        wakers.into_iter().for_each(Waker::wake);
-        self.listings.note_released(released);
-        result
-    }
-
     pub async fn reached(&self, revision: Revision) {
-        drop(self.progress.subscribe().wait_for(|reached| *reached >= revision).await);
+        let mut progress = self.progress.subscribe();
+        // The sender is our own, so this cannot fail.
+        let _ = progress.wait_for(|progress| progress.revision >= revision).await;
     }
 
-    pub(super) fn note_alive(&self, at: Instant) {
-        let mut alive_at = self.alive_at.lock();
-        *alive_at = at.max(*alive_at);
+    /// Asks for the mirror to reach etcd's present revision, whether or not the future is awaited.
+    /// It is done when the mirror has, or has failed to.
+    pub fn catch_up(&self) -> impl Future<Output = ()> + use<> {
+        let ruling = self.ask(Question::CatchUp);
+        async move {
+            let _ = timeout(MAX_CATCH_UP_TIME, ruling).await;
+        }
     }
 
-    pub(super) fn close(&self, ending: Ending) {
-        self.update(|cache| cache.close(ending));
-        self.proofs.close();
-        self.charges.lock().take();
+    /// Whether a watcher at `revision` may hold what was wrong with the history that this one replaced.
+    /// It was not connected when the others got 410, and the apiserver would resume it.
+    pub async fn is_from_a_lost_history(&self, revision: Revision) -> bool {
+        let Some(Break { old_end, new_start }) = self.last_break else { return false };
+        if revision < new_start {
+            return true;
+        }
+        // After a restore of etcd, the old history's revisions are ones that etcd has yet to reach.
+        let in_old_history = revision.min(old_end);
+        if self.revision() >= in_old_history {
+            return false;
+        }
+        // The box keeps this rare wait out of every watch's future.
+        let ruling = Box::pin(timeout(MAX_CATCH_UP_TIME, self.ask(Question::EtcdRevision))).await;
+        matches!(ruling, Ok(Ruling::EtcdRevision(in_etcd)) if in_etcd < in_old_history)
     }
 
-    /// How much it has gained since it was filled. `None` once it is on its way out.
-    pub(super) fn growth(&self) -> Option<isize> {
-        let weight = self.cache().store().objects_weight();
-        (!self.evicted.is_cancelled())
-            .then(|| weight.wrapping_sub(self.weight_when_filled) as isize)
+    /// A caller has asked for a page after the first.
+    pub fn note_later_page(&self) {
+        self.send(Message::LaterPage);
     }
 
-    pub(super) fn evict(&self) {
-        self.evicted.cancel();
-        self.charges.lock().take();
+    pub(super) async fn prove(&self, read: FreshRead<'_>) -> Proof {
+        let kind = match read.list {
+            Some(list) => ReadKind::List { is_in_a_hurry: list.waits.are_too_long() },
+            None => ReadKind::StreamingList,
+        };
+        let extent = self.extent_of(&read);
+        let question =
+            ConsistentRead { kind, arrived: read.arrived, extent, max_age: read.max_age };
+        let asked_at = Instant::now();
+        let mut ruling = self.ask(Question::Read(question)).await;
+        if ruling == Ruling::Forward && !self.lone_lists.allow_one() {
+            let question = ConsistentRead { kind: ReadKind::ListOverTheCap, ..question };
+            ruling = self.ask(Question::Read(question)).await;
+        }
+        if let Some(list) = read.list {
+            list.waits.record(asked_at);
+        }
+        match ruling {
+            Ruling::Proven => Proof::Strict(self.cache().snapshot()),
+            Ruling::WithinMaxAge => Proof::WithinMaxAge(self.cache().snapshot()),
+            Ruling::Forward => Proof::Forward,
+            Ruling::NoProof | Ruling::EtcdRevision(_) => Proof::Failed,
+        }
     }
 
     /// Builds one index that `selector` lacks, if there is room. Only those who lack one wait.
@@ -190,21 +221,51 @@ impl Live {
         client: u64,
         budget: &Budget,
     ) {
-        let missing = || {
+        let missing_index = || {
             let missing = self.cache().missing_index(selector, client);
             missing.filter(|missing| budget.has_room_for(missing.max_weight()))
         };
-        if missing().is_none() {
+        if missing_index().is_none() {
             return;
         }
         let turn = self.indexing.clone().lock_owned().await;
-        let (Some(missing), live) = (missing(), self.clone()) else { return };
+        // The builder before us may have built this very index.
+        let Some(missing) = missing_index() else { return };
         // It is added even if this caller hangs up, so that nobody can have it built over and over.
-        let build = move || {
-            let built = missing.build();
-            live.update(|cache| cache.add_index(built));
-            drop(turn);
-        };
-        drop(spawn_blocking(build).await);
+        let live = self.clone();
+        spawn_blocking(move || live.send(Message::AddIndex { index: missing.build(), turn }));
+        let _until_it_is_added = self.indexing.lock().await;
+    }
+
+    pub(super) fn send(&self, message: Message) {
+        // If this history has been replaced, nobody is listening and nothing needs doing.
+        let _ = self.task.send(message);
+    }
+
+    fn extent_of(&self, read: &FreshRead<'_>) -> Extent {
+        let store = self.cache().snapshot();
+        let limit = read.list.and_then(|list| list.limit);
+        Extent::of(&store, read.selector, self.schema.namespaced, limit)
+    }
+
+    fn ask(&self, question: Question) -> impl Future<Output = Ruling> + use<> {
+        let (reader, ruling) = oneshot::channel();
+        self.send(Message::Ask(question, reader));
+        async move { ruling.await.unwrap_or(Ruling::NoProof) }
+    }
+}
+
+impl LoneLists {
+    fn new(per_second: Option<u32>) -> Self {
+        let Some(per_second) = per_second else { return Self::Any };
+        Rate::new(per_second.into(), per_second).map_or(Self::None, Self::Limited)
+    }
+
+    fn allow_one(&self) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Limited(rate) => rate.take(1).is_ok(),
+            Self::None => false,
+        }
     }
 }

@@ -1,10 +1,14 @@
 //! Reading a whole collection in pages that fit the memory budget.
+//!
+//! A streaming list would save the requests, but the apiserver cuts one off when writes come faster than
+//! it is read. It cannot cut off a page.
 
 use tokio::time::timeout;
 
 use super::{
     budget::OverBudget,
-    source::{Failure, REQUEST_TIMEOUT, Source, get},
+    failure::Failure,
+    source::{MAX_ANSWER_BYTES, REQUEST_TIMEOUT, Source, get},
 };
 use crate::{
     api::{Revision, list::Page, object::Object, schema::Schema},
@@ -13,68 +17,72 @@ use crate::{
     upstream::SendError,
 };
 
-/// We ask for pages of about this size, and give up on one that turns out to be over the next.
-const PAGE_BYTES: usize = 4 << 20;
-pub const MAX_PAGE_BYTES: usize = 16 << 20;
+/// We ask for pages of about this size.
+const PAGE_BYTES: usize = MAX_ANSWER_BYTES / 4;
 
 /// The first page has as many items as client-go asks for. Later ones may have more, because the
 /// apiserver's cache walks all the remaining keys for each page.
 const FIRST_PAGE_ITEMS: usize = 500;
 const MAX_PAGE_ITEMS: usize = 8000;
 
-impl Source<'_> {
-    /// The collection at exactly `at`, or else at the latest revision. `charge` is told all that it holds.
-    pub async fn list(
-        &self,
-        schema: &Schema,
-        at: Option<Revision>,
-        mut rebuild: Rebuild,
-        charge: impl FnMut(usize) -> Result<(), OverBudget>,
-    ) -> Result<Store, Failure> {
-        let take = |object| (rebuild.push(object), rebuild.new_weight()).1;
-        let revision = self.read_pages(schema, at, take, charge).await?;
-        Ok(rebuild.finish(revision))
-    }
+/// The collection at exactly `at`, or else at the latest revision. It shares with `earlier` every object
+/// that has not changed. `charge` is told all that it holds beyond those.
+pub async fn read_store(
+    source: Source<'_>,
+    schema: &Schema,
+    at: Option<Revision>,
+    earlier: Store,
+    charge: impl FnMut(usize) -> Result<(), OverBudget>,
+) -> Result<Store, Failure> {
+    let mut rebuild = Rebuild::new(earlier);
+    let take = |object| {
+        rebuild.push(object);
+        rebuild.new_weight()
+    };
+    let revision = read_pages(source, schema, at, take, charge).await?;
+    Ok(rebuild.finish(revision))
+}
 
-    /// Hands each object to `take`, which returns how many bytes it holds. Returns the list's revision.
-    pub async fn read_pages(
-        &self,
-        schema: &Schema,
-        at: Option<Revision>,
-        mut take: impl FnMut(Object) -> usize,
-        mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
-    ) -> Result<Revision, Failure> {
-        let exactly = |revision| format!("&resourceVersion={revision}&resourceVersionMatch=Exact");
-        let mut position = at.map(exactly).unwrap_or_default();
-        let mut revision = at;
-        let mut limit = FIRST_PAGE_ITEMS;
-        let mut held = 0;
-        loop {
-            let path = format!("{}?limit={limit}{position}", self.resource.path(None));
-            let response = get(self.link, &path, &self.form.accept(false)).await?;
-            let page = read_page(response.into_body(), |bytes| charge(held + bytes));
-            let body = match timeout(REQUEST_TIMEOUT, page).await.map_err(Failure::timed_out)? {
-                Err(Failure::OverBudget(_)) if limit > 1 => {
-                    limit = limit.div_ceil(8);
-                    continue;
-                }
-                body => body?,
-            };
-            limit = next_limit(limit, body.len());
-            let page = Page::parse(self.form.encoding, &body)?;
-            if *revision.get_or_insert(page.revision) != page.revision {
-                return Err(Failure::Transient("the pages of a list differ in revision".into()));
+/// Hands each object to `take`, which returns how many bytes it holds. Returns the list's revision.
+pub async fn read_pages(
+    source: Source<'_>,
+    schema: &Schema,
+    at: Option<Revision>,
+    mut take: impl FnMut(Object) -> usize,
+    mut charge: impl FnMut(usize) -> Result<(), OverBudget>,
+) -> Result<Revision, Failure> {
+    let mut position = match at {
+        Some(revision) => format!("&resourceVersion={revision}&resourceVersionMatch=Exact"),
+        None => String::new(),
+    };
+    let mut revision = at;
+    let mut limit = FIRST_PAGE_ITEMS;
+    let mut held = 0;
+    loop {
+        let path = format!("{}?limit={limit}{position}", source.resource.path(None));
+        let response = get(source.link, &path, &source.form.accept(false)).await?;
+        let reading = read_page(response.into_body(), |bytes| charge(held + bytes));
+        let body = match timeout(REQUEST_TIMEOUT, reading).await.map_err(Failure::timed_out)? {
+            Err(Failure::OverBudget(_)) if limit > 1 => {
+                limit = limit.div_ceil(8);
+                continue;
             }
-            for item in page.items {
-                held = take(Object::parse(schema, item)?);
-            }
-            charge(held)?;
-            if page.continue_token.is_empty() {
-                return Ok(page.revision);
-            }
-            let token = form_urlencoded::byte_serialize(page.continue_token.as_bytes());
-            position = format!("&continue={}", String::from_iter(token));
+            body => body?,
+        };
+        limit = next_limit(limit, body.len());
+        let page = Page::parse(source.form.encoding, &body)?;
+        if *revision.get_or_insert(page.revision) != page.revision {
+            return Err(Failure::Transient("the pages of a list differ in revision".into()));
         }
+        for item in page.items {
+            held = take(Object::parse(schema, item)?);
+        }
+        charge(held)?;
+        if page.continue_token.is_empty() {
+            return Ok(page.revision);
+        }
+        let token = form_urlencoded::byte_serialize(page.continue_token.as_bytes());
+        position = format!("&continue={}", String::from_iter(token));
     }
 }
 
@@ -90,7 +98,7 @@ async fn read_page(
 ) -> Result<Vec<u8>, Failure> {
     let mut page = Vec::new();
     while let Some(chunk) = body.chunk().await.map_err(|error| SendError::maybe_sent(&*error))? {
-        if page.len() + chunk.len() > MAX_PAGE_BYTES {
+        if page.len() + chunk.len() > MAX_ANSWER_BYTES {
             return Err(OverBudget.into());
         }
         page.extend_from_slice(&chunk);

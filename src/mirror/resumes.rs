@@ -10,19 +10,14 @@ use parking_lot::Mutex;
 use tokio::{sync, time::Instant};
 use tracing::debug;
 
-use super::{
-    Live, Mirrors,
-    budget::FillCharge,
-    source::{Failure, Source},
-};
+use super::{budget::Charge, failure::Failure};
 use crate::{
     api::Revision,
-    cache::{Bridge, Rebuild},
+    cache::Bridge,
     limit::{DecayingSum, Slots},
-    upstream::Preference,
 };
 
-/// Callers choose the revisions.
+/// Callers choose the revisions, so there must be a limit.
 const MAX_REVISIONS: usize = 1024;
 
 /// A bridge costs a list from etcd. None is started once recent ones have taken this long.
@@ -49,7 +44,7 @@ struct Bridges {
 
 pub struct HeldBridge {
     pub bridge: Bridge,
-    _charge: FillCharge,
+    pub(super) _charge: Charge,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -85,54 +80,37 @@ impl Resumes {
             bridges.from.clear();
         }
     }
-}
 
-impl Mirrors {
-    /// The difference between etcd's state at `revision` and a recent state of the mirror.
-    pub async fn bridge_from(
-        self: Arc<Self>,
-        live: Arc<Live>,
+    /// The bridge from `revision`, which `make` makes unless somebody else has asked for it first.
+    pub(super) async fn bridge_from(
+        &self,
         revision: Revision,
+        make: impl Future<Output = Result<HeldBridge, Failure>> + Send + 'static,
     ) -> Result<Arc<HeldBridge>, NoBridge> {
-        let resumes = live.resumes.as_ref().filter(|_| self.settings.bridge_gaps);
-        let mut bridges = resumes.ok_or(NoBridge::Impossible)?.bridges.clone().lock_owned().await;
+        let mut bridges = self.bridges.clone().lock_owned().await;
         if let Some(known) = bridges.from.get(&revision) {
             return known.clone().ok_or(NoBridge::Impossible);
         }
         let started = Instant::now();
-        if bridges.listing_seconds.sum(started) >= MAX_LISTING_TIME.as_secs_f64()
-            || bridges.from.len() >= MAX_REVISIONS
-        {
+        let is_spent = bridges.listing_seconds.sum(started) >= MAX_LISTING_TIME.as_secs_f64();
+        if is_spent || bridges.from.len() >= MAX_REVISIONS {
             return Err(NoBridge::Impossible);
         }
-        // It is made and counted even if this caller hangs up.
-        let make = async move {
-            let made = self.make_bridge(&live, revision).await;
-            let is_worth_retrying = matches!(made, Err(Failure::Transient(_) | Failure::Busy(_)));
-            let took = if is_worth_retrying { FAILURE_TIME } else { started.elapsed() };
-            bridges.listing_seconds.add(took.as_secs_f64(), Instant::now());
-            let made = match made
-                .inspect_err(|failure| debug!(%failure, revision, "cannot bridge a resume"))
-            {
-                Err(_) if is_worth_retrying => return Err(NoBridge::Unreachable),
-                made => made.ok().map(Arc::new),
-            };
+        // It runs as a task, so that it is made and counted even if this caller hangs up.
+        let task = tokio::spawn(async move {
+            let made = make.await;
+            if let Err(failure) = &made {
+                debug!(%failure, revision, "cannot bridge a resume");
+            }
+            if matches!(made, Err(Failure::Transient(_) | Failure::Busy(_))) {
+                bridges.listing_seconds.add(FAILURE_TIME.as_secs_f64(), Instant::now());
+                return Err(NoBridge::Unreachable);
+            }
+            bridges.listing_seconds.add(started.elapsed().as_secs_f64(), Instant::now());
+            let made = made.ok().map(Arc::new);
             bridges.from.insert(revision, made.clone());
             made.ok_or(NoBridge::Impossible)
-        };
-        tokio::spawn(make).await.unwrap_or(Err(NoBridge::Impossible))
-    }
-
-    async fn make_bridge(&self, live: &Live, revision: Revision) -> Result<HeldBridge, Failure> {
-        let link = self.upstream.link(Preference::Any).await?;
-        let mut charge = self.budget.for_fill();
-        let source = Source::new(&link, &live.schema);
-        let rebuild = Rebuild::new(live.cache().snapshot());
-        let then =
-            source.list(&live.schema, Some(revision), rebuild, |bytes| charge.set(bytes)).await?;
-        let now = live.cache().snapshot();
-        let bridge = Bridge::between(&then, &now)?;
-        self.metrics.resume_bridges.inc();
-        Ok(HeldBridge { bridge, _charge: charge })
+        });
+        task.await.unwrap_or(Err(NoBridge::Impossible))
     }
 }

@@ -2,6 +2,7 @@
 
 mod freshness;
 mod history;
+mod links;
 mod max_age;
 mod resumes;
 mod states;

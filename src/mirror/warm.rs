@@ -1,28 +1,18 @@
 //! Mirrors that start before anyone asks for them.
 
-use std::{
-    collections::HashSet,
-    str::FromStr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::HashSet, str::FromStr};
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use serde_json::Value;
-use tokio::time::sleep;
-use tracing::warn;
 
-use super::{MirrorKey, Mirrors, discovery::ResourceList};
+use super::{discovery::ResourceList, key::MirrorKey};
 use crate::{
     api::{
         accept::Encoding,
         resource::{Pattern, Resource},
     },
-    upstream::{Answer, Health},
+    upstream::Answer,
 };
-
-/// CRDs can appear after we start.
-const REDISCOVERY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A pattern, and after a colon the encoding that agents will ask for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +47,7 @@ impl Warm {
     ) -> Option<Vec<MirrorKey>> {
         let get = async |path: &str| {
             let answer = fetch(path.into()).await?;
-            // 503 is an aggregated API that is down, and never to be mirrored anyway.
+            // An aggregated API that is down gives 503, and we would never mirror it anyway.
             let settled = matches!(
                 answer.status,
                 StatusCode::OK | StatusCode::NOT_FOUND | StatusCode::SERVICE_UNAVAILABLE
@@ -81,11 +71,11 @@ impl Warm {
         let mut seen = HashSet::new();
         for version in versions.iter().filter_map(Value::as_str) {
             let document = get(&Resource::new(group, version, "").discovery_path()).await?;
-            for info in
-                serde_json::from_value::<ResourceList>(document).unwrap_or_default().resources
-            {
-                let named = self.pattern.plural.as_ref().is_none_or(|plural| *plural == info.name);
-                if named && info.is_watchable() && seen.insert(info.name.clone()) {
+            let list: ResourceList = serde_json::from_value(document).unwrap_or_default();
+            for info in list.resources {
+                let is_named =
+                    self.pattern.plural.as_ref().is_none_or(|plural| *plural == info.name);
+                if is_named && info.is_watchable() && seen.insert(info.name.clone()) {
                     let resource = Resource::new(group, version, &info.name);
                     let usual =
                         if resource.is_builtin() { Encoding::Protobuf } else { Encoding::Json };
@@ -94,42 +84,5 @@ impl Warm {
             }
         }
         Some(keys)
-    }
-}
-
-impl Mirrors {
-    pub(super) async fn keep_warm(self: &Arc<Self>) {
-        loop {
-            self.upstream.endpoints.until(Health::Up).await;
-            let pause = match self.warm_once().await {
-                Some(()) => REDISCOVERY_INTERVAL,
-                None => Duration::from_secs(1),
-            };
-            sleep(pause).await;
-        }
-    }
-
-    async fn warm_once(self: &Arc<Self>) -> Option<()> {
-        let mut pinned = Vec::new();
-        for warm in &self.settings.warm {
-            let keys = warm
-                .resolve(
-                    |path| async move { self.upstream.ask(Method::GET, &path, None).await.ok() },
-                )
-                .await?;
-            if keys.is_empty() && !self.is_warm() {
-                warn!(pattern = %warm.pattern, "upstream has no such resource to warm yet");
-            }
-            let allowed = keys.iter().filter(|key| self.settings.policy.allows(&key.resource));
-            pinned.extend(allowed.filter_map(|key| self.start(key, None)));
-        }
-        for mirror in self.all() {
-            mirror.pinned.store(pinned.iter().any(|other| Arc::ptr_eq(other, &mirror)), Relaxed);
-        }
-        for mirror in pinned {
-            mirror.filled().await;
-        }
-        self.warmed.store(true, Relaxed);
-        Some(())
     }
 }

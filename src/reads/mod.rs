@@ -24,7 +24,7 @@ use crate::{
     cache::{Store, View},
     http::Body,
     limit::{Client, Shed},
-    mirror::{ConsistentList, ConsistentRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
+    mirror::{FreshList, FreshRead, Live, MaxAge, MirrorKey, Mirrors, Proof},
 };
 
 /// A reader that only trickles is cut off in the end.
@@ -164,10 +164,10 @@ impl Reading<'_> {
         let arrived = self.terms.arrived;
         let waits = &self.terms.client.witness_waits;
         let list = match &self.read.options.verb {
-            Verb::List(options) => Some(ConsistentList { limit: options.limit, waits }),
+            Verb::List(options) => Some(FreshList { limit: options.limit, waits }),
             Verb::Watch(_) => None,
         };
-        let read = ConsistentRead { selector: &self.selector, arrived, list, max_age };
+        let read = FreshRead { selector: &self.selector, arrived, list, max_age };
         match self.reads.mirrors.prove(&self.live, read).await? {
             Proof::Strict(store) => Ok(store),
             Proof::WithinMaxAge(store) => {

@@ -26,13 +26,13 @@ pub enum Asked {
     AccessReview,
     Discovery,
     Probe,
-    /// The whole collection: a fill in pages, a re-read, or an earlier state.
+    /// The whole collection: a fill, or an earlier state.
     List,
     /// The metadata of the whole collection.
     Verification,
     /// One object, from etcd.
     Get,
-    /// A mirror's watch, with or without initial events.
+    /// A mirror's watch.
     Watch,
     Witness,
     Forwarded,
@@ -66,6 +66,10 @@ pub(super) struct State {
     accepted: usize,
     /// As 1.30: no streaming lists, and a probe does not move the watch cache.
     pub old: bool,
+    /// Though it is old, it serves streaming lists, and those move its watch cache.
+    pub has_watch_list: bool,
+    /// It ends each mirror's watch this long before its timeout.
+    pub watches_end_early_by: Duration,
     /// It writes this into each object, as each version has its own ways.
     pub build: u32,
     /// The writes that its cache never saw.
@@ -85,6 +89,7 @@ pub(super) struct State {
     pub end_watches: CancellationToken,
     close_connections: CancellationToken,
     freeze_connections: CancellationToken,
+    send_goaway: CancellationToken,
 }
 
 impl Apiserver {
@@ -130,6 +135,19 @@ impl Apiserver {
 
     pub fn behave_as_1_30(&self) {
         self.state.lock().old = true;
+    }
+
+    pub fn turn_on_watch_list(&self) {
+        self.state.lock().has_watch_list = true;
+    }
+
+    pub fn end_watches_early_by(&self, time: Duration) {
+        self.state.lock().watches_end_early_by = time;
+    }
+
+    /// The connections that are open now finish their responses, and take no more requests.
+    pub fn send_goaway(&self) {
+        std::mem::take(&mut self.state.lock().send_goaway).cancel();
     }
 
     /// It comes back as a later version, which has streaming lists.
@@ -201,6 +219,7 @@ impl Apiserver {
         }
         let close = state.close_connections.clone();
         let freeze = state.freeze_connections.clone();
+        let goaway = state.send_goaway.clone();
         let (ours, theirs) = tokio::io::duplex(1 << 20);
         let apiserver = self.clone();
         let service = service_fn(move |request| {
@@ -209,7 +228,15 @@ impl Apiserver {
         let mut connection = if is_http2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.max_concurrent_streams(100);
-            builder.serve_connection(TokioIo::new(theirs), service).boxed()
+            let mut connection = Box::pin(builder.serve_connection(TokioIo::new(theirs), service));
+            async move {
+                tokio::select! {
+                    ended = &mut connection => return ended,
+                    () = goaway.cancelled() => connection.as_mut().graceful_shutdown(),
+                }
+                connection.await
+            }
+            .boxed()
         } else {
             http1::Builder::new().serve_connection(TokioIo::new(theirs), service).boxed()
         };

@@ -14,7 +14,7 @@ use crate::{
     app::App,
     cli::serve_settings,
     http::Body,
-    mirror::Report,
+    mirror::MirrorStatus,
     rules,
     server::Peer,
     tls::files::{FileDigests, install_provider},
@@ -121,7 +121,7 @@ impl Proxy {
     }
 
     /// The first mirror, in the order of `/status`.
-    pub fn mirror(&self) -> Option<Report> {
+    pub fn mirror(&self) -> Option<MirrorStatus> {
         self.app.parts.mirrors.reports().into_iter().next()
     }
 

@@ -54,7 +54,11 @@ pub async fn answer(
         Some(Fault::FailingCheck(name)) => {
             respond(500, format!("[+]ping ok\n[-]{name} failed: reason withheld\n"))
         }
-        Some(Fault::Slow(delay)) => (apiserver.respond(call), sleep(delay).await).0,
+        Some(Fault::Slow(delay)) => {
+            let response = apiserver.respond(call);
+            sleep(delay).await;
+            response
+        }
         Some(Fault::Silent) => pending().await,
     }
 }
@@ -159,12 +163,12 @@ impl Apiserver {
         }
         let old = self.state.lock().old;
         let streaming = call.query.contains_key("sendInitialEvents");
-        if old && streaming {
+        if old && streaming && !self.state.lock().has_watch_list {
             return respond(422, "sendInitialEvents is forbidden");
         }
         let watching = call.query.contains_key("watch");
         let cached = call.number("resourceVersion") == Some(0);
-        if !old && !cached && (streaming || !watching) {
+        if !cached && (streaming || (!old && !watching)) {
             self.state.lock().progress.insert(plural.into(), self.etcd.revision());
         }
         let exact = call
@@ -213,7 +217,10 @@ impl Apiserver {
             return drop(frames.send(shape.error(&Status::too_old(from, oldest))));
         }
         let _open = (call.asked == Asked::Forwarded).then(|| self.forwarded_watches.clone());
-        let deadline = Instant::now() + seconds(call.number("timeoutSeconds").unwrap_or(1800));
+        let mut deadline = Instant::now() + seconds(call.number("timeoutSeconds").unwrap_or(1800));
+        if call.asked == Asked::Watch {
+            deadline -= self.state.lock().watches_end_early_by;
+        }
         let mut writes = self.etcd.subscribe();
         let mut held = self.events_held.subscribe();
         let mut sent = from;

@@ -23,7 +23,7 @@ use crate::{
         resource::Resource,
         selector::Operator,
     },
-    mirror::freshness::{self, Costs, Situation, Way},
+    mirror::{Costs, PROOF, Situation},
 };
 
 /// As measured on kube-apiserver 1.34.
@@ -117,8 +117,6 @@ pub struct Model {
 struct Collection {
     costs: Costs,
     size: Option<Size>,
-    /// What listing all of it takes, as far as we have seen.
-    whole_list: Duration,
     next_proof: Instant,
     mirrored_since: Option<Instant>,
     /// The writes that came as requests, and those that a watch showed. One write can be both.
@@ -280,11 +278,8 @@ impl Model {
             // Under load even the quickest list has queued, so a known size sets a ceiling.
             if let Some(bytes) = request.bytes.or(collection.size.map(|size| size.of_a_page(list)))
             {
-                let by_size = collection.costs.of_reading(bytes, request.arrived);
+                let by_size = collection.costs.of_reading(bytes);
                 work = work.min(2.0 * by_size.as_secs_f64());
-            }
-            if read.namespace.is_none() {
-                collection.whole_list = Duration::from_secs_f64(work * pages);
             }
         }
         let proof = match list.freshness {
@@ -324,37 +319,23 @@ impl Model {
         let now = request.arrived;
         let replicas = self.replicas;
         let has_witness = self.has_witness;
-        let Collection { costs, size, whole_list, next_proof, .. } =
-            self.collection(&request.info, read, now);
-        let demand = costs.demand.per_second(now) / f64::from(replicas);
-        costs.demand.add(forward.unwrap_or_default().as_secs_f64(), now);
-        let reread = match size {
-            Some(size) => costs.of_reading(size.bytes as usize, now),
-            // Only a part of it has been listed, so it is likely to be large.
-            None if whole_list.is_zero() => Duration::from_millis(100),
-            None => *whole_list,
-        };
-        let way = freshness::choose(Situation {
-            forward,
-            reread,
-            demand,
-            demand_without_witness: if has_witness { 0.0 } else { demand },
-            busy: costs.is_busy(now),
-            has_witness,
-            in_a_hurry: false,
-            max_reread: None,
-        });
-        let (cost, interval) = match way {
-            Way::Forward => return None,
-            Way::Probe => return Some(GET),
-            Way::Witness => (freshness::PROOF, PROOF_INTERVAL),
-            Way::Reread => (reread, freshness::gathering_time(reread)),
-        };
-        let is_shared = now < *next_proof;
-        if !is_shared {
-            *next_proof = now + interval / replicas;
+        let Collection { costs, next_proof, .. } = self.collection(&request.info, read, now);
+        let is_busy = costs.is_busy(now);
+        if let Some(cost) = forward {
+            let demand = costs.note_list(cost, now) / f64::from(replicas);
+            let situation = Situation { cost, demand, is_busy, has_witness, is_in_a_hurry: false };
+            if situation.is_better_forwarded() {
+                return None;
+            }
         }
-        Some(if is_shared { 0.0 } else { cost.as_secs_f64() })
+        if is_busy {
+            return Some(GET);
+        }
+        if now < *next_proof {
+            return Some(0.0);
+        }
+        *next_proof = now + PROOF_INTERVAL / replicas;
+        Some(PROOF.as_secs_f64())
     }
 
     /// A node keeps to one replica, while an account's nodes reach them all.
@@ -386,7 +367,6 @@ impl Model {
         self.collections.get_or_insert_mut(key, || Collection {
             costs: Costs::new(read.resource.is_builtin(), now),
             size: None,
-            whole_list: Duration::ZERO,
             next_proof: now,
             mirrored_since: None,
             requested_writes: 0,

@@ -21,7 +21,7 @@ use crate::http::Body;
 const MAX_CHECK_WAIT: Duration = Duration::from_secs(2);
 
 /// Beyond one for each endpoint. With `--goaway-chance`, one request can meet several GOAWAYs.
-const RESENDS: usize = 8;
+pub(super) const RESENDS: usize = 8;
 
 /// Among the apiservers that are equally healthy, which to use if there is a choice.
 #[derive(Clone, Copy, Debug)]
@@ -179,7 +179,7 @@ impl Endpoints {
         self.publish_health();
     }
 
-    async fn open(
+    pub(super) async fn open(
         &self,
         endpoint: &Endpoint,
         kind: ConnectionKind,

@@ -18,6 +18,7 @@ mod endpoints;
 mod forward;
 mod health;
 pub mod kubeconfig;
+mod link;
 mod own;
 mod pinned;
 mod pool;
@@ -41,7 +42,8 @@ pub use self::{
     endpoint::Health,
     endpoints::{Endpoints, Preference},
     forward::{ForwardError, Forwarder, Sender},
-    own::{Link, OwnClient},
+    link::{ConnectionNumber, Link},
+    own::OwnClient,
 };
 use self::{connector::Connector, credential_store::CredentialStore, health::HealthChecker};
 

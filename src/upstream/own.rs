@@ -2,15 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Method, Request, Response, header};
+use http::{Method, Request, Response};
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Answer, Connection, ConnectionKind, Endpoints, Preference, SendError, Target,
-    credential_store::CredentialStore,
-    endpoint::{Endpoint, Load},
-    json_request,
+    Answer, ConnectionKind, Endpoints, Link, Preference, SendError,
+    credential_store::CredentialStore, json_request,
 };
 use crate::http::Body;
 
@@ -65,40 +63,6 @@ impl OwnClient {
     /// A new connection to an apiserver that has finished starting.
     pub async fn link(&self, preference: Preference<'_>) -> Result<Link, SendError> {
         let (connection, endpoint) = self.endpoints.open_own(preference).await?;
-        Ok(Link { client: self.clone(), connection, _load: endpoint.load(), endpoint })
-    }
-}
-
-/// A mirror's own connection. Its probes share it with its watch, so an answered probe shows that
-/// the watch's connection is alive. And no other mirror's fill can delay its events.
-pub struct Link {
-    client: OwnClient,
-    endpoint: Arc<Endpoint>,
-    connection: Connection,
-    _load: Load,
-}
-
-impl Link {
-    pub fn apiserver(&self) -> &Target {
-        &self.endpoint.target
-    }
-
-    pub fn is_http2(&self) -> bool {
-        self.connection.is_http2()
-    }
-
-    /// Done when its apiserver has stopped being ready, and another is. One that has lost etcd keeps
-    /// its watches open, and silent.
-    pub async fn until_bettered(&self) {
-        self.client.endpoints.until_bettered(&self.endpoint).await;
-    }
-
-    pub async fn get(&self, path: &str, accept: &str) -> Result<Response<Body>, SendError> {
-        let request = Request::get(path).header(header::ACCEPT, accept).body(Body::empty());
-        let mut request = request.map_err(|error| SendError::not_sent(&error))?;
-        self.client.credentials.current().sign(request.headers_mut()).await?;
-        let response = self.connection.send(request).await?;
-        self.client.credentials.note_status(response.status());
-        Ok(response)
+        Ok(Link::new(self.endpoints.clone(), self.credentials.clone(), endpoint, connection))
     }
 }

@@ -7,7 +7,7 @@ use std::task::Waker;
 use super::*;
 use crate::{
     api::{list::Page, render::Renderer},
-    cache::{Bridge, Comparison, Encoder, Ending, Next, WatcherId},
+    cache::{Bridge, Comparison, Encoder, Ending, Gap, Next, WatcherId},
 };
 
 struct Replica {
@@ -89,11 +89,9 @@ impl World<'_> {
             let store = etcd.list(replica.cache.snapshot());
             let is_upgraded =
                 std::mem::replace(&mut replica.upgrades, etcd.upgrades) != etcd.upgrades;
-            if replica
-                .cache
-                .bridge(&store, if is_upgraded { Encoder::Other } else { Encoder::Same })
-                .is_ok()
-            {
+            let encoder = if is_upgraded { Encoder::Other } else { Encoder::Same };
+            if let Ok(mut gap) = Gap::between(replica.cache.store(), store.clone(), encoder) {
+                replica.cache.bridge(&mut gap);
                 self.totals.bridged += 1;
                 return;
             }

@@ -13,20 +13,20 @@ async fn callers_share_one_fill_which_outlives_the_first_of_them() {
     let apiserver = &cluster.apiservers[0];
     let proxy = cluster.proxy("").await;
     cluster.etcd.put("widgets", "a");
-    apiserver.fail(Asked::Watch, Fault::Slow(seconds(5)));
+    apiserver.fail(Asked::List, Fault::Slow(seconds(5)));
     assert!(timeout(seconds(1), proxy.get(ANY)).await.is_err());
     assert_eq!(proxy.mirror_state(), "filling");
 
     let (replies, took) = timed(join_all((0..20).map(|_| proxy.get(ANY)))).await;
     assert!(replies.iter().all(|reply| reply.hit() == ["a"]));
     assert_eq!((took, proxy.mirror_state()), (seconds(4), "live"));
-    assert_eq!((apiserver.count(Asked::Watch), apiserver.count(Asked::Forwarded)), (1, 0));
+    assert_eq!(apiserver.counts([Asked::List, Asked::Forwarded]), [1, 0]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn callers_of_a_fill_that_brings_nothing_are_forwarded() {
     let cluster = Cluster::with_apiservers(1);
-    cluster.apiservers[0].fail(Asked::Watch, Fault::Silent);
+    cluster.apiservers[0].fail(Asked::List, Fault::Silent);
     let proxy = cluster.proxy("").await;
     for wait in [8, 0] {
         let (reply, took) = timed(proxy.get(ANY)).await;
@@ -45,7 +45,7 @@ async fn a_resource_that_cannot_be_filled_delays_no_other_and_gets_the_apiserver
     };
     let ((broken, waited), (nodes, took)) = tokio::join!(timed(proxy.get(ANY)), nodes);
     assert_eq!((nodes.outcome(), took), ((200, "hit"), seconds(0)));
-    assert_eq!((broken.outcome(), waited), ((500, "no-mirror"), seconds(8)));
+    assert!(broken.outcome() == (500, "no-mirror") && waited <= seconds(2), "{waited:?}");
     for _ in 0..100 {
         let (broken, waited) = timed(proxy.get(ANY)).await;
         assert!(broken.status == 500 && waited <= seconds(2), "{waited:?}");
@@ -87,26 +87,17 @@ async fn a_mirror_leaves_an_apiserver_that_has_lost_etcd() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_streaming_fill_that_keeps_failing_is_done_in_pages() {
-    let cluster = Cluster::with_apiservers(1);
-    cluster.etcd.put("widgets", "a");
-    cluster.apiservers[0].fail(Asked::Watch, Fault::Status(500));
-    assert_eq!(cluster.proxy("").await.get(ANY).await.hit(), ["a"]);
-    assert_eq!(cluster.apiservers[0].count(Asked::List), 1);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_refused_mirror_is_dropped_and_tried_again_only_for_a_later_caller() {
     let cluster = Cluster::with_apiservers(1);
     let apiserver = &cluster.apiservers[0];
     let proxy = cluster.proxy("").await;
-    apiserver.fail(Asked::Watch, Fault::Status(403));
+    apiserver.fail(Asked::List, Fault::Status(403));
     for _ in 0..5 {
         assert_eq!(proxy.get(ANY).await.outcome(), (200, "no-mirror"));
     }
-    apiserver.mend(Asked::Watch);
+    apiserver.mend(Asked::List);
     sleep(seconds(20)).await;
-    assert_eq!((proxy.mirror_state(), apiserver.count(Asked::Watch)), ("dropped", 1));
+    assert_eq!((proxy.mirror_state(), apiserver.count(Asked::List)), ("dropped", 1));
     proxy.get(ANY).await.hit();
 }
 
@@ -163,6 +154,7 @@ async fn a_watch_that_ends_early_is_refilled_only_for_a_custom_resource() {
         let apiserver = &cluster.apiservers[0];
         let proxy = cluster.proxy("").await;
         let _watch = proxy.watch(path).await;
+        sleep(seconds(1)).await;
         apiserver.end_watches();
         sleep(seconds(1)).await;
         assert_eq!(apiserver.count(Asked::Watch), 2);

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{
-    mirror::verification::Finding::{self, *},
+    mirror::metrics::VerificationResult::{self, *},
     testing::{
         Apiserver, Asked, Cluster, Etcd, Fault, Proxy, WIDGETS, millis, seconds, timed, until,
     },
@@ -24,7 +24,7 @@ async fn two_apiservers(flags: &str) -> (Arc<Etcd>, [Arc<Apiserver>; 2], Proxy) 
     (etcd, [feeding, other], proxy)
 }
 
-fn found(proxy: &Proxy, finding: Finding) -> u64 {
+fn found(proxy: &Proxy, finding: VerificationResult) -> u64 {
     proxy.counter("mirror_verifications", &format!("\"{}\"", <&str>::from(finding)))
 }
 
@@ -45,7 +45,7 @@ async fn a_missed_deletion_is_in_no_consistent_list_once_its_apiserver_is_gone()
     assert_eq!(proxy.get(WIDGETS).await.names(), ["b"]);
     assert_eq!(watch.next().await, "ERROR 410");
     assert_eq!(proxy.get(ANY).await.hit(), ["b"]);
-    let report = proxy.mirror().unwrap().verified;
+    let report = proxy.mirror().unwrap();
     assert_eq!(
         (report.verification, report.differing_object.as_deref()),
         (Some(MirrorWrong), Some("a"))
@@ -71,7 +71,7 @@ async fn any_missed_write_is_found_within_the_interval_and_repaired_from_the_sou
         let (event, took) = timed(watch.next()).await;
         assert!(event == "ERROR 410" && took <= seconds(25), "{event} {took:?}");
         proxy.get(ANY).await.hit();
-        assert_eq!([faulty.count(Asked::Watch), sound.count(Asked::Watch)], [0, 1]);
+        assert_eq!([faulty.count(Asked::List), sound.count(Asked::List)], [0, 1]);
 
         until("it is verified again", || found(&proxy, ApiserverWrong) == 1).await;
         assert_eq!((found(&proxy, MirrorWrong), proxy.counter("mirror_fills", "")), (1, 2));
@@ -120,17 +120,27 @@ async fn writes_in_flight_are_no_difference() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_the_right_to_get_a_difference_is_mended_by_a_fill() {
-    let (etcd, [faulty, sound], proxy) = two_apiservers("").await;
-    let mut watch = proxy.watch(WIDGETS).await;
-    sound.fail(Asked::Get, Fault::Status(403));
-    faulty.miss_the_next_write();
-    etcd.delete("widgets", "a");
-    etcd.put("widgets", "b");
-    assert_eq!(watch.next().await, "ADDED b");
-    faulty.kill();
-    etcd.unrelated_write();
-    assert_eq!((watch.next().await, found(&proxy, Unsettled)), ("DELETED a".into(), 1));
+async fn without_the_right_to_get_a_list_that_lacks_an_object_is_no_evidence_against_the_mirror() {
+    for loses_its_link in [false, true] {
+        let (etcd, [feeding, faulty], proxy) =
+            two_apiservers("--verify-interval 20s --lone-list-qps 0").await;
+        let mut watch = proxy.watch(WIDGETS).await;
+        faulty.fail(Asked::Get, Fault::Status(403));
+        faulty.miss_the_next_write();
+        etcd.put("widgets", "b");
+        assert_eq!(watch.next().await, "ADDED b");
+        if loses_its_link {
+            feeding.close_connections();
+        }
+        until("it is verified", || found(&proxy, Unsettled) > 0).await;
+        assert_eq!(timeout(seconds(600), watch.next()).await.ok(), None);
+        assert_eq!(proxy.get(ANY).await.hit(), ["a", "b"]);
+        assert_eq!(proxy.counter("mirror_fills", ""), 1);
+        // While the mirror is in doubt, the apiservers answer for themselves.
+        let served = if loses_its_link { "no-proof" } else { "hit" };
+        assert_eq!(proxy.get(WIDGETS).await.served, served);
+        assert!(faulty.count(Asked::Verification) <= if loses_its_link { 12 } else { 42 });
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -164,31 +174,6 @@ async fn mirrors_take_turns_and_an_interval_of_zero_is_never() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reread_counts_as_a_verification_and_one_that_differs_has_one_follow() {
-    let (etcd, apiserver, proxy) =
-        Cluster::with_mirror("--lone-list-qps 0 --verify-interval 10s").await;
-    // They ask only the mirror's own apiserver, so they cannot stand in for ever.
-    for (equal, lists) in [(6, 0), (13, 1)] {
-        for _ in 0..6 {
-            etcd.unrelated_write();
-            proxy.get(WIDGETS).await.hit();
-            sleep(seconds(3)).await;
-        }
-        assert_eq!((found(&proxy, Equal), apiserver.count(Asked::Verification)), (equal, lists));
-    }
-
-    let (etcd, apiserver, proxy) =
-        Cluster::with_mirror("--lone-list-qps 0 --verify-interval 0").await;
-    apiserver.miss_the_next_write();
-    etcd.delete("widgets", "a");
-    etcd.put("widgets", "b");
-    sleep(seconds(1)).await;
-    apiserver.start();
-    proxy.get(WIDGETS).await.hit();
-    assert!(until("it finds out", || found(&proxy, MirrorWrong) == 1).await < seconds(1));
-}
-
-#[tokio::test(start_paused = true)]
 async fn after_a_lost_link_the_apiserver_that_fed_it_does_not_vouch_for_it() {
     let (etcd, [faulty, _], proxy) = two_apiservers("").await;
     faulty.miss_the_next_write();
@@ -200,4 +185,49 @@ async fn after_a_lost_link_the_apiserver_that_fed_it_does_not_vouch_for_it() {
     faulty.close_connections();
     until("it is verified", || proxy.counter("mirror_verifications", "") == 1).await;
     assert_eq!(found(&proxy, MirrorWrong), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_right_to_get_a_missed_update_speaks_for_itself() {
+    for (misses_it, result, next) in [(0, MirrorWrong, "ERROR 410"), (1, ApiserverWrong, "")] {
+        let (etcd, apiservers, proxy) = two_apiservers("--verify-interval 20s").await;
+        for apiserver in &apiservers {
+            apiserver.fail(Asked::Get, Fault::Status(403));
+        }
+        apiservers[misses_it].miss_the_next_write();
+        etcd.put("widgets", "a");
+        etcd.put("widgets", "b");
+        sleep(seconds(1)).await;
+        let mut watch = proxy.watch(WIDGETS).await;
+        until("it is verified", || proxy.counter("mirror_verifications", "") == 1).await;
+        assert_eq!(found(&proxy, result), 1);
+        assert_eq!(timeout(seconds(5), watch.next()).await.unwrap_or_default(), next);
+        assert_eq!(proxy.get(ANY).await.hit(), ["a", "b"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_is_already_waiting_waits_no_longer_for_a_verification_than_a_later_one() {
+    for fault in [Fault::Status(500), Fault::Silent] {
+        let (_, apiserver, proxy) = Cluster::with_mirror("--lone-list-qps 0").await;
+        apiserver.fail(Asked::Verification, fault);
+        apiserver.close_connections();
+        sleep(millis(10)).await;
+        let (reply, took) = timed(proxy.get(WIDGETS)).await;
+        assert_eq!(reply.outcome(), (200, "no-proof"));
+        assert!(took > seconds(7) && took <= millis(8300), "{took:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_verification_that_keeps_failing_is_tried_less_and_less_often() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    let _in_use = proxy.watch(WIDGETS).await;
+    apiserver.fail(Asked::Verification, Fault::Status(500));
+    for _ in 0..120 {
+        apiserver.close_connections();
+        sleep(seconds(30)).await;
+    }
+    assert!((10..25).contains(&apiserver.count(Asked::Verification)));
+    assert_eq!(proxy.counter("mirror_fills", ""), 1);
 }

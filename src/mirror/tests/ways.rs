@@ -8,9 +8,7 @@ use tokio::time::sleep;
 
 use crate::{
     http::Body,
-    testing::{
-        Apiserver, Asked, BIG, Cluster, Etcd, Proxy, Reply, WIDGETS, millis, seconds, timed,
-    },
+    testing::{Apiserver, Asked, BIG, Cluster, Etcd, Proxy, Reply, millis, seconds, timed},
 };
 
 const ONE_NODE: &str = "/apis/a.test/v1/widgets?labelSelector=host=a";
@@ -54,14 +52,25 @@ async fn a_trickle_is_forwarded_a_herd_shares_a_witness_and_the_choice_does_not_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_streaming_list_is_neither_forwarded_nor_reread() {
-    let (etcd, apiserver, proxy) = large(false).await;
-    etcd.unrelated_write();
-    let path =
-        format!("{ONE_NODE}&watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan");
-    assert_eq!(proxy.start(Method::GET, &path, Body::empty()).await.status(), 200);
-    let asked = [Asked::Probe, Asked::Witness, Asked::List, Asked::Forwarded];
-    assert_eq!(apiserver.counts(asked), [1, 1, 0, 0]);
+async fn a_streaming_list_is_served_wherever_the_apiserver_has_them() {
+    for is_old in [false, true] {
+        let cluster = Cluster::with_apiservers(1);
+        if is_old {
+            cluster.apiservers[0].behave_as_1_30();
+            cluster.apiservers[0].turn_on_watch_list();
+        }
+        let (etcd, apiserver, proxy) = cluster.into_mirrored("", "[]").await;
+        let path =
+            format!("{ONE_NODE}&watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan");
+        for round in 1..=2 {
+            etcd.unrelated_write();
+            let (response, took) = timed(proxy.start(Method::GET, &path, Body::empty())).await;
+            assert!(response.status() == 200 && took <= seconds(2), "{took:?}");
+            let asked = [Asked::Witness, Asked::List, Asked::Forwarded];
+            assert_eq!(apiserver.counts(asked), [round, 0, 0]);
+            sleep(seconds(5)).await;
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -104,27 +113,16 @@ async fn a_client_that_lists_in_series_stops_waiting_for_witnesses_and_others_do
 }
 
 #[tokio::test(start_paused = true)]
-async fn on_1_30_nobody_waits_for_a_witness_and_only_a_batch_is_reread() {
+async fn on_1_30_a_herd_is_forwarded_and_nobody_waits_for_a_witness() {
     let (etcd, apiserver, proxy) = large(true).await;
-    for _ in 0..12 {
-        assert_eq!(timed(herd(&etcd, &proxy, 1)).await, (1, seconds(0)));
-        sleep(seconds(1)).await;
+    for _ in 0..100 {
+        let (forwarded, took) = timed(herd(&etcd, &proxy, 40)).await;
+        assert!(forwarded == 40 && took <= millis(10), "{forwarded} in {took:?}");
+        sleep(seconds(3)).await;
     }
     assert_eq!(apiserver.counts([Asked::Witness, Asked::List]), [0, 0]);
-
-    // By now it knows that each of these makes the apiserver read everything.
-    let (forwarded, took) = timed(herd(&etcd, &proxy, 40)).await;
-    assert!(forwarded <= 12 && took < seconds(1), "{forwarded} in {took:?}");
-    assert_eq!(apiserver.count(Asked::List), 1);
-    // Demand is still high, but this one is alone in its batch.
-    assert_eq!(herd(&etcd, &proxy, 1).await, 1);
-
-    sleep(seconds(10)).await;
-    let by_name = format!("{WIDGETS}?fieldSelector=metadata.name=a");
-    let replies = join_all((0..20).map(|_| proxy.get(&by_name))).await;
-    assert!(
-        replies.iter().all(|reply| reply.served == "lone") && apiserver.count(Asked::List) == 1
-    );
+    // It asks less and less often whether a witness could work.
+    assert!(apiserver.count(Asked::Discovery) <= 14);
 }
 
 #[tokio::test(start_paused = true)]
