@@ -73,7 +73,7 @@ fn serving(criterion: &mut Criterion) {
         b.iter(|| {
             let revision = cache.revision() + 1;
             cache.apply(EventType::Modified, object(revision % PODS, revision)).unwrap();
-            cache.poll(watchers[(revision % PODS) as usize], Waker::noop(), None)
+            cache.poll_and_encode(watchers[(revision % PODS) as usize], Waker::noop(), None)
         });
     });
     let segments = Segments::new(64 << 20);

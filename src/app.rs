@@ -13,7 +13,7 @@ use crate::{
     auth::{self, Authenticator, Authorizer},
     limit::{self, Buffers, Clients, Slots, UpstreamLimiter},
     mirror::{self, Mirrors},
-    reads::{Reads, Scans},
+    reads::{Fallbacks, Reads, Scans},
     rules::Rule,
     server::{
         self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Count, Forwarding,
@@ -179,6 +179,7 @@ impl App {
                     mirrors: parts.mirrors.clone(),
                     bookmark_interval: settings.bookmark_interval,
                     scans: Scans::default(),
+                    fallbacks: Fallbacks::default(),
                 },
                 forwarding: parts.forwarding.clone(),
                 endpoints,

@@ -1,82 +1,205 @@
-//! Joining the events that a watcher has yet to be sent into one chunk.
+//! The next events of a watcher, as references into the log, and the bytes that they become.
 
-use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
-use super::{frame::Frame, gzip::Piece, log::Sequence};
-use crate::api::Revision;
+use super::{
+    frame::{Frame, FrameMeter},
+    gzip::Piece,
+    log::{Change, Sequence},
+};
+use crate::api::{
+    Revision,
+    event::EventType,
+    render::{Detail, Renderer},
+    schema::Schema,
+};
 
-/// A chunk is closed once its events have this size.
+/// A chunk is closed once its events have about this size.
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
 
-/// An event of a feed, and where it is in the log.
-pub(super) type Pending<'a> = (Sequence, Revision, &'a Frame);
-
-/// Some consecutive events of one feed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Batch {
-    pub covered: Range<Sequence>,
-    /// That of the last event.
-    pub revision: Revision,
-    pub count: usize,
-    pub plain_len: usize,
+/// A change as one feed sees it, while the cache is held.
+#[derive(Clone, Copy)]
+pub(super) struct PendingEvent<'a> {
+    pub at: Sequence,
+    pub change: &'a Arc<Change>,
+    pub event_type: EventType,
 }
 
-/// Watchers of a feed are woken together, and mostly need the same events. So the last chunk that was
-/// joined is kept, with its feed.
+/// A change as one feed sees it. It stays valid after the log has dropped the change.
+#[derive(Debug)]
+pub struct LoggedEvent {
+    pub(super) at: Sequence,
+    change: Arc<Change>,
+    event_type: EventType,
+}
+
+/// How far a watcher has been sent its events.
+#[derive(Clone, Copy, Debug)]
+pub struct WatchProgress {
+    /// The position in the log after its last event.
+    pub(super) next: Sequence,
+    /// The revision of its last event.
+    pub(super) revision: Revision,
+}
+
+/// What to send to a watcher, and how far that takes it.
+#[derive(Debug)]
+pub struct WatchChunk {
+    pub bytes: Bytes,
+    pub progress: WatchProgress,
+}
+
+/// One or more consecutive events of one feed. Most batches have one, and need no allocation.
+#[derive(Debug)]
+pub(super) enum EventBatch {
+    One(LoggedEvent),
+    Several(Arc<SharedEvents>),
+}
+
+/// Events that are joined once for all the watchers who need exactly these.
+#[derive(Debug)]
+pub(super) struct SharedEvents {
+    events: Vec<LoggedEvent>,
+    plain: OnceLock<Bytes>,
+    deflated: OnceLock<Piece>,
+}
+
+/// The watchers of a feed are woken together, and mostly need the same events. So a mirror keeps the
+/// last batch of several events that any watcher took.
 #[derive(Debug, Default)]
-pub(super) struct LastChunk<T>(Option<(usize, Range<Sequence>, T)>);
+pub(super) struct LastBatch {
+    feed: usize,
+    shared: Option<Arc<SharedEvents>>,
+}
 
-impl Batch {
-    /// The leading events that fill a chunk.
-    pub fn of<'a>(mut events: impl Iterator<Item = Pending<'a>>) -> Option<Self> {
-        let (first, revision, frame) = events.next()?;
-        let mut batch =
-            Self { covered: first..first + 1, revision, count: 1, plain_len: frame.plain.len() };
-        while batch.plain_len < CHUNK_BYTES
-            && let Some((at, revision, frame)) = events.next()
-        {
-            let count = batch.count + 1;
-            let plain_len = batch.plain_len + frame.plain.len();
-            batch = Self { covered: first..at + 1, revision, count, plain_len };
-        }
-        Some(batch)
-    }
+/// Renders the events of one watcher. It needs no access to the cache.
+#[derive(Debug)]
+pub struct EventEncoder {
+    pub(super) schema: Arc<Schema>,
+    pub(super) detail: Detail,
+    pub(super) meter: FrameMeter,
+}
 
-    /// `events` are those that it was made of.
-    pub fn plain<'a>(&self, events: impl Iterator<Item = Pending<'a>>) -> Bytes {
-        let mut frames = events.take(self.count).map(|(_, _, frame)| &frame.plain);
-        if self.count == 1 {
-            return frames.next().cloned().unwrap_or_default();
-        }
-        let mut chunk = Vec::with_capacity(self.plain_len);
-        frames.for_each(|frame| chunk.extend_from_slice(frame));
-        chunk.into()
-    }
-
-    /// The same, with each event deflated by itself.
-    pub fn deflated<'a>(&self, events: impl Iterator<Item = Pending<'a>> + Clone) -> Piece {
-        let mut pieces = events.take(self.count).map(|(_, _, frame)| frame.deflated());
-        if self.count == 1 {
-            pieces.next().cloned().unwrap_or_default()
-        } else {
-            Piece::joined(pieces)
-        }
+impl From<PendingEvent<'_>> for LoggedEvent {
+    fn from(event: PendingEvent<'_>) -> Self {
+        Self { at: event.at, change: event.change.clone(), event_type: event.event_type }
     }
 }
 
-impl<T: Clone> LastChunk<T> {
-    pub fn get(&mut self, feed: usize, batch: &Batch, join: impl FnOnce() -> T) -> T {
-        match &self.0 {
-            // It is shared already, and would push out one that is not.
-            _ if batch.count == 1 => join(),
-            Some((id, covered, chunk)) if *id == feed && *covered == batch.covered => chunk.clone(),
-            _ => self.0.insert((feed, batch.covered.clone(), join())).2.clone(),
+impl LoggedEvent {
+    /// How far a watcher is once it has been sent this event.
+    pub(super) fn progress(&self) -> WatchProgress {
+        WatchProgress { next: self.at + 1, revision: self.change.revision }
+    }
+}
+
+impl LastBatch {
+    /// The leading events of `pending` that fill a chunk, or `None` if there are no events.
+    pub fn batch_of<'a>(
+        &mut self,
+        feed: usize,
+        pending: impl Iterator<Item = PendingEvent<'a>> + Clone,
+        detail: Detail,
+    ) -> Option<EventBatch> {
+        let size_of = |event: PendingEvent<'_>| event.change.frame_len(detail, event.event_type);
+        let mut rest = pending.clone();
+        let first = rest.next()?;
+        let mut count = 1;
+        let mut bytes = size_of(first);
+        while bytes < CHUNK_BYTES
+            && let Some(event) = rest.next()
+        {
+            count += 1;
+            bytes += size_of(event);
         }
+        if count == 1 {
+            return Some(EventBatch::One(first.into()));
+        }
+        if let Some(shared) = &self.shared
+            && self.feed == feed
+            && shared.events.len() == count
+            && shared.events[0].at == first.at
+        {
+            return Some(EventBatch::Several(shared.clone()));
+        }
+        let mut events = Vec::with_capacity(count);
+        events.extend(pending.take(count).map(LoggedEvent::from));
+        let shared =
+            Arc::new(SharedEvents { events, plain: OnceLock::new(), deflated: OnceLock::new() });
+        self.feed = feed;
+        self.shared = Some(shared.clone());
+        Some(EventBatch::Several(shared))
     }
 
     pub fn forget(&mut self, feed: usize) {
-        self.0.take_if(|(id, ..)| *id == feed);
+        if self.feed == feed {
+            self.shared = None;
+        }
+    }
+}
+
+impl EventBatch {
+    /// The slice is never empty.
+    pub fn events(&self) -> &[LoggedEvent] {
+        match self {
+            Self::One(event) => std::slice::from_ref(event),
+            Self::Several(shared) => &shared.events,
+        }
+    }
+
+    /// Where its first event is in the log.
+    pub fn start(&self) -> Sequence {
+        self.events()[0].at
+    }
+
+    pub fn progress(&self) -> WatchProgress {
+        let events = self.events();
+        events[events.len() - 1].progress()
+    }
+
+    pub fn plain(&self, encoder: &EventEncoder) -> Bytes {
+        match self {
+            Self::One(event) => encoder.plain(event),
+            Self::Several(shared) => {
+                shared.plain.get_or_init(|| encoder.join_plain(&shared.events)).clone()
+            }
+        }
+    }
+
+    /// Its events, each deflated by itself.
+    pub fn deflated(&self, encoder: &EventEncoder) -> &Piece {
+        match self {
+            Self::One(event) => encoder.frame(event).deflated(),
+            Self::Several(shared) => {
+                shared.deflated.get_or_init(|| encoder.join_deflated(&shared.events))
+            }
+        }
+    }
+}
+
+impl EventEncoder {
+    pub fn plain(&self, event: &LoggedEvent) -> Bytes {
+        self.frame(event).plain.clone()
+    }
+
+    /// The events one after the other, each deflated by itself.
+    pub(super) fn join_deflated(&self, events: &[LoggedEvent]) -> Piece {
+        Piece::joined(events.iter().map(|event| self.frame(event).deflated()))
+    }
+
+    fn join_plain(&self, events: &[LoggedEvent]) -> Bytes {
+        let len = events.iter().map(|event| self.frame(event).plain.len()).sum();
+        let mut chunk = Vec::with_capacity(len);
+        for event in events {
+            chunk.extend_from_slice(&self.frame(event).plain);
+        }
+        chunk.into()
+    }
+
+    fn frame<'a>(&self, event: &'a LoggedEvent) -> &'a Frame {
+        let renderer = Renderer { schema: &self.schema, detail: self.detail };
+        event.change.frame(renderer, event.event_type, &self.meter)
     }
 }

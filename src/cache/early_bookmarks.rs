@@ -13,8 +13,9 @@ const MIN_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct EarlyBookmarks {
-    /// At the last round: the cache's revision, and how many bytes it had ever logged.
+    /// The cache's revision at the last round.
     revision: Revision,
+    /// How many bytes the cache had ever logged at the last round.
     logged: usize,
     not_before: Option<Instant>,
 }
@@ -32,8 +33,13 @@ impl EarlyBookmarks {
         kept: usize,
         now: Instant,
     ) -> Option<Revision> {
-        let is_due = logged.wrapping_sub(self.logged) > kept / 3 && self.not_before <= Some(now);
-        let next = Self { revision, logged, not_before: Some(now + MIN_INTERVAL) };
-        is_due.then(|| std::mem::replace(self, next).revision)
+        let new_bytes = logged.wrapping_sub(self.logged);
+        let is_too_soon = self.not_before.is_some_and(|not_before| now < not_before);
+        if new_bytes <= kept / 3 || is_too_soon {
+            return None;
+        }
+        let last_round = self.revision;
+        *self = Self { revision, logged, not_before: Some(now + MIN_INTERVAL) };
+        Some(last_round)
     }
 }

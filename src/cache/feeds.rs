@@ -3,7 +3,7 @@
 //! A feed is one selector, the watchers that use it, and a short list of the log positions that it
 //! recently matched. When a change is logged, each feed that could match it tests it once and notes
 //! the position. Waking its watchers is a separate step, so that a burst costs one wake-up. Each
-//! watcher then reads the frames that it has not been sent, straight from the log.
+//! watcher then takes the changes that it has not been sent, straight from the log.
 //!
 //! The obvious way is to test every watcher's selector against every change. With 5,000 nodes that
 //! each watch their own pods, that is 5,000 tests for an event that concerns one. So each feed is
@@ -19,21 +19,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use slab::Slab;
 
 use super::{
-    Ending, Next,
-    feed::{Feed, FellBehind, Interest, LastChunks, Watcher},
-    gzip::Stream,
-    log::{self, Change, Log, Sequence},
+    Ending, Polled,
+    batch::{LastBatch, LoggedEvent, WatchProgress},
+    delivery::Delivery,
+    feed::{Feed, FeedWatcher, Interest},
+    log::{self, Change, ChangeLog, Sequence},
 };
-use crate::api::{Revision, object::Object, schema::Schema, selector::Attribute};
+use crate::api::{Revision, object::Object, render::Detail, schema::Schema, selector::Attribute};
 
 /// More feeds than this under one term are a crowd.
 const FEW_FEEDS: usize = 16;
 
-/// Each window compresses its events while the cache is held, and one client can open many feeds.
+/// Each window takes memory and compresses its events once more, and one client can open many feeds.
 const MAX_WINDOWS: usize = 8;
 
 /// After waking a feed's watchers, we delay its next wake-up by about twice the time that writing to
@@ -55,12 +55,12 @@ pub struct WatcherId {
 pub struct Feeds {
     feeds: Slab<Feed>,
     by_interest: HashMap<Arc<Interest>, usize>,
-    /// Each feed under one of its equality terms, so that a change visits only the feeds that it
+    /// Each feed is under one of its equality terms, so that a change visits only the feeds that it
     /// could match. Feeds without such a term are under `None`.
     by_term: HashMap<Option<Term>, Vec<usize>>,
     /// Feeds whose watchers have yet to be woken.
     dirty: Vec<usize>,
-    last_chunks: LastChunks,
+    last_batch: LastBatch,
     watchers: usize,
     windows: usize,
 }
@@ -79,15 +79,14 @@ impl Feeds {
         interest: Interest,
         start: Revision,
         next: Sequence,
-        log: &Log,
+        log: &ChangeLog,
         ending: Option<Ending>,
     ) -> WatcherId {
-        let feed = self
-            .by_interest
-            .get(&interest)
-            .copied()
-            .unwrap_or_else(|| self.add_feed(interest, log.end()));
-        let watcher = Watcher {
+        let feed = match self.by_interest.get(&interest) {
+            Some(feed) => *feed,
+            None => self.add_feed(interest, log.end()),
+        };
+        let watcher = FeedWatcher {
             start,
             sent: start,
             next,
@@ -124,23 +123,25 @@ impl Feeds {
         self.feeds[id.feed].watchers[id.slot].next
     }
 
+    pub fn detail_of(&self, id: WatcherId) -> Detail {
+        self.feeds[id.feed].interest.detail
+    }
+
     /// Tells the feeds about the change that is about to be logged at `at`.
     pub fn dispatch(&mut self, at: Sequence, change: &Change, schema: &Schema) {
         let mut terms = vec![None];
         if self.by_term.keys().any(Option::is_some) {
-            terms.extend(
-                [&change.before, &change.after]
-                    .into_iter()
-                    .flatten()
-                    .flat_map(|o| terms_of(o))
-                    .map(Some),
-            );
+            for object in change.before.iter().chain(&change.after) {
+                terms.extend(terms_of(object).map(Some));
+            }
             terms.sort_unstable();
             terms.dedup();
         }
         for &id in terms.iter().filter_map(|term| self.by_term.get(term)).flatten() {
             let feed = &mut self.feeds[id];
-            if feed.note(at, change, schema) && !std::mem::replace(&mut feed.dirty, true) {
+            let has_event = feed.note(at, change, schema);
+            if has_event && !feed.dirty {
+                feed.dirty = true;
                 self.dirty.push(id);
             }
         }
@@ -175,8 +176,8 @@ impl Feeds {
                 return true;
             }
             feed.dirty = false;
-            feed.no_wake_before =
-                Some(now + MAX_WAKE_DELAY.min(WAKE_DELAY_PER_WATCHER * feed.watchers.len() as u32));
+            let delay = WAKE_DELAY_PER_WATCHER * feed.watchers.len() as u32;
+            feed.no_wake_before = Some(now + delay.min(MAX_WAKE_DELAY));
             wakers.extend(feed.watchers.iter_mut().filter_map(|(_, watcher)| watcher.waker.take()));
             false
         });
@@ -187,38 +188,55 @@ impl Feeds {
         self.dirty.iter().filter_map(|id| self.feeds.get(*id)?.no_wake_before).min()
     }
 
+    /// See [`Cache::poll`](super::Cache::poll).
     pub fn poll(
         &mut self,
         id: WatcherId,
         waker: &Waker,
-        log: &Log,
+        log: &ChangeLog,
         schema: &Schema,
-        gzip: Option<&mut Stream>,
-    ) -> Next {
+    ) -> Option<Polled<Delivery>> {
         let feed = &mut self.feeds[id.feed];
-        if feed.watchers[id.slot].ending == Some(Ending::Expired) {
-            return Next::End(Ending::Expired);
+        let watcher = &feed.watchers[id.slot];
+        if watcher.ending == Some(Ending::Expired) {
+            return Some(Polled::End(Ending::Expired));
         }
-        match feed.next_chunk((id.feed, id.slot), (log, schema), &mut self.last_chunks, gzip) {
-            Ok(Some(chunk)) => return Next::Events(chunk),
-            Ok(None) => {}
-            Err(FellBehind) => return Next::End(Ending::Clean),
+        if feed.has_lost(watcher, log) {
+            return Some(Polled::End(Ending::Clean));
         }
+        let pending = feed.pending(watcher, log, schema);
+        if let Some(batch) = self.last_batch.batch_of(id.feed, pending, feed.interest.detail) {
+            let window = feed.window_for(batch.start());
+            return Some(Polled::Events(Delivery { batch, window }));
+        }
+
+        let searched_to = feed.search_end(watcher, log);
         let watcher = &mut feed.watchers[id.slot];
-        if let Some(ending) = watcher.ending {
-            Next::End(ending)
-        } else if std::mem::take(&mut watcher.bookmark_due) {
-            Next::Bookmark
-        } else {
-            watcher.waker = Some(waker.clone());
-            Next::CaughtUp
+        watcher.next = searched_to;
+        if searched_to < log.end() {
+            return None;
         }
+        if let Some(ending) = watcher.ending {
+            return Some(Polled::End(ending));
+        }
+        if watcher.bookmark_due {
+            watcher.bookmark_due = false;
+            return Some(Polled::Bookmark);
+        }
+        watcher.waker = Some(waker.clone());
+        Some(Polled::CaughtUp)
+    }
+
+    pub fn note_sent(&mut self, id: WatcherId, progress: WatchProgress) {
+        let watcher = &mut self.feeds[id.feed].watchers[id.slot];
+        watcher.next = progress.next;
+        watcher.sent = progress.revision;
     }
 
     pub fn position(
         &self,
         id: WatcherId,
-        log: &Log,
+        log: &ChangeLog,
         schema: &Schema,
         complete_to: Revision,
     ) -> Revision {
@@ -231,7 +249,12 @@ impl Feeds {
         }
     }
 
-    pub fn take_skipped(&mut self, id: WatcherId, log: &Log, schema: &Schema) -> Option<Bytes> {
+    pub fn take_skipped(
+        &mut self,
+        id: WatcherId,
+        log: &ChangeLog,
+        schema: &Schema,
+    ) -> Option<LoggedEvent> {
         self.feeds[id.feed].take_skipped(id.slot, log, schema)
     }
 
@@ -262,15 +285,18 @@ impl Feeds {
         if feed.dirty {
             self.dirty.retain(|dirty| *dirty != id);
         }
-        self.last_chunks.plain.forget(id);
-        self.last_chunks.deflated.forget(id);
+        self.last_batch.forget(id);
     }
 
-    fn for_each_watcher(&mut self, mut update: impl FnMut(&mut Watcher)) {
+    /// Updates every watcher, and has them all woken without delay.
+    fn for_each_watcher(&mut self, mut update: impl FnMut(&mut FeedWatcher)) {
         for (id, feed) in &mut self.feeds {
-            feed.watchers.iter_mut().for_each(|(_, watcher)| update(watcher));
+            for (_, watcher) in &mut feed.watchers {
+                update(watcher);
+            }
             feed.no_wake_before = None;
-            if !std::mem::replace(&mut feed.dirty, true) {
+            if !feed.dirty {
+                feed.dirty = true;
                 self.dirty.push(id);
             }
         }

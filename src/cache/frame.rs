@@ -13,29 +13,31 @@ use super::gzip::Piece;
 pub struct Frame {
     pub plain: Bytes,
     deflated: OnceLock<Piece>,
-    meter: Meter,
+    meter: FrameMeter,
 }
 
-/// The bytes of the frames that were made with it, and still exist.
+/// Counts the bytes of the frames that were made with it, and still exist.
 #[derive(Clone, Debug, Default)]
-pub struct Meter(Arc<AtomicUsize>);
+pub struct FrameMeter {
+    bytes: Arc<AtomicUsize>,
+}
 
-impl Meter {
+impl FrameMeter {
     pub fn bytes(&self) -> usize {
-        self.0.load(Relaxed)
+        self.bytes.load(Relaxed)
     }
 }
 
 impl Frame {
-    pub fn new(plain: Vec<u8>, meter: &Meter) -> Self {
-        meter.0.fetch_add(plain.len(), Relaxed);
+    pub fn new(plain: Vec<u8>, meter: &FrameMeter) -> Self {
+        meter.bytes.fetch_add(plain.len(), Relaxed);
         Self { plain: plain.into(), deflated: OnceLock::new(), meter: meter.clone() }
     }
 
     pub fn deflated(&self) -> &Piece {
         self.deflated.get_or_init(|| {
             let piece = Piece::deflated(&self.plain);
-            self.meter.0.fetch_add(piece.bytes.len(), Relaxed);
+            self.meter.bytes.fetch_add(piece.bytes.len(), Relaxed);
             piece
         })
     }
@@ -44,6 +46,6 @@ impl Frame {
 impl Drop for Frame {
     fn drop(&mut self) {
         let deflated = self.deflated.get().map_or(0, |piece| piece.bytes.len());
-        self.meter.0.fetch_sub(self.plain.len() + deflated, Relaxed);
+        self.meter.bytes.fetch_sub(self.plain.len() + deflated, Relaxed);
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use crc32fast::Hasher;
 use flate2::{Compress, Compression, FlushCompress};
 
-/// Deflate, no name, no time, unknown system (RFC 1952).
+/// This header says: deflate, no name, no time, and an unknown system (RFC 1952).
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 
 /// An empty final block.
@@ -27,7 +27,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// It stands alone, so it can follow anything.
+    /// Compresses `plain` by itself, so that the piece can follow anything.
     pub fn deflated(plain: &[u8]) -> Self {
         thread_local!(static COMPRESSOR: RefCell<Compress> = RefCell::new(Compress::new(LEVEL, false)));
         COMPRESSOR.with_borrow_mut(|compressor| {
@@ -36,7 +36,8 @@ impl Piece {
         })
     }
 
-    /// It may refer to all that `compressor` was given since its last reset, so it can follow only that.
+    /// The piece may refer to all that `compressor` was given since its last reset, so it can follow
+    /// only that.
     pub fn continuing(compressor: &mut Compress, plain: &[u8]) -> Option<Self> {
         // Even bytes that do not compress fit in this, so one call takes them all.
         let mut out = Vec::with_capacity(plain.len() + plain.len() / 8 + 64);
@@ -47,20 +48,18 @@ impl Piece {
         is_whole.then(|| Self::of(Bytes::copy_from_slice(&out), plain))
     }
 
-    /// Not compressed. It ends on an empty block, as a sync flush does: only at one of those does Go's
-    /// reader hand over what it has read.
+    /// Wraps `plain` without compressing it. The piece ends on an empty block, as a sync flush does,
+    /// because only at one of those does Go's reader hand over what it has read.
     pub fn stored(plain: &[u8]) -> Self {
         let mut out = Vec::with_capacity(plain.len() + 16);
-        for block in plain.chunks(u16::MAX.into()).chain([&[][..]]) {
-            let len = block.len() as u16;
-            [&[0][..], &len.to_le_bytes(), &(!len).to_le_bytes(), block]
-                .into_iter()
-                .for_each(|part| out.extend_from_slice(part));
+        for block in plain.chunks(u16::MAX.into()) {
+            push_stored_block(&mut out, block);
         }
+        push_stored_block(&mut out, &[]);
         Self::of(out.into(), plain)
     }
 
-    /// For a body that is not in gzip at all.
+    /// A piece of a body that is not in gzip at all. It has no CRC.
     pub(super) fn plain(bytes: Vec<u8>) -> Self {
         Self { bytes: bytes.into_boxed_slice().into(), ..Self::default() }
     }
@@ -80,7 +79,17 @@ impl Piece {
     }
 }
 
-/// What one response needs of its own.
+/// A stored block is a header byte, its length, the length's complement, and its bytes (RFC 1951).
+fn push_stored_block(out: &mut Vec<u8>, block: &[u8]) {
+    let len = block.len() as u16;
+    out.push(0);
+    out.extend_from_slice(&len.to_le_bytes());
+    out.extend_from_slice(&(!len).to_le_bytes());
+    out.extend_from_slice(block);
+}
+
+/// The one gzip member of one response. Some clients stop silently at the end of a first member, so
+/// whatever sends a later part of the response must go on with the same stream.
 #[derive(Debug, Default)]
 pub struct Stream {
     crc: u32,
@@ -91,22 +100,27 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Returns what to send for it.
+    /// Appends `piece`, and returns the bytes to send for it.
     pub fn push(&mut self, piece: &Piece) -> Bytes {
         self.count(piece);
         self.last_block = None;
-        match std::mem::replace(&mut self.has_begun, true) {
-            true => piece.bytes.clone(),
-            false => [&HEADER[..], &piece.bytes].concat().into(),
+        if self.has_begun {
+            return piece.bytes.clone();
         }
+        self.has_begun = true;
+        [&HEADER[..], &piece.bytes].concat().into()
     }
 
-    /// The last bytes, which hold `tail` uncompressed.
-    pub fn finish(mut self, tail: &[u8]) -> Bytes {
-        let tail = self.push(&Piece::stored(tail));
-        [&tail[..], &LAST_BLOCK, &self.crc.to_le_bytes(), &(self.plain_len as u32).to_le_bytes()]
-            .concat()
-            .into()
+    /// The last bytes of the response. If nothing was pushed, they are a whole, empty member.
+    pub fn finish(self) -> Bytes {
+        let mut last = Vec::new();
+        if !self.has_begun {
+            last.extend_from_slice(&HEADER);
+        }
+        last.extend_from_slice(&LAST_BLOCK);
+        last.extend_from_slice(&self.crc.to_le_bytes());
+        last.extend_from_slice(&(self.plain_len as u32).to_le_bytes());
+        last.into()
     }
 
     fn count(&mut self, piece: &Piece) {

@@ -7,7 +7,7 @@ use std::{
 
 use imbl::{OrdMap, ordmap::DiffItem};
 
-use super::Store;
+use super::{Store, view::LONG_SCAN};
 use crate::api::{
     object::{Key, Object},
     selector::{Attribute, Selector},
@@ -16,7 +16,11 @@ use crate::api::{
 /// Callers choose which labels are indexed, so there is a limit. Beyond it, lists scan.
 const MAX_INDEXES: usize = 16;
 const MAX_FOR_ONE_CLIENT: usize = 4;
+
+/// An index that no list has used for this many sweeps is dropped.
 const IDLE_SWEEPS: u32 = 20;
+
+/// About what one object takes in an index.
 const ENTRY_BYTES: usize = 64;
 
 /// The objects that have an attribute, by the hash of its value and then by key.
@@ -30,27 +34,34 @@ pub(super) struct Index {
     built_for: u64,
 }
 
+/// One value of an attribute, in one of a store's indexes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct IndexedValue {
+    index: usize,
+    hash: u64,
+}
+
 impl Index {
     pub fn weight(&self) -> usize {
         self.entries.len() * ENTRY_BYTES
     }
 
     pub fn replace(&mut self, old: Option<&Arc<Object>>, new: Option<&Arc<Object>>) {
-        if let Some(key) = old.and_then(|old| self.entry_key(old)) {
+        if let Some(old) = old
+            && let Some(key) = self.entry_key(old)
+        {
             self.entries.remove(&key);
         }
-        if let Some((key, new)) = new.and_then(|new| Some((self.entry_key(new)?, new))) {
+        if let Some(new) = new
+            && let Some(key) = self.entry_key(new)
+        {
             self.entries.insert(key, new.clone());
         }
     }
 
-    pub fn scan(&self, value: u64, from: Key) -> impl Iterator<Item = &Arc<Object>> {
-        let entries = self.entries.range((value, from)..);
-        entries.take_while(move |((hash, _), _)| *hash == value).map(|(_, object)| object)
-    }
-
     fn entry_key(&self, object: &Object) -> Option<(u64, Key)> {
-        Some((hash(object.value(&self.attribute)?), object.key.clone()))
+        let value = object.value(&self.attribute)?;
+        Some((hash(value), object.key.clone()))
     }
 }
 
@@ -84,7 +95,9 @@ impl MissingIndex {
         let attribute = Arc::new(self.attribute);
         let mut index =
             Index { attribute, entries: OrdMap::new(), idle_sweeps: 0, built_for: self.client };
-        self.snapshot.iter().for_each(|object| index.replace(None, Some(object)));
+        for object in self.snapshot.iter() {
+            index.replace(None, Some(object));
+        }
         BuiltIndex { snapshot: self.snapshot, index }
     }
 }
@@ -128,7 +141,9 @@ impl Store {
         for difference in snapshot.objects.diff(&self.objects) {
             match difference {
                 DiffItem::Add(_, new) => index.replace(None, Some(new)),
-                DiffItem::Update { old, new } => index.replace(Some(old.1), Some(new.1)),
+                DiffItem::Update { old: (_, old), new: (_, new) } => {
+                    index.replace(Some(old), Some(new))
+                }
                 DiffItem::Remove(_, old) => index.replace(Some(old), None),
             }
         }
@@ -143,26 +158,37 @@ impl Store {
         });
     }
 
-    /// The index and value that yield the fewest objects. Advancing all candidates in step until
-    /// one runs out costs no more than reading the best of them.
-    pub(super) fn narrowest_index(&self, selector: &Selector, from: &Key) -> Option<(usize, u64)> {
-        let mut candidates = Vec::new();
+    /// The objects from `from` on that may have `value`.
+    pub(super) fn scan_index(
+        &self,
+        value: IndexedValue,
+        from: Key,
+    ) -> impl Iterator<Item = &Arc<Object>> {
+        let entries = self.indexes[value.index].entries.range((value.hash, from)..);
+        entries.take_while(move |((hash, _), _)| *hash == value.hash).map(|(_, object)| object)
+    }
+
+    /// The indexed value of `selector` that the fewest objects have. Advancing all their scans in step
+    /// until one runs out costs no more than reading the best of them.
+    pub(super) fn narrowest_index(&self, selector: &Selector, from: &Key) -> Option<IndexedValue> {
+        let mut values = Vec::new();
         for (attribute, value) in selector.equalities() {
-            if let Some(at) = self.indexes.iter().position(|index| *index.attribute == *attribute) {
-                let value = hash(value.as_bytes());
-                candidates.push(((at, value), self.indexes[at].scan(value, from.clone())));
+            let index = self.indexes.iter().position(|index| *index.attribute == *attribute);
+            if let Some(index) = index {
+                values.push(IndexedValue { index, hash: hash(value.as_bytes()) });
             }
         }
-        for _ in 0..super::view::LONG_SCAN {
-            if candidates.len() <= 1 {
-                break;
-            }
-            if let Some(at) =
-                candidates.iter_mut().position(|(_, objects)| objects.next().is_none())
-            {
-                return Some(candidates[at].0);
+        if values.len() > 1 {
+            let mut scans: Vec<_> =
+                values.iter().map(|value| self.scan_index(*value, from.clone())).collect();
+            for _ in 0..LONG_SCAN {
+                for (value, scan) in values.iter().zip(&mut scans) {
+                    if scan.next().is_none() {
+                        return Some(*value);
+                    }
+                }
             }
         }
-        candidates.first().map(|(choice, _)| *choice)
+        values.first().copied()
     }
 }

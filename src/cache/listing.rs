@@ -10,6 +10,7 @@ use super::{
     Segments, Store, View,
     gzip::{Piece, Stream},
     segments::{Layout, SegmentKey},
+    view::KEYS_PER_TEST,
 };
 use crate::api::{
     accept::Encoding,
@@ -52,11 +53,13 @@ pub struct Listing {
     /// The encoded size of all its items.
     items_len: usize,
     largest_item: usize,
-    /// How many objects a long scan tested.
+    /// How many objects were tested against the selector.
     tested: usize,
+    /// How many objects follow this page, if they were counted.
+    counted: usize,
     head: Vec<u8>,
     tail: Vec<u8>,
-    /// If not, it is too small to be worth it.
+    /// A small body is not compressed, even for a caller who takes gzip.
     is_compressed: bool,
     has_more_pages: bool,
 }
@@ -72,22 +75,29 @@ impl Listing {
         let mut listing = Self::new(view, schema, detail, Layout::FirstItems);
         let prefix = paging.namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
         listing.from = format!("{prefix}{}", paging.start.unwrap_or_default()).into();
-        let (items_len, last) = listing.measure(paging.limit);
+        let last = listing.measure(paging.limit);
 
         let revision = listing.view.store().revision;
         let mut meta = ListMeta { revision: Some(revision), ..ListMeta::default() };
         // As in the apiserver, a full page has a token if any key follows, matching or not.
-        if let Some(last) = last.filter(|_| Some(listing.left) == paging.limit)
+        if Some(listing.left) == paging.limit
+            && let Some(last) = last
             && listing.view.following(&last).next().is_some()
         {
             let relative = last.strip_prefix(&prefix).unwrap_or(&last);
             meta.continue_token = ContinueToken::after(relative, revision).encode();
-            meta.remaining = paging.count_remaining.then(|| listing.view.following(&last).count());
+            if paging.count_remaining {
+                listing.counted = listing.view.following(&last).count();
+                meta.remaining = Some(listing.counted);
+            }
             listing.has_more_pages = true;
         }
-        (listing.head, listing.tail) = listing.renderer().list_envelope(&meta, items_len);
+        let separated_len = listing.separated_len();
+        let (head, tail) = listing.renderer().list_envelope(&meta, separated_len);
         listing.is_compressed =
-            may_gzip && listing.head.len() + items_len + listing.tail.len() > GZIP_THRESHOLD;
+            may_gzip && head.len() + separated_len + tail.len() > GZIP_THRESHOLD;
+        listing.head = head;
+        listing.tail = tail;
         listing
     }
 
@@ -100,17 +110,24 @@ impl Listing {
         may_gzip: bool,
     ) -> Self {
         let mut listing = Self::new(view, schema, detail, Layout::AddedEvents);
-        let (items_len, _) = listing.measure(None);
-        Self { tail, is_compressed: may_gzip && items_len > GZIP_THRESHOLD, ..listing }
+        listing.measure(None);
+        listing.is_compressed = may_gzip && listing.separated_len() > GZIP_THRESHOLD;
+        listing.tail = tail;
+        listing
     }
 
     pub fn store(&self) -> &Store {
         self.view.store()
     }
 
-    /// How many objects it had to test, if those were many, and how many bytes it has to send.
-    pub fn work(&self) -> (usize, usize) {
-        (self.tested, self.items_len)
+    /// What finding its items cost, as a number of objects that could be tested in that time.
+    pub fn work(&self) -> usize {
+        self.tested + self.counted / KEYS_PER_TEST
+    }
+
+    /// The encoded size of all its items.
+    pub fn items_len(&self) -> usize {
+        self.items_len
     }
 
     /// The most that a reader who stops can leave us holding: two chunks, and the matches found.
@@ -139,7 +156,10 @@ impl Listing {
     ) -> Option<Bytes> {
         let mut chunk = Vec::new();
         while let Some(piece) = self.next_piece(segments, gzip.is_some()) {
-            let bytes = gzip.as_mut().map_or_else(|| piece.bytes.clone(), |gzip| gzip.push(&piece));
+            let bytes = match &mut gzip {
+                Some(gzip) => gzip.push(&piece),
+                None => piece.bytes,
+            };
             // Plain segments go out as they are: a reader that lags would hold a large joined copy.
             if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed {
                 return Some(bytes);
@@ -153,12 +173,18 @@ impl Listing {
     }
 
     fn next_piece(&mut self, segments: &Segments, is_gzip: bool) -> Option<Piece> {
-        let plain = match self.left {
-            _ if !self.head.is_empty() => Piece::plain(std::mem::take(&mut self.head)),
-            1.. if self.is_compressed => return Some(self.next_segment(segments)),
-            1.. => self.next_segment(segments),
-            0 if self.tail.is_empty() => return None,
-            0 => Piece::plain(std::mem::take(&mut self.tail)),
+        let plain = if !self.head.is_empty() {
+            Piece::plain(std::mem::take(&mut self.head))
+        } else if self.left > 0 {
+            let segment = self.next_segment(segments);
+            if self.is_compressed {
+                return Some(segment);
+            }
+            segment
+        } else if !self.tail.is_empty() {
+            Piece::plain(std::mem::take(&mut self.tail))
+        } else {
+            return None;
         };
         Some(if is_gzip { Piece::stored(&plain.bytes) } else { plain })
     }
@@ -174,6 +200,7 @@ impl Listing {
             items_len: 0,
             largest_item: 0,
             tested: 0,
+            counted: 0,
             head: Vec::new(),
             tail: Vec::new(),
             is_compressed: false,
@@ -185,13 +212,13 @@ impl Listing {
         Renderer { schema: &self.schema, detail: self.detail }
     }
 
-    /// Counts the matches to send. Returns their encoded size and the last one's key.
-    fn measure(&mut self, limit: Option<usize>) -> (usize, Option<Key>) {
+    /// Counts and measures the matches to send. Returns the last one's key.
+    fn measure(&mut self, limit: Option<usize>) -> Option<Key> {
         let limit = limit.unwrap_or(usize::MAX);
-        if self.view.is_long_scan() {
+        if self.view.needs_tests() {
             self.tested = self.view.find_matches(&self.from, limit);
         }
-        let mut count = 0_usize;
+        let mut count = 0;
         let mut len = 0;
         let mut largest = 0;
         let mut last = None;
@@ -206,9 +233,15 @@ impl Listing {
         self.left = count;
         self.items_len = len;
         self.largest_item = largest;
-        let commas =
-            if self.schema.encoding == Encoding::Json { count.saturating_sub(1) } else { 0 };
-        (len + commas, last)
+        last
+    }
+
+    /// The size of all its items, with the commas that JSON has between them.
+    fn separated_len(&self) -> usize {
+        match self.schema.encoding {
+            Encoding::Json => self.items_len + self.left.saturating_sub(1),
+            Encoding::Protobuf => self.items_len,
+        }
     }
 
     /// A small body is cheaper to encode again than to look up. A plain one that is larger than the
@@ -225,9 +258,8 @@ impl Listing {
             run.push(&**object);
             len += item_len;
             // The key decides where a run ends, so a write elsewhere does not shift this run.
-            if (object.key_hash >> 16) as usize % SEGMENT_BYTES < item_len
-                || len >= 4 * SEGMENT_BYTES
-            {
+            let is_boundary = (object.key_hash >> 16) as usize % SEGMENT_BYTES < item_len;
+            if is_boundary || len >= 4 * SEGMENT_BYTES {
                 break;
             }
         }
@@ -240,7 +272,8 @@ impl Listing {
         };
         match run.last() {
             Some(last) => {
-                (self.from, self.left) = (format!("{}\0", last.key).into(), self.left - run.len())
+                self.left -= run.len();
+                self.from = format!("{}\0", last.key).into();
             }
             None => self.left = 0,
         }

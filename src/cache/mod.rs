@@ -2,6 +2,7 @@
 
 mod batch;
 mod comparison;
+mod delivery;
 mod early_bookmarks;
 mod extent;
 mod feed;
@@ -13,6 +14,7 @@ mod index;
 mod listing;
 mod log;
 mod retained;
+mod rewind;
 mod segments;
 mod store;
 #[cfg(test)]
@@ -22,24 +24,26 @@ mod window;
 
 use std::{sync::Arc, task::Waker, time::Instant};
 
-use bytes::Bytes;
-
 pub use self::{
+    batch::{EventEncoder, LoggedEvent, WatchProgress},
     comparison::{Blame, Comparison, Difference, Version},
+    delivery::Delivery,
     extent::Extent,
     feed::Interest,
     feeds::WatcherId,
     gap::{Bridge, Encoder},
     index::{BuiltIndex, MissingIndex},
     listing::{Listing, Paging},
+    retained::{Baseline, RetainedSnapshot},
+    rewind::Rewind,
     segments::Segments,
-    store::{Rebuild, Rewind, Store},
+    store::{Rebuild, Store},
     view::View,
 };
 use self::{
     early_bookmarks::EarlyBookmarks,
     feeds::Feeds,
-    log::{Change, Log},
+    log::{Change, ChangeLog},
     retained::Retained,
 };
 use crate::api::{
@@ -54,7 +58,8 @@ const MAX_UNDO: usize = 4096;
 /// One writer applies upstream's events in order. Each updates the [`Store`], which is a persistent
 /// map, and is appended to a log that is bounded in bytes. A list takes a snapshot of the store,
 /// which costs a few reference counts, and encodes it without holding the cache. A watcher is only
-/// a position in the log. It asks for what follows that position when its connection has room.
+/// a position in the log. When its connection has room, it takes references to the changes that follow
+/// that position, and it too encodes them without holding the cache.
 ///
 /// The obvious way to fan out is a queue per watcher. It costs a push per watcher and event, lets
 /// each slow watcher hold its own backlog, and delivers events one at a time. Here an event is
@@ -67,7 +72,7 @@ const MAX_UNDO: usize = 4096;
 pub struct Cache {
     schema: Arc<Schema>,
     store: Store,
-    log: Log,
+    log: ChangeLog,
     /// The part of the log that it keeps when memory is short.
     log_share: usize,
     early_bookmarks: EarlyBookmarks,
@@ -78,9 +83,9 @@ pub struct Cache {
 
 /// What a watcher gets next.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Next {
-    /// Whole frames, in order.
-    Events(Bytes),
+pub enum Polled<T> {
+    /// Some events, in order: a [`Delivery`], or the bytes that it has become.
+    Events(T),
     /// A bookmark is due now, at [`Cache::position`].
     Bookmark,
     /// Its waker is called when there is more.
@@ -110,11 +115,11 @@ pub struct Inconsistent(pub &'static str);
 
 impl Cache {
     pub fn new(schema: Arc<Schema>, store: Store, history_limit: usize) -> Self {
-        let log = Log::new(store.revision, history_limit);
+        let log = ChangeLog::new(store.revision, history_limit);
         Self::with_log(schema, store, log)
     }
 
-    fn with_log(schema: Arc<Schema>, store: Store, log: Log) -> Self {
+    fn with_log(schema: Arc<Schema>, store: Store, log: ChangeLog) -> Self {
         Self {
             log_share: log.limit(),
             early_bookmarks: EarlyBookmarks::new(store.revision, log.logged()),
@@ -129,9 +134,12 @@ impl Cache {
 
     /// The same objects and history under another schema, without the watchers.
     pub fn copy_for(&self, schema: Arc<Schema>) -> Result<Self, Malformed> {
-        let convert = |object: &Arc<Object>| match schema.fields == self.schema.fields {
-            true => Ok(object.clone()),
-            false => Object::parse(&schema, object.item()).map(Arc::new),
+        let has_same_fields = schema.fields == self.schema.fields;
+        let convert = |object: &Arc<Object>| {
+            if has_same_fields {
+                return Ok(object.clone());
+            }
+            Object::parse(&schema, object.item()).map(Arc::new)
         };
         let mut store = Store::default();
         let log = self.log.converted(convert)?;
@@ -162,11 +170,14 @@ impl Cache {
             return Err(Inconsistent("a change did not raise the revision"));
         }
         let before = self.store.get(&object.key).cloned();
-        let expected = (event_type != EventType::Added).then(|| object.uid());
-        if before.as_deref().map(Object::uid) != expected {
+        let fits = match &before {
+            None => event_type == EventType::Added,
+            Some(before) => event_type != EventType::Added && before.uid() == object.uid(),
+        };
+        if !fits {
             return Err(Inconsistent("a change does not fit the object that we hold"));
         }
-        let after = (event_type != EventType::Deleted).then(|| Arc::new(object));
+        let after = if event_type == EventType::Deleted { None } else { Some(Arc::new(object)) };
         self.store.replace(before.as_ref(), after.as_ref());
         self.store.revision = revision;
         self.append(Change::write(revision, before, after));
@@ -247,29 +258,31 @@ impl Cache {
         self.store.indexes.clear();
     }
 
+    /// Whether [`Self::snapshot_at`] would give a rewind that is too long for a thread that serves others.
+    pub fn is_long_rewind(&self, revision: Revision) -> bool {
+        let later_changes = self.changes_to_undo(revision).map_or(0, |changes| changes.len());
+        !self.retained.contains(revision) && later_changes > rewind::LONG_REWIND
+    }
+
     /// The state at exactly `revision`, if it was retained or the log can be undone that far.
     pub fn snapshot_at(&mut self, revision: Revision) -> Option<Rewind> {
         if let Some(store) = self.retained.get(revision) {
-            return Some(Rewind { store: store.clone(), undo: Vec::new() });
+            return Some(Rewind { store: store.clone(), revision, changes: Vec::new() });
         }
-        let later = self.log.since(self.log.resume_point(revision).ok()?);
-        if revision > self.revision() || later.len() > MAX_UNDO {
-            return None;
-        }
-        let mut store = self.store.clone();
-        store.revision = revision;
-        Some(Rewind {
-            store,
-            undo: later
-                .rev()
-                .map(|(_, change)| [change.after.clone(), change.before.clone()])
-                .collect(),
-        })
+        let changes = self.changes_to_undo(revision)?.cloned().collect();
+        Some(Rewind { store: self.snapshot(), revision, changes })
     }
 
-    /// Keeps a snapshot for the pages that follow its first.
-    pub fn retain(&mut self, store: &Store) {
-        self.retained.insert(store, &self.store);
+    /// What to weigh a snapshot at `revision` against. `None` if such a snapshot is retained already.
+    pub fn baseline_for(&mut self, revision: Revision) -> Option<Baseline> {
+        self.retained.baseline_for(revision, &self.store)
+    }
+
+    /// Keeps a snapshot for the pages that follow its first. Returns the snapshots that had to make
+    /// room, for the caller to free once it has let go of the cache.
+    #[must_use]
+    pub fn retain(&mut self, snapshot: RetainedSnapshot) -> Vec<RetainedSnapshot> {
+        self.retained.insert(snapshot)
     }
 
     /// Starts a watcher on the changes after `revision`, which may be ahead of the cache.
@@ -286,21 +299,31 @@ impl Cache {
         self.feeds.unsubscribe(watcher);
     }
 
-    /// A watcher that has a `gzip` stream gets its events as part of that.
-    pub fn poll(
-        &mut self,
-        watcher: WatcherId,
-        waker: &Waker,
-        gzip: Option<&mut gzip::Stream>,
-    ) -> Next {
-        let next = self.feeds.poll(watcher, waker, &self.log, &self.schema, gzip);
+    pub fn encoder_for(&self, watcher: WatcherId) -> EventEncoder {
+        EventEncoder {
+            schema: self.schema.clone(),
+            detail: self.feeds.detail_of(watcher),
+            meter: self.log.frames.clone(),
+        }
+    }
+
+    /// What a watcher gets next. Taking events does not move it on: [`Self::note_sent`] does.
+    ///
+    /// `None` means that it is far behind, and has passed over a stretch of the log that has no event for
+    /// it. The caller lets go of the cache, so that the writer gets its turn, and asks again.
+    pub fn poll(&mut self, watcher: WatcherId, waker: &Waker) -> Option<Polled<Delivery>> {
         self.log.forget_excess_frames();
-        next
+        self.feeds.poll(watcher, waker, &self.log, &self.schema)
+    }
+
+    /// Moves a watcher past a chunk. This must come before any other question about that watcher.
+    pub fn note_sent(&mut self, watcher: WatcherId, progress: WatchProgress) {
+        self.feeds.note_sent(watcher, progress);
     }
 
     /// In place of a bookmark, for a watcher that takes none and skips noise: the newest event that it
     /// skipped, if that would move its revision on.
-    pub fn take_skipped(&mut self, watcher: WatcherId) -> Option<Bytes> {
+    pub fn take_skipped(&mut self, watcher: WatcherId) -> Option<LoggedEvent> {
         self.feeds.take_skipped(watcher, &self.log, &self.schema)
     }
 
@@ -309,6 +332,7 @@ impl Cache {
         self.feeds.is_crowding(watcher)
     }
 
+    /// How many logged changes a watcher has yet to pass.
     pub fn backlog(&self, watcher: WatcherId) -> usize {
         self.log.since(self.feeds.next_of(watcher)).len()
     }
@@ -329,7 +353,7 @@ impl Cache {
         self.store.sweep_indexes();
     }
 
-    /// In bytes. The log may be longer than its share, until [`Self::trim_log`].
+    /// The shares are in bytes. The log may be longer than its share, until [`Self::trim_log`].
     pub fn set_shares(&mut self, log: usize, snapshots: usize) {
         self.log_share = log.min(self.log.limit());
         self.retained.set_limit(snapshots.min(self.log.limit()));
@@ -356,6 +380,19 @@ impl Cache {
             feeds: self.feeds.len(),
             watchers: self.feeds.watchers(),
         }
+    }
+
+    /// The changes after `revision`, if the log has them all and they are not too many.
+    fn changes_to_undo(
+        &self,
+        revision: Revision,
+    ) -> Option<impl ExactSizeIterator<Item = &Arc<Change>>> {
+        let first = self.log.resume_point(revision).ok()?;
+        let changes = self.log.since(first);
+        if revision > self.revision() || changes.len() > MAX_UNDO {
+            return None;
+        }
+        Some(changes)
     }
 
     fn append(&mut self, change: Change) {

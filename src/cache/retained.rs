@@ -5,17 +5,20 @@ use std::collections::VecDeque;
 use super::Store;
 use crate::api::{Revision, object::Object};
 
+/// A snapshot of a quiet resource weighs nothing, so their number has a limit too.
 const MAX_SNAPSHOTS: usize = 256;
+
+/// A pager asks for its next page at once, so a snapshot that outlasts this many sweeps unused is dropped.
 const IDLE_SWEEPS: u32 = 2;
 
 /// The tree nodes that a change copies while a snapshot holds the old ones.
-const PATH_BYTES: usize = 1024;
+pub(super) const PATH_BYTES: usize = 1024;
 
 /// A snapshot is free when taken. It comes to cost what the live store has since let go of.
 #[derive(Debug, Default)]
 pub struct Retained {
-    /// Oldest first.
-    snapshots: VecDeque<Snapshot>,
+    /// The oldest is first.
+    snapshots: VecDeque<RetainedSnapshot>,
     /// The bytes that the live store has ever let go of.
     churn: usize,
     own_weight: usize,
@@ -23,12 +26,31 @@ pub struct Retained {
 }
 
 #[derive(Debug)]
-struct Snapshot {
+pub struct RetainedSnapshot {
     store: Store,
     churn_when_taken: usize,
     /// What it did not share with the live store even then.
     own_weight: usize,
     idle_sweeps: u32,
+}
+
+/// The live store at one moment. The caller weighs a snapshot against it without holding the cache.
+#[derive(Debug)]
+pub struct Baseline {
+    live: Store,
+    churn: usize,
+}
+
+impl Baseline {
+    /// It takes time for each object in which `store` differs from the live store.
+    pub fn weigh(self, store: &Store) -> RetainedSnapshot {
+        RetainedSnapshot {
+            store: store.clone(),
+            churn_when_taken: self.churn,
+            own_weight: store.weight_beyond(&self.live),
+            idle_sweeps: 0,
+        }
+    }
 }
 
 impl Retained {
@@ -41,26 +63,35 @@ impl Retained {
         self.trim();
     }
 
+    pub fn contains(&self, revision: Revision) -> bool {
+        self.snapshots.iter().any(|snapshot| snapshot.store.revision == revision)
+    }
+
+    /// The snapshot at `revision`, which then counts as used.
     pub fn get(&mut self, revision: Revision) -> Option<&Store> {
         let snapshot = self.snapshots.iter_mut().rfind(|s| s.store.revision == revision)?;
         snapshot.idle_sweeps = 0;
         Some(&snapshot.store)
     }
 
-    pub fn insert(&mut self, store: &Store, live: &Store) {
-        if self.get(store.revision).is_some() {
-            return;
+    pub fn baseline_for(&mut self, revision: Revision, live: &Store) -> Option<Baseline> {
+        if self.get(revision).is_some() {
+            return None;
         }
-        let own_weight = store.weight_beyond(live);
-        self.own_weight += own_weight;
-        let churn_when_taken = self.churn;
-        self.snapshots.push_back(Snapshot {
-            store: store.clone(),
-            churn_when_taken,
-            own_weight,
-            idle_sweeps: 0,
-        });
-        self.trim();
+        Some(Baseline { live: live.clone(), churn: self.churn })
+    }
+
+    /// Returns the snapshots that it does not keep.
+    pub fn insert(&mut self, snapshot: RetainedSnapshot) -> Vec<RetainedSnapshot> {
+        if self.contains(snapshot.store.revision) {
+            return vec![snapshot];
+        }
+        self.own_weight += snapshot.own_weight;
+        // Another snapshot may have been taken and kept while this one was weighed.
+        let age = self.churn_since(&snapshot);
+        let older = self.snapshots.partition_point(|other| self.churn_since(other) >= age);
+        self.snapshots.insert(older, snapshot);
+        self.trim()
     }
 
     /// The live store has changed, and let go of `replaced`.
@@ -75,16 +106,23 @@ impl Retained {
     }
 
     pub fn weight(&self) -> usize {
-        let oldest = self.snapshots.front();
-        oldest.map_or(0, |oldest| self.churn.wrapping_sub(oldest.churn_when_taken))
-            + self.own_weight
+        let churn = self.snapshots.front().map_or(0, |oldest| self.churn_since(oldest));
+        churn + self.own_weight
     }
 
-    fn trim(&mut self) {
+    fn churn_since(&self, snapshot: &RetainedSnapshot) -> usize {
+        self.churn.wrapping_sub(snapshot.churn_when_taken)
+    }
+
+    /// Returns the snapshots that were over the limits.
+    fn trim(&mut self) -> Vec<RetainedSnapshot> {
+        let mut evicted = Vec::new();
         while self.weight() > self.limit || self.snapshots.len() > MAX_SNAPSHOTS {
             let Some(oldest) = self.snapshots.pop_front() else { break };
             self.own_weight -= oldest.own_weight;
+            evicted.push(oldest);
         }
+        evicted
     }
 
     pub fn sweep(&mut self) {

@@ -13,6 +13,8 @@ use crate::api::render::Detail;
 
 /// A miss here costs only a copy, so keeping more would just double the size of large mirrors.
 const MAX_PLAIN_BYTES: usize = 32 << 20;
+
+/// About what a segment takes in a pool, besides its bytes and its key.
 const ENTRY_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,33 +33,35 @@ pub(super) struct SegmentKey {
     pub serials: Box<[u64]>,
 }
 
-/// Shared by all mirrors. Compressed segments have their own pool, as they are dear to rebuild.
+/// All mirrors share these. Compressed segments have their own pool, as they are dear to rebuild.
 #[derive(Debug)]
 pub struct Segments {
     pub(super) plain_limit: usize,
-    plain: Mutex<Pool>,
-    compressed: Mutex<Pool>,
+    plain: Mutex<SegmentPool>,
+    compressed: Mutex<SegmentPool>,
 }
 
 #[derive(Debug)]
-struct Pool {
-    entries: LruCache<SegmentKey, Entry>,
+struct SegmentPool {
+    entries: LruCache<SegmentKey, PooledSegment>,
     weight: usize,
     limit: usize,
     built: u64,
 }
 
 #[derive(Debug, Default)]
-struct Entry {
+struct PooledSegment {
     segment: Arc<OnceLock<Piece>>,
     weight: usize,
+    /// No list has used it since the last sweep.
     idle: bool,
 }
 
 impl Segments {
     pub fn new(limit: usize) -> Self {
-        let pool =
-            |limit| Mutex::new(Pool { entries: LruCache::unbounded(), weight: 0, limit, built: 0 });
+        let pool = |limit| {
+            Mutex::new(SegmentPool { entries: LruCache::unbounded(), weight: 0, limit, built: 0 })
+        };
         let plain_limit = (limit / 2).min(MAX_PLAIN_BYTES);
         Self { plain_limit, plain: pool(plain_limit), compressed: pool(limit - plain_limit) }
     }
@@ -66,14 +70,15 @@ impl Segments {
         let pool = if gzip { &self.compressed } else { &self.plain };
         let slot = {
             let mut pool = pool.lock();
-            let entry = pool.entries.get_or_insert_mut_ref(key, Entry::default);
+            let entry = pool.entries.get_or_insert_mut_ref(key, PooledSegment::default);
             entry.idle = false;
             entry.segment.clone()
         };
-        // Built outside the lock. Those who need this same segment wait for it.
+        // It is built outside the lock. Those who need this same segment wait for it.
         let segment = slot.get_or_init(|| {
             let segment = build();
-            pool.lock().weigh(key, segment.bytes.len() + size_of_val(&*key.serials) + ENTRY_BYTES);
+            let weight = segment.bytes.len() + size_of_val(&*key.serials) + ENTRY_BYTES;
+            pool.lock().weigh(key, weight);
             segment
         });
         segment.clone()
@@ -83,7 +88,11 @@ impl Segments {
     pub fn sweep(&self) {
         for pool in [&self.plain, &self.compressed] {
             let mut pool = pool.lock();
-            pool.entries.retain(|_, entry| !std::mem::replace(&mut entry.idle, true));
+            pool.entries.retain(|_, entry| {
+                let was_used = !entry.idle;
+                entry.idle = true;
+                was_used
+            });
             pool.weight = pool.entries.iter().map(|(_, entry)| entry.weight).sum();
         }
     }
@@ -98,11 +107,13 @@ impl Segments {
     }
 }
 
-impl Pool {
+impl SegmentPool {
     fn weigh(&mut self, key: &SegmentKey, weight: usize) {
         self.built += 1;
         if let Some(entry) = self.entries.peek_mut(key) {
-            self.weight = self.weight - std::mem::replace(&mut entry.weight, weight) + weight;
+            self.weight -= entry.weight;
+            self.weight += weight;
+            entry.weight = weight;
         }
         while self.weight > self.limit
             && let Some((_, evicted)) = self.entries.pop_lru()

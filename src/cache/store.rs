@@ -1,6 +1,6 @@
 //! The objects of a resource at one revision.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use imbl::{OrdMap, ordmap::DiffItem};
 
@@ -17,9 +17,17 @@ pub struct Store {
     pub(super) objects: OrdMap<Key, Arc<Object>>,
     pub(super) indexes: Vec<Index>,
     objects_weight: usize,
+    /// It is the last field, so that it is dropped after the maps.
+    guard: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Store {
+    /// Drops `guard` after this store and all its clones.
+    pub fn holding(mut self, guard: impl Any + Send + Sync) -> Self {
+        self.guard = Some(Arc::new(guard));
+        self
+    }
+
     pub fn len(&self) -> usize {
         self.objects.len()
     }
@@ -57,11 +65,13 @@ impl Store {
 
     /// The weight of the objects that this store holds and `other` does not share.
     pub(super) fn weight_beyond(&self, other: &Self) -> usize {
-        let own = other.objects.diff(&self.objects).filter_map(|difference| match difference {
-            DiffItem::Add(_, object) | DiffItem::Update { new: (_, object), .. } => Some(object),
-            DiffItem::Remove(..) => None,
-        });
-        own.map(|object| object.weight()).sum()
+        let mut weight = 0;
+        for difference in other.objects.diff(&self.objects) {
+            if let DiffItem::Add(_, own) | DiffItem::Update { new: (_, own), .. } = difference {
+                weight += own.weight();
+            }
+        }
+        weight
     }
 }
 
@@ -94,21 +104,10 @@ impl Rebuild {
     }
 
     pub fn finish(mut self, revision: Revision) -> Store {
-        self.unseen.values().for_each(|gone| self.store.replace(Some(gone), None));
-        Store { revision, ..self.store }
-    }
-}
-
-/// An earlier state, and the work of getting there, which the caller does without holding the cache.
-#[derive(Debug)]
-pub struct Rewind {
-    pub(super) store: Store,
-    pub(super) undo: Vec<[Option<Arc<Object>>; 2]>,
-}
-
-impl Rewind {
-    pub fn finish(mut self) -> Store {
-        self.undo.iter().for_each(|[new, old]| self.store.replace(new.as_ref(), old.as_ref()));
+        for gone in self.unseen.values() {
+            self.store.replace(Some(gone), None);
+        }
+        self.store.revision = revision;
         self.store
     }
 }

@@ -4,11 +4,14 @@ mod fewer_bytes;
 mod model;
 mod simulation;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, task::Waker};
 
+use bytes::Bytes;
 use fastrand::Rng;
 
-use super::{Cache, Listing, Paging, Rebuild, Segments, Store, View, gzip};
+use super::{
+    Cache, Delivery, Listing, Paging, Polled, Rebuild, Segments, Store, View, WatcherId, gzip,
+};
 use crate::api::{
     Revision,
     accept::Encoding,
@@ -209,7 +212,7 @@ impl Etcd {
             Vec::from_iter(std::iter::from_fn(|| listing.next_chunk(segments, gzip.as_mut())))
                 .concat();
         assert!(listing.is_finished());
-        gzip.map(|gzip| inflate(&[&body[..], &gzip.finish(&[])].concat())).unwrap_or(body)
+        gzip.map(|gzip| inflate(&[&body[..], &gzip.finish()].concat())).unwrap_or(body)
     }
 }
 
@@ -226,10 +229,45 @@ impl Write {
     }
 }
 
-/// It checks the CRC and the length.
+impl Cache {
+    /// All that a subscription does for one chunk, with no write in between.
+    pub(crate) fn poll_and_encode(
+        &mut self,
+        watcher: WatcherId,
+        waker: &Waker,
+        gzip: Option<&mut gzip::Stream>,
+    ) -> Polled<Bytes> {
+        loop {
+            return match self.poll(watcher, waker) {
+                None => continue,
+                Some(Polled::Events(delivery)) => {
+                    Polled::Events(self.send(watcher, delivery, gzip))
+                }
+                Some(Polled::Bookmark) => Polled::Bookmark,
+                Some(Polled::CaughtUp) => Polled::CaughtUp,
+                Some(Polled::End(ending)) => Polled::End(ending),
+            };
+        }
+    }
+
+    fn send(
+        &mut self,
+        watcher: WatcherId,
+        delivery: Delivery,
+        gzip: Option<&mut gzip::Stream>,
+    ) -> Bytes {
+        let chunk = delivery.encode(&self.encoder_for(watcher), gzip);
+        self.note_sent(watcher, chunk.progress);
+        chunk.bytes
+    }
+}
+
+/// It checks the CRC and the length, and that there is only one member.
 fn inflate(gzip: &[u8]) -> Vec<u8> {
     let mut plain = Vec::new();
-    std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(gzip), &mut plain).unwrap();
+    let mut decoder = flate2::bufread::GzDecoder::new(gzip);
+    std::io::Read::read_to_end(&mut decoder, &mut plain).unwrap();
+    assert!(decoder.into_inner().is_empty(), "bytes follow the first gzip member");
     plain
 }
 

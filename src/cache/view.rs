@@ -2,7 +2,7 @@
 
 use std::{ops::Bound, sync::Arc};
 
-use super::Store;
+use super::{Store, index::IndexedValue};
 use crate::api::{
     object::{Key, Object},
     selector::{Attribute, Selector},
@@ -11,14 +11,19 @@ use crate::api::{
 /// Testing this many objects takes under a millisecond. More is too much for a thread that serves others.
 pub(super) const LONG_SCAN: usize = 4096;
 
+/// Counting keys reads no object, so this many are counted in the time that one object is tested.
+pub(super) const KEYS_PER_TEST: usize = 8;
+pub(super) const LONG_COUNT: usize = LONG_SCAN * KEYS_PER_TEST;
+
 #[derive(Debug)]
 pub struct View {
     store: Store,
     selector: Selector,
-    /// No match is outside these keys.
+    /// No match is below this key.
     first: Key,
+    /// Every match is below this key.
     end: Option<Key>,
-    index: Option<(usize, u64)>,
+    index: Option<IndexedValue>,
     /// What [`Self::find_matches`] found.
     found: Option<Vec<Arc<Object>>>,
 }
@@ -26,16 +31,18 @@ pub struct View {
 impl View {
     pub fn new(store: Store, selector: Selector, namespaced: bool) -> Self {
         let namespace = selector.required(&Attribute::Namespace);
-        let single = |key: String| (key.as_str().into(), Some((key + "\0").into()));
-        let (first, end): (Key, _) = match (namespace, selector.required(&Attribute::Name)) {
-            (Some(namespace), Some(name)) => single(format!("{namespace}/{name}")),
-            (None, Some(name)) if !namespaced => single(name.into()),
-            // `0` is the byte after `/`.
-            (Some(namespace), None) => {
-                (format!("{namespace}/").into(), Some(format!("{namespace}0").into()))
+        let name = selector.required(&Attribute::Name);
+        let (first, end) = match (namespace, name) {
+            (Some(namespace), Some(name)) => {
+                (format!("{namespace}/{name}"), Some(format!("{namespace}/{name}\0")))
             }
-            (None, _) => ("".into(), None),
+            (None, Some(name)) if !namespaced => (name.to_owned(), Some(format!("{name}\0"))),
+            // `0` is the byte after `/`.
+            (Some(namespace), None) => (format!("{namespace}/"), Some(format!("{namespace}0"))),
+            (None, _) => (String::new(), None),
         };
+        let first = Key::from(first);
+        let end = end.map(Key::from);
         let index = store.narrowest_index(&selector, &first);
         Self { store, selector, first, end, index, found: None }
     }
@@ -46,17 +53,33 @@ impl View {
 
     /// Whether finding the matches means testing many objects.
     pub fn is_long_scan(&self) -> bool {
-        self.store.len() > LONG_SCAN
-            && !self.selector.is_only_a_namespace()
-            && self.candidates(&self.first).nth(LONG_SCAN).is_some()
+        self.store.len() > LONG_SCAN && self.needs_tests() && self.has_many_candidates()
+    }
+
+    /// Whether counting the objects that follow a page may mean passing very many keys.
+    pub fn is_long_count(&self) -> bool {
+        self.store.len() > LONG_COUNT && self.has_many_candidates()
+    }
+
+    /// Whether the order of the keys is not enough to find the matches.
+    pub(super) fn needs_tests(&self) -> bool {
+        !self.selector.is_only_a_namespace()
     }
 
     /// Finds up to `limit` matches once and for all, so that later scans test nothing.
     /// Returns how many objects it tested.
     pub(super) fn find_matches(&mut self, from: &Key, limit: usize) -> usize {
         let mut tested = 0;
-        let candidates = self.candidates(from).inspect(|_| tested += 1);
-        let found = candidates.filter(|object| self.matches(object)).take(limit).cloned().collect();
+        let mut found = Vec::new();
+        for object in self.candidates(from) {
+            if found.len() == limit {
+                break;
+            }
+            tested += 1;
+            if self.matches(object) {
+                found.push(object.clone());
+            }
+        }
         self.found = Some(found);
         tested
     }
@@ -65,7 +88,8 @@ impl View {
     pub(super) fn scan(&self, from: &Key) -> Box<dyn Iterator<Item = &Arc<Object>> + '_> {
         match &self.found {
             Some(found) => {
-                Box::new(found[found.partition_point(|object| object.key < *from)..].iter())
+                let earlier = found.partition_point(|object| object.key < *from);
+                Box::new(found[earlier..].iter())
             }
             None => Box::new(self.candidates(from).filter(|object| self.matches(object))),
         }
@@ -75,8 +99,8 @@ impl View {
     pub(super) fn candidates(&self, from: &Key) -> Box<dyn Iterator<Item = &Arc<Object>> + '_> {
         let from = from.max(&self.first).clone();
         match self.index {
-            Some((at, value)) => {
-                let candidates = self.store.indexes[at].scan(value, from);
+            Some(value) => {
+                let candidates = self.store.scan_index(value, from);
                 Box::new(candidates.take_while(|object| self.covers(&object.key)))
             }
             None => Box::new(self.range(Bound::Included(from))),
@@ -95,6 +119,10 @@ impl View {
     /// Every object within the view's keys, unless those are all the keys.
     pub fn narrow_range(&self) -> Option<impl Iterator<Item = &Arc<Object>>> {
         self.end.is_some().then(|| self.range(Bound::Included(self.first.clone())))
+    }
+
+    fn has_many_candidates(&self) -> bool {
+        self.candidates(&self.first).nth(LONG_SCAN).is_some()
     }
 
     fn range(&self, from: Bound<Key>) -> impl Iterator<Item = &Arc<Object>> {

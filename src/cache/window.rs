@@ -14,17 +14,15 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use bytes::Bytes;
 use flate2::{Compress, Compression};
 
 use super::{
-    batch::{Batch, CHUNK_BYTES, Pending},
+    batch::{CHUNK_BYTES, EventBatch, EventEncoder, WatchChunk, WatchProgress},
     gzip::{Piece, Stream},
     log::Sequence,
 };
-use crate::api::Revision;
 
-/// It runs once for many watchers, so it can try harder than for a list.
+/// A window compresses once for many watchers, so it can try harder than for a list.
 const LEVEL: Compression = Compression::new(7);
 
 /// A fresh start costs about as much as two events do by themselves.
@@ -34,124 +32,170 @@ const MIN_BYTES_BETWEEN_STARTS: usize = 128 << 10;
 const MAX_KEPT_BYTES: usize = 256 << 10;
 const MAX_KEPT_BLOCKS: usize = 256;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Window {
-    compressor: Compress,
-    /// In the order of the log.
+    /// It is large, so it is made with the first block, when nobody holds the cache for it.
+    compressor: Option<Compress>,
+    /// The blocks are in the order of the log.
     blocks: VecDeque<Block>,
     kept_bytes: usize,
     bytes_since_start: usize,
     start_is_wanted: bool,
-    /// The blocks that were last sent together. The next watcher is likely to need the same.
-    last_joined: Option<(Range<u64>, Piece)>,
+    /// The blocks that were last sent together, by their ids.
+    last_in_step: LastJoined,
+    /// The events that were last sent to a watcher out of step, by their positions in the log.
+    last_out_of_step: LastJoined,
 }
 
 #[derive(Debug)]
 struct Block {
-    /// Unique in this process, since a watcher may outlast a window.
+    /// The id is unique in this process, since a watcher may outlast a window.
     id: u64,
-    /// `None` for a fresh start.
+    /// The id of the block that it refers to. A fresh start has none.
     follows: Option<u64>,
-    covered: Range<Sequence>,
-    revision: Revision,
+    /// Where its first event is in the log.
+    start: Sequence,
+    progress: WatchProgress,
     piece: Piece,
 }
 
+/// Keeps one joined piece, because the next watcher is likely to need the same.
+#[derive(Debug, Default)]
+struct LastJoined {
+    parts: Option<Range<u64>>,
+    piece: Piece,
+}
+
+impl LastJoined {
+    fn get(&mut self, parts: Range<u64>, join: impl FnOnce() -> Piece) -> &Piece {
+        if self.parts.as_ref() != Some(&parts) {
+            self.piece = join();
+            self.parts = Some(parts);
+        }
+        &self.piece
+    }
+}
+
 impl Window {
-    pub fn new() -> Self {
-        Self {
-            compressor: Compress::new(LEVEL, false),
-            blocks: VecDeque::new(),
-            kept_bytes: 0,
-            bytes_since_start: 0,
-            start_is_wanted: false,
-            last_joined: None,
+    /// The next chunk of `stream`, which starts with the first event of `batch`. The feed has no event
+    /// from `quiet_since` up to that one.
+    pub fn chunk_for(
+        &mut self,
+        batch: &EventBatch,
+        quiet_since: Sequence,
+        encoder: &EventEncoder,
+        stream: &mut Stream,
+    ) -> WatchChunk {
+        if batch.start() >= self.end() {
+            let leaves_a_hole = self.end() < quiet_since;
+            self.extend(batch, encoder, leaves_a_hole);
+        }
+        let index = self.blocks.partition_point(|block| block.start < batch.start());
+        let is_in_step = self.blocks.get(index).is_some_and(|block| {
+            let can_inflate = block.follows.is_none() || block.follows == stream.last_block;
+            block.start == batch.start() && can_inflate
+        });
+        if is_in_step {
+            self.chunk_in_step(index, stream)
+        } else {
+            self.chunk_out_of_step(index, batch, encoder, stream)
         }
     }
 
     /// Where its last block ends.
-    pub fn end(&self) -> Sequence {
-        self.blocks.back().map_or(0, |block| block.covered.end)
+    fn end(&self) -> Sequence {
+        self.blocks.back().map_or(0, |block| block.progress.next)
     }
 
-    /// Compresses the leading `events`, which must be at or past [`Self::end`]. If the feed has others
-    /// in between, the watchers who need those will be out of step.
-    pub fn extend<'a>(
-        &mut self,
-        events: impl Iterator<Item = Pending<'a>> + Clone,
-        leaves_a_hole: bool,
-    ) {
+    /// Compresses `batch` as a new last block. After a hole, the watchers who need the events in the
+    /// hole are out of step.
+    fn extend(&mut self, batch: &EventBatch, encoder: &EventEncoder, leaves_a_hole: bool) {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let Some(batch) = Batch::of(events.clone()) else { return };
-        let starts = leaves_a_hole
-            || (self.start_is_wanted && self.bytes_since_start >= MIN_BYTES_BETWEEN_STARTS);
-        let follows = self.blocks.back().map(|block| block.id).filter(|_| !starts);
+        let start_is_due =
+            self.start_is_wanted && self.bytes_since_start >= MIN_BYTES_BETWEEN_STARTS;
+        let follows = match self.blocks.back() {
+            Some(last) if !leaves_a_hole && !start_is_due => Some(last.id),
+            _ => None,
+        };
+        let compressor = self.compressor.get_or_insert_with(|| Compress::new(LEVEL, false));
         if follows.is_none() {
-            self.compressor.reset();
+            compressor.reset();
             self.bytes_since_start = 0;
             self.start_is_wanted = false;
         }
-        let Some(piece) = Piece::continuing(&mut self.compressor, &batch.plain(events)) else {
-            return *self = Self::new();
+        let plain = batch.plain(encoder);
+        let Some(piece) = Piece::continuing(compressor, &plain) else {
+            // The compressor's state is unknown now, so no block may follow those that it made.
+            *self = Self::default();
+            return;
         };
-        self.bytes_since_start += batch.plain_len;
+        self.bytes_since_start += plain.len();
         self.kept_bytes += piece.bytes.len();
         while (self.kept_bytes > MAX_KEPT_BYTES || self.blocks.len() >= MAX_KEPT_BLOCKS)
             && let Some(oldest) = self.blocks.pop_front()
         {
             self.kept_bytes -= oldest.piece.bytes.len();
         }
-        let Batch { covered, revision, .. } = batch;
         self.blocks.push_back(Block {
             id: IDS.fetch_add(1, Relaxed),
             follows,
-            covered,
-            revision,
+            start: batch.start(),
+            progress: batch.progress(),
             piece,
         });
     }
 
-    /// The blocks for a watcher whose next event is at `first`, with where they end and their last
-    /// revision. If it is out of step, the error says where it should ask again.
-    pub fn take(
-        &mut self,
-        first: Sequence,
-        stream: &mut Stream,
-    ) -> Result<(Sequence, Revision, Bytes), Sequence> {
-        let at = self.blocks.partition_point(|block| block.covered.start < first);
-        let fits = |block: &&Block| {
-            block.covered.start == first
-                && block.follows.is_none_or(|id| Some(id) == stream.last_block)
-        };
-        let Some(start) = self.blocks.get(at).filter(fits) else {
-            let next_start = self.blocks.range(at..).find(|block| block.follows.is_none());
-            self.start_is_wanted |= next_start.is_none();
-            // Short of the end, so that it can join at whatever block is made next.
-            return Err(next_start.map_or(self.end(), |block| block.covered.start));
-        };
-        let mut last = start;
-        let mut len = start.piece.bytes.len();
+    /// The block at `index`, and those that follow it, up to the size of a chunk.
+    fn chunk_in_step(&mut self, index: usize, stream: &mut Stream) -> WatchChunk {
+        let first = &self.blocks[index];
+        let mut last = first;
+        let mut len = first.piece.bytes.len();
         let mut count = 1;
-        // Only a block that follows another is sure to leave no hole.
-        for block in self.blocks.range(at + 1..).take_while(|block| block.follows.is_some()) {
-            if len >= CHUNK_BYTES {
+        for block in self.blocks.range(index + 1..) {
+            // Only a block that follows another is sure to leave no hole.
+            if len >= CHUNK_BYTES || block.follows.is_none() {
                 break;
             }
             last = block;
             len += block.piece.bytes.len();
             count += 1;
         }
-        let piece = match &self.last_joined {
-            _ if count == 1 => &start.piece,
-            Some((ids, piece)) if *ids == (start.id..last.id) => piece,
-            _ => {
-                let joined =
-                    Piece::joined(self.blocks.range(at..at + count).map(|block| &block.piece));
-                &self.last_joined.insert((start.id..last.id, joined)).1
-            }
+        let piece = if count == 1 {
+            &first.piece
+        } else {
+            let pieces = self.blocks.range(index..index + count).map(|block| &block.piece);
+            self.last_in_step.get(first.id..last.id, || Piece::joined(pieces))
         };
         let bytes = stream.push(piece);
         stream.last_block = Some(last.id);
-        Ok((last.covered.end, last.revision, bytes))
+        WatchChunk { bytes, progress: last.progress }
+    }
+
+    /// The events of `batch`, each deflated by itself, up to where the watcher may get into step. That
+    /// is the first fresh start from `index` on, or else the block that is made next.
+    fn chunk_out_of_step(
+        &mut self,
+        index: usize,
+        batch: &EventBatch,
+        encoder: &EventEncoder,
+        stream: &mut Stream,
+    ) -> WatchChunk {
+        let until = match self.blocks.range(index..).find(|block| block.follows.is_none()) {
+            Some(fresh_start) => fresh_start.start,
+            None => {
+                self.start_is_wanted = true;
+                self.end()
+            }
+        };
+        let events = batch.events();
+        let count = events.partition_point(|event| event.at < until).max(1);
+        let progress = events[count - 1].progress();
+        let piece = if count == events.len() {
+            batch.deflated(encoder)
+        } else {
+            let join = || encoder.join_deflated(&events[..count]);
+            self.last_out_of_step.get(batch.start()..progress.next, join)
+        };
+        WatchChunk { bytes: stream.push(piece), progress }
     }
 }

@@ -14,7 +14,7 @@ use super::{
     Mirror, Mirrors, Resumes,
     budget::{Budget, Charge},
     freshness::Proofs,
-    listings::OpenListings,
+    open_listings::OpenListings,
     verification::Verifications,
 };
 use crate::{

@@ -6,9 +6,9 @@ mod fill;
 mod fill_wait;
 mod follower;
 pub mod freshness;
-mod listings;
 mod live;
 mod memory;
+mod open_listings;
 mod pages;
 mod policy;
 mod resumes;
@@ -43,12 +43,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    budget::Budget, fill_wait::FillWait, listings::OpenListings, verification::Verifications,
+    budget::Budget, fill_wait::FillWait, open_listings::OpenListings, verification::Verifications,
 };
 pub use self::{
     freshness::{ConsistentList, ConsistentRead, MaxAge, Proof},
-    listings::{OpenListing, TooSlow},
     live::Live,
+    open_listings::{OpenListing, TooSlow},
     policy::Policy,
     resumes::{HeldBridge, NoBridge, Resumes},
     subscription::Subscription,

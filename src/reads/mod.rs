@@ -1,8 +1,11 @@
 //! A LIST or WATCH becomes a response from a mirror, or a reason to forward it.
 
+mod fallbacks;
 mod list;
-mod resume;
+mod replay;
 mod scans;
+#[cfg(test)]
+mod tests;
 mod watch;
 mod watch_body;
 
@@ -12,7 +15,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Response, header};
 use tokio::time::{Instant, timeout};
 
-pub use self::{resume::Resume, scans::Scans, watch_body::MIN_WATCH_TIME};
+pub use self::{fallbacks::Fallbacks, replay::Replay, scans::Scans, watch_body::MIN_WATCH_TIME};
 use crate::{
     api::{
         options::{Freshness, Verb},
@@ -33,7 +36,7 @@ const MAX_LIST_TIME: Duration = Duration::from_secs(300);
 /// A caller who names a revision has often just written it, and its event is on its way.
 const REVISION_WAIT: Duration = Duration::from_millis(100);
 
-/// In a response's extensions: it is older than a consistent read without `max-age` could be.
+/// This extension marks a response that is older than a consistent read without `max-age` could be.
 #[derive(Clone, Copy, Debug)]
 pub struct WithinMaxAge;
 
@@ -45,7 +48,8 @@ pub struct Savings {
     pub skips_noise: bool,
 }
 
-/// What decides what an answer must hold, besides the request itself, and who pays for it.
+/// The terms of a read that its request does not state: how fresh and how full the answer must be, and
+/// who pays for it.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub arrived: Instant,
@@ -58,7 +62,9 @@ pub struct Terms<'a> {
 pub enum Miss {
     Forward(Bypass),
     /// A watch that must be forwarded for its start.
-    Resume(Box<Resume>),
+    Replay(Box<Replay>),
+    /// A streaming list that has no proof. Its caller should list at revision `0` instead.
+    FallBackToList,
     Shed(Shed),
 }
 
@@ -78,6 +84,7 @@ pub struct Reads {
     pub mirrors: Arc<Mirrors>,
     pub bookmark_interval: Duration,
     pub scans: Scans,
+    pub fallbacks: Fallbacks,
 }
 
 /// A read that its caller is allowed to make, and the mirror for it.
@@ -107,14 +114,8 @@ impl Reads {
             &options.labels,
             &options.fields,
         );
-        let mut reading = Reading {
-            reads: self,
-            read,
-            selector: selector.ok_or(Bypass::Selector)?,
-            live,
-            terms,
-            used_max_age: false,
-        };
+        let selector = selector.ok_or(Bypass::Selector)?;
+        let mut reading = Reading { reads: self, read, live, selector, terms, used_max_age: false };
         let mut response = match &options.verb {
             Verb::List(options) => reading.list(options).await?,
             Verb::Watch(options) => reading.watch(*options, end_requested()).await?,
@@ -127,24 +128,32 @@ impl Reads {
 }
 
 impl Reading<'_> {
-    /// A state of the mirror that is as fresh as asked.
+    /// Builds an index that the selector lacks. The snapshots that are taken afterwards have it.
+    async fn build_index(&self) {
+        self.reads.mirrors.index_for(&self.live, &self.selector, self.terms.client).await;
+    }
+
+    /// A state of the mirror that is as fresh as asked. An exact one must not need a long rewind.
     async fn state(&mut self, freshness: Freshness) -> Result<Store, Miss> {
         let live = &self.live;
-        self.reads.mirrors.index_for(live, &self.selector, self.terms.client).await;
         match freshness {
             Freshness::Any => Ok(live.cache().snapshot()),
             Freshness::MostRecent => self.proven_state(self.terms.max_age).await,
             Freshness::Exact(revision) => {
-                let rewind = live.cache().snapshot_at(revision);
-                Ok(rewind.ok_or(Bypass::Revision)?.finish())
+                let rewind = live.cache().snapshot_at(revision).ok_or(Bypass::Revision)?;
+                self.terms.client.note_work(rewind.work(), 0);
+                Ok(rewind.finish())
             }
             Freshness::NotOlderThan(revision) => {
                 if timeout(REVISION_WAIT, live.reached(revision)).await.is_ok() {
                     return Ok(live.cache().snapshot());
                 }
-                // A revision that not even etcd has reached gets the apiserver's own refusal.
-                let store = Some(self.proven_state(None).await?);
-                Ok(store.filter(|store| store.revision >= revision).ok_or(Bypass::Revision)?)
+                let store = self.proven_state(None).await?;
+                if store.revision < revision {
+                    // A revision that not even etcd has reached gets the apiserver's own refusal.
+                    return Err(Bypass::Revision.into());
+                }
+                Ok(store)
             }
         }
     }

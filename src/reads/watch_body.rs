@@ -23,7 +23,7 @@ use crate::{
         status::Status,
     },
     cache::{
-        Ending, Interest, Next, Segments, Unresumable,
+        Ending, Interest, Polled, Segments, Unresumable,
         gzip::{self, Piece},
     },
     http::Body,
@@ -37,8 +37,19 @@ pub const MIN_WATCH_TIME: Duration = Duration::from_millis(1200);
 /// A watch that is due to end first gets this many more chunks of its backlog.
 const LAST_CHUNKS: u32 = 16;
 
+/// Whether a watch is what an informer sends in place of a list.
+pub(super) fn is_streaming_list(options: WatchOptions) -> bool {
+    options.needs_watch_list && options.bookmarks && matches!(options.start, WatchStart::State(_))
+}
+
+/// The ADDED events that a watch starts with.
+pub(super) struct InitialEvents {
+    pub listing: OpenListing,
+    pub _room: Reservation,
+}
+
 /// All that a watch's body needs but the revision to start from.
-pub(super) struct Plan {
+pub(super) struct WatchPlan {
     pub mirrors: Arc<Mirrors>,
     pub live: Arc<Live>,
     pub client: Arc<Client>,
@@ -51,20 +62,19 @@ pub(super) struct Plan {
     end_requested: BoxFuture<'static, ()>,
 }
 
-impl Plan {
+impl WatchPlan {
     pub fn new(
         reading: &Reading<'_>,
         options: WatchOptions,
         end_requested: BoxFuture<'static, ()>,
     ) -> Self {
-        let as_the_apiserver = || Duration::from_secs(fastrand::u64(1800..3600));
+        // The apiserver too ends a watch that names no timeout after 30 to 60 minutes.
+        let default_timeout = || Duration::from_secs(fastrand::u64(1800..3600));
         let started = Instant::now();
         let read = reading.read;
         let savings = reading.terms.savings;
-        // From 1.37, the apiserver compresses these too.
-        let is_streaming_list = options.needs_watch_list
-            && options.bookmarks
-            && matches!(options.start, WatchStart::State(_));
+        // From 1.37, the apiserver compresses streaming lists too.
+        let may_compress = savings.compresses_watch || is_streaming_list(options);
         // In a shared window, the size of an event tells whoever wrote it about its neighbours' contents.
         let is_confidential = matches!(
             (&*read.resource.group, &*read.resource.plural),
@@ -80,17 +90,22 @@ impl Plan {
                 skips_noise: savings.skips_noise,
                 shares_a_window: read.gzip && savings.compresses_watch && !is_confidential,
             },
-            is_gzip: read.gzip && (savings.compresses_watch || is_streaming_list),
+            is_gzip: read.gzip && may_compress,
             allows_bookmarks: options.bookmarks,
             bookmark_interval: reading.reads.bookmark_interval,
             started,
-            deadline: started + options.timeout.unwrap_or_else(as_the_apiserver),
+            deadline: started + options.timeout.unwrap_or_else(default_timeout),
             end_requested,
         }
     }
 
     pub fn renderer(&self) -> Renderer<'_> {
         Renderer { schema: &self.live.schema, detail: self.interest.detail }
+    }
+
+    /// The gzip stream for a response that is only starting, if it is to be compressed.
+    pub fn new_gzip_stream(&self) -> Option<gzip::Stream> {
+        self.is_gzip.then(gzip::Stream::default)
     }
 
     pub fn earliest_silent_end(&self) -> Instant {
@@ -102,35 +117,34 @@ impl Plan {
     }
 
     /// Has the client pay for what its watch costs others. The slot is held while the watch lasts.
-    pub fn charge(&self, subscription: &Subscription) -> Result<Option<Slot>, Bypass> {
+    pub fn charge(&self, subscription: &mut Subscription) -> Result<Option<Slot>, Bypass> {
         self.client.note_work(subscription.backlog(), 0);
-        let slot = || self.client.crowding_watches.take().ok_or(Bypass::Selector);
-        subscription.is_crowding().then(slot).transpose()
+        if !subscription.is_crowding() {
+            return Ok(None);
+        }
+        let slot = self.client.crowding_watches.take().ok_or(Bypass::Selector)?;
+        Ok(Some(slot))
     }
 
+    /// The body goes on with `gzip`, which may already hold the start of the response, and finishes it.
     pub fn into_body(
         self,
         subscription: Subscription,
         after: Revision,
-        initial: Option<(OpenListing, Reservation)>,
+        initial: Option<InitialEvents>,
+        gzip: Option<gzip::Stream>,
     ) -> Body {
         let now = Instant::now();
         let earliest_silent_end = self.earliest_silent_end();
-        let Self {
-            mirrors,
-            live,
-            interest,
-            is_gzip,
-            allows_bookmarks,
-            deadline,
-            end_requested,
-            ..
-        } = self;
+        let Self { mirrors, live, interest, allows_bookmarks, deadline, end_requested, .. } = self;
         let bookmark_interval =
             (allows_bookmarks || interest.skips_noise).then_some(self.bookmark_interval);
+        let first_timer =
+            bookmark_interval.map_or(deadline, |interval| deadline.min(now + interval));
         if after > live.revision() {
-            // A watcher that is ahead of the mirror could not be bridged, so close the distance.
-            drop(live.catch_up());
+            // A watcher that is ahead of the mirror could not be bridged, so the mirror must close the
+            // distance. Asking is enough: the watch need not wait for that.
+            let _not_awaited = live.catch_up();
         }
         let end_requested = async move {
             end_requested.await;
@@ -141,20 +155,18 @@ impl Plan {
         Body::new(WatchBody {
             subscription,
             detail: interest.detail,
-            gzip: is_gzip.then(gzip::Stream::default),
+            gzip,
             allows_bookmarks,
             requested: if initial.is_some() { 0 } else { after },
             initial,
             initial_deadline: deadline.min(now + MAX_LIST_TIME),
             bookmarked: 0,
             segments: mirrors.segments.clone(),
-            timer: Box::pin(sleep_until(
-                bookmark_interval.map_or(deadline, |every| deadline.min(now + every)),
-            )),
+            timer: Box::pin(sleep_until(first_timer)),
             bookmark_interval,
             deadline,
             end_requested: end_requested.boxed(),
-            stage: Stage::Following,
+            stage: WatchStage::Following,
             earliest_silent_end,
         })
     }
@@ -170,22 +182,22 @@ struct WatchBody {
     /// The highest bookmark so far.
     bookmarked: Revision,
     /// The initial events that are still to be sent.
-    initial: Option<(OpenListing, Reservation)>,
+    initial: Option<InitialEvents>,
     initial_deadline: Instant,
     segments: Arc<Segments>,
-    /// `None` if there is never anything to send in place of an event.
+    /// It is `None` if there is never anything to send in place of an event.
     bookmark_interval: Option<Duration>,
     deadline: Instant,
-    /// The next bookmark or the deadline, whichever is first.
+    /// It fires at the next bookmark or the deadline, whichever is first.
     timer: Pin<Box<Sleep>>,
     end_requested: BoxFuture<'static, ()>,
-    stage: Stage,
-    /// Before this, it ends only with an event or a bookmark.
+    stage: WatchStage,
+    /// Before this, the watch ends only with an event or a bookmark.
     earliest_silent_end: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum WatchStage {
     Following,
     Ending {
         chunks_left: u32,
@@ -197,7 +209,7 @@ enum Stage {
 
 impl WatchBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        if let Some((listing, _)) = &self.initial {
+        if let Some(InitialEvents { listing, .. }) = &self.initial {
             if !listing.is_finished() && Instant::now() >= self.initial_deadline {
                 listing.cut_off();
             }
@@ -209,33 +221,33 @@ impl WatchBody {
             }
         }
         loop {
-            let bookmark_due = self.stage == Stage::Following && self.poll_timers(cx);
+            let bookmark_due = self.stage == WatchStage::Following && self.poll_timers(cx);
             let next = match &mut self.stage {
-                Stage::Ended => return Poll::Ready(None),
-                Stage::Lingering => return self.timer.poll_unpin(cx).map(|()| None),
-                Stage::Following if bookmark_due => Next::Bookmark,
-                Stage::Following => self.subscription.poll(cx.waker(), self.gzip.as_mut()),
-                Stage::Ending { chunks_left: 0 } => Next::End(Ending::Clean),
-                Stage::Ending { chunks_left } => {
+                WatchStage::Ended => return Poll::Ready(None),
+                WatchStage::Lingering => return self.timer.poll_unpin(cx).map(|()| None),
+                WatchStage::Following if bookmark_due => Polled::Bookmark,
+                WatchStage::Following => self.subscription.poll(cx.waker(), self.gzip.as_mut()),
+                WatchStage::Ending { chunks_left: 0 } => Polled::End(Ending::Clean),
+                WatchStage::Ending { chunks_left } => {
                     *chunks_left -= 1;
                     match self.subscription.poll(cx.waker(), self.gzip.as_mut()) {
-                        Next::CaughtUp | Next::Bookmark => Next::End(Ending::Clean),
+                        Polled::CaughtUp | Polled::Bookmark => Polled::End(Ending::Clean),
                         next => next,
                     }
                 }
             };
             match next {
-                Next::Events(chunk) => return Poll::Ready(Some(chunk)),
-                Next::CaughtUp => return Poll::Pending,
-                Next::End(ending) => match self.end(ending) {
+                Polled::Events(chunk) => return Poll::Ready(Some(chunk)),
+                Polled::CaughtUp => return Poll::Pending,
+                Polled::End(ending) => match self.end(ending) {
                     Some(last) => return Poll::Ready(Some(last)),
                     None if Instant::now() < self.earliest_silent_end => {
                         self.timer.as_mut().reset(self.earliest_silent_end);
-                        self.stage = Stage::Lingering;
+                        self.stage = WatchStage::Lingering;
                     }
                     None => {}
                 },
-                Next::Bookmark => {
+                Polled::Bookmark => {
                     if let Some(bookmark) = self.bookmark() {
                         return Poll::Ready(Some(bookmark));
                     }
@@ -247,46 +259,57 @@ impl WatchBody {
     /// Starts the ending if it is time. Returns whether a bookmark is due.
     fn poll_timers(&mut self, cx: &mut Context<'_>) -> bool {
         let fired = self.timer.poll_unpin(cx).is_ready();
-        if (fired && self.timer.deadline() >= self.deadline)
-            || self.end_requested.poll_unpin(cx).is_ready()
-        {
-            self.stage = Stage::Ending { chunks_left: LAST_CHUNKS };
+        let is_past_deadline = fired && self.timer.deadline() >= self.deadline;
+        if is_past_deadline || self.end_requested.poll_unpin(cx).is_ready() {
+            self.stage = WatchStage::Ending { chunks_left: LAST_CHUNKS };
         } else if fired && let Some(interval) = self.bookmark_interval {
             self.timer.as_mut().reset(self.deadline.min(Instant::now() + interval));
         }
         fired
     }
 
-    /// The last frame, if there is one.
+    /// Ends the watch, and returns its last frame if it has one.
     fn end(&mut self, ending: Ending) -> Option<Bytes> {
-        self.stage = Stage::Ended;
+        self.stage = WatchStage::Ended;
         self.initial = None;
         match ending {
             Ending::Clean => self.bookmark(),
             Ending::Expired => {
                 let status = Status::too_old(self.requested, self.subscription.live.revision());
-                Some(self.own(self.renderer().error(&status).into()))
+                let error = self.renderer().error(&status);
+                Some(self.own(error.into()))
             }
         }
     }
 
+    /// A bookmark, or what stands in for one, if that would move the caller's revision on.
     fn bookmark(&mut self) -> Option<Bytes> {
         if !self.allows_bookmarks {
-            return self.subscription.take_skipped().map(|event| self.own(event));
+            let skipped = self.subscription.take_skipped()?;
+            return Some(self.own(skipped));
         }
-        let position = self.subscription.position().max(self.bookmarked);
-        self.bookmarked = position;
-        (position > self.requested)
-            .then(|| self.own(self.renderer().bookmark(position, false).into()))
+        self.bookmarked = self.bookmarked.max(self.subscription.position());
+        if self.bookmarked <= self.requested {
+            return None;
+        }
+        let bookmark = self.renderer().bookmark(self.bookmarked, false);
+        Some(self.own(bookmark.into()))
     }
 
-    /// What to send for a frame that no other watcher gets.
     fn own(&mut self, frame: Bytes) -> Bytes {
-        self.gzip.as_mut().map(|gzip| gzip.push(&Piece::stored(&frame))).unwrap_or(frame)
+        unshared_chunk(frame, self.gzip.as_mut())
     }
 
     fn renderer(&self) -> Renderer<'_> {
         Renderer { schema: &self.subscription.live.schema, detail: self.detail }
+    }
+}
+
+/// What to send for frames that no other watcher gets. Compressing them would cost CPU for each watcher.
+pub(super) fn unshared_chunk(frames: Bytes, gzip: Option<&mut gzip::Stream>) -> Bytes {
+    match gzip {
+        Some(gzip) => gzip.push(&Piece::stored(&frames)),
+        None => frames,
     }
 }
 
@@ -299,7 +322,10 @@ impl http_body::Body for WatchBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let body = self.get_mut();
-        let chunk = ready!(body.poll_chunk(cx)).or_else(|| Some(body.gzip.take()?.finish(&[])));
+        let chunk = match ready!(body.poll_chunk(cx)) {
+            Some(chunk) => Some(chunk),
+            None => body.gzip.take().map(gzip::Stream::finish),
+        };
         Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }
 }

@@ -38,6 +38,12 @@ pub enum Refusal {
         "the connection to the apiserver failed after the request was sent, so it may have taken effect"
     )]
     Interrupted,
+    /// It has no `Retry-After`, so that client-go falls back to a list at once.
+    #[error(
+        "kube-levee cannot confirm with the apiserver that its cache is current, which a streaming list \
+         needs. List with resourceVersion=0 and then watch, or try again"
+    )]
+    NoProof,
 }
 
 impl From<AuthError> for Refusal {
@@ -68,6 +74,7 @@ impl Refusal {
             }
             Self::NoPath | Self::BrokenUpload => (StatusCode::BAD_REQUEST, "BadRequest"),
             Self::Interrupted => (StatusCode::BAD_GATEWAY, "InternalError"),
+            Self::NoProof => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable"),
         };
         // Only for requests that had no effect: given `Retry-After`, client-go repeats even a write.
         let retry_after = self.shed().map(Shed::retry_after);

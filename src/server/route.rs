@@ -17,7 +17,7 @@ use crate::{
     auth::{Access, Authorizer, Caller},
     http::Body,
     limit::Client,
-    reads::{Miss, Reads, Resume, Terms},
+    reads::{Miss, Reads, Replay, Terms},
     upstream::{Endpoints, Health, Preference},
 };
 
@@ -47,19 +47,20 @@ impl Router {
             }
             Err(Miss::Shed(why)) => return Err(why.into()),
             Err(Miss::Forward(why)) => why,
-            Err(Miss::Resume(resume)) => return Box::pin(self.resume(admitted, *resume)).await,
+            Err(Miss::FallBackToList) => return Err(Refusal::NoProof),
+            Err(Miss::Replay(replay)) => return Box::pin(self.replay(admitted, *replay)).await,
         };
         let response = self.forwarding.forward(admitted, Preference::Any).await?;
         Ok(Served(Outcome::Forwarded(why), response))
     }
 
     /// The apiserver starts the watch, as its caller, and the mirror goes on with it.
-    async fn resume(&self, mut admitted: Admitted, resume: Resume) -> Result<Served, Refusal> {
-        resume.adapt(&mut admitted.call.request);
-        let apiserver = resume.apiserver();
+    async fn replay(&self, mut admitted: Admitted, replay: Replay) -> Result<Served, Refusal> {
+        replay.adapt(&mut admitted.call.request);
+        let apiserver = replay.apiserver();
         let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
         let response = self.forwarding.forward(admitted, preference).await?;
-        Ok(Served(Outcome::Forwarded(Bypass::Revision), resume.go_on_from(response)))
+        Ok(Served(Outcome::Forwarded(Bypass::Revision), replay.go_on_from(response)))
     }
 
     /// The only way to a mirror: no cached byte leaves before the caller is authorised.

@@ -1,17 +1,17 @@
 //! Watches that are compressed, and that leave out fields or updates.
 
-use std::{io::Write as _, task::Waker};
+use std::io::Write as _;
 
 use flate2::write::GzDecoder;
 
 use super::*;
 use crate::{
     api::render::Renderer,
-    cache::{Interest, Next, WatcherId, gzip::Piece},
+    cache::{Interest, gzip::Piece},
 };
 
 /// One watcher in gzip, and its twin that takes the same events plain.
-struct Watcher {
+struct GzipWatcher {
     ids: [WatcherId; 2],
     selection: Selection,
     detail: Detail,
@@ -24,17 +24,19 @@ struct Watcher {
     at: Revision,
     /// One in so many turns is its own.
     slowness: u8,
+    /// Events that it has taken, and encodes only after more writes and the turns of others.
+    taken: Option<Delivery>,
 }
 
 #[derive(Debug, Default)]
-struct Totals {
+struct StepTotals {
     in_step: usize,
     out_of_step: usize,
     back_in_step: usize,
     skipped_sent: usize,
 }
 
-impl Watcher {
+impl GzipWatcher {
     fn inflate(&mut self, bytes: &[u8]) -> Vec<u8> {
         self.inflater.write_all(bytes).and_then(|()| self.inflater.flush()).unwrap();
         std::mem::take(self.inflater.get_mut())
@@ -58,10 +60,14 @@ impl Watcher {
     }
 
     /// Returns whether it got any events.
-    fn take_turn(&mut self, cache: &mut Cache, etcd: &Etcd, totals: &mut Totals) -> bool {
+    fn take_turn(&mut self, cache: &mut Cache, etcd: &Etcd, totals: &mut StepTotals) -> bool {
         let was_in_step = self.gzip.last_block.is_some();
-        let Next::Events(chunk) = cache.poll(self.ids[0], Waker::noop(), Some(&mut self.gzip))
-        else {
+        let gzip = Some(&mut self.gzip);
+        let polled = match self.taken.take() {
+            Some(delivery) => Polled::Events(cache.send(self.ids[0], delivery, gzip)),
+            None => cache.poll_and_encode(self.ids[0], Waker::noop(), gzip),
+        };
+        let Polled::Events(chunk) = polled else {
             assert!(self.owed(etcd).all(|(.., is_skipped)| is_skipped));
             return false;
         };
@@ -71,7 +77,7 @@ impl Watcher {
             (_, false) => totals.out_of_step += 1,
         }
         let events = self.inflate(&chunk);
-        while let Next::Events(chunk) = cache.poll(self.ids[1], Waker::noop(), None) {
+        while let Polled::Events(chunk) = cache.poll_and_encode(self.ids[1], Waker::noop(), None) {
             self.plain.extend_from_slice(&chunk);
         }
         assert!(!events.is_empty() && self.plain.drain(..events.len()).eq(events.iter().copied()));
@@ -85,9 +91,10 @@ impl Watcher {
     }
 
     /// A bookmark, or what a watcher without bookmarks gets instead.
-    fn take_own_frame(&mut self, cache: &mut Cache, etcd: &Etcd, totals: &mut Totals) {
+    fn take_own_frame(&mut self, cache: &mut Cache, etcd: &Etcd, totals: &mut StepTotals) {
         let frame = match cache.take_skipped(self.ids[0]) {
-            Some(frame) => {
+            Some(event) => {
+                let frame = cache.encoder_for(self.ids[0]).plain(&event);
                 assert!(self.owed(etcd).all(|(.., is_skipped)| is_skipped), "it overtook an event");
                 let (_, newest, _) = self.owed(etcd).last().unwrap();
                 assert_eq!(etcd.events(&frame)[0].1.item(), newest.encode(etcd.schema.encoding));
@@ -105,21 +112,21 @@ impl Watcher {
     /// The inflater checks the CRC and the length.
     fn leave(mut self, cache: &mut Cache) {
         self.ids.into_iter().for_each(|id| cache.unsubscribe(id));
-        self.inflater.write_all(&self.gzip.finish(&[])).unwrap();
+        self.inflater.write_all(&self.gzip.finish()).unwrap();
         assert_eq!(self.inflater.finish().unwrap(), b"");
     }
 }
 
 #[test]
 fn each_stream_inflates_to_what_the_plain_watch_sends() {
-    let mut totals = Totals::default();
+    let mut totals = StepTotals::default();
     for seed in 0..8 {
         let rng = &mut Rng::with_seed(seed);
         let mut etcd =
             Etcd::new(if seed % 2 == 0 { Encoding::Json } else { Encoding::Protobuf }, 3, 12_000);
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), usize::MAX);
         let segments = Segments::new(1 << 20);
-        let mut watchers = Vec::<Watcher>::new();
+        let mut watchers = Vec::<GzipWatcher>::new();
         let usual = (SELECTIONS[if seed < 6 { 0 } else { 3 }], seed & 2 > 0, seed & 4 > 0);
         for turn in 0..300 {
             // A long burst overruns what a feed and its window remember.
@@ -159,7 +166,7 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
                 let gzip = gzip::Stream::default();
                 let inflater = GzDecoder::new(Vec::new());
                 let slowness = rng.choice([1, 1, 2, 30]).unwrap();
-                let mut watcher = Watcher {
+                let mut watcher = GzipWatcher {
                     ids,
                     selection,
                     detail,
@@ -169,6 +176,7 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
                     plain: Vec::new(),
                     at,
                     slowness,
+                    taken: None,
                 };
                 if is_streaming_list {
                     let view = View::new(cache.snapshot(), selector, true);
@@ -189,6 +197,14 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
             }
             rng.shuffle(&mut watchers);
             for watcher in &mut watchers {
+                if watcher.taken.is_none()
+                    && rng.u8(..4) == 0
+                    && let Some(Polled::Events(delivery)) =
+                        cache.poll(watcher.ids[0], Waker::noop())
+                {
+                    watcher.taken = Some(delivery);
+                    continue;
+                }
                 while rng.u8(..watcher.slowness) == 0
                     && watcher.take_turn(&mut cache, &etcd, &mut totals)
                 {}
@@ -202,7 +218,7 @@ fn each_stream_inflates_to_what_the_plain_watch_sends() {
         }
         watchers.into_iter().for_each(|watcher| watcher.leave(&mut cache));
     }
-    let Totals { in_step, out_of_step, back_in_step, skipped_sent } = totals;
+    let StepTotals { in_step, out_of_step, back_in_step, skipped_sent } = totals;
     assert!(
         in_step > 1000 && out_of_step > 1000 && back_in_step > 300 && skipped_sent > 20,
         "{totals:?}"
@@ -223,8 +239,8 @@ fn watchers_in_step_are_sent_the_very_same_bytes() {
             etcd.deliver(&write, &mut cache);
         }
         let chunks = watchers.each_mut().map(|(id, gzip)| {
-            match cache.poll(*id, Waker::noop(), Some(gzip)) {
-                Next::Events(chunk) => chunk,
+            match cache.poll_and_encode(*id, Waker::noop(), Some(gzip)) {
+                Polled::Events(chunk) => chunk,
                 other => panic!("{other:?}"),
             }
         });
@@ -248,8 +264,8 @@ fn only_a_few_feeds_of_a_mirror_have_a_window() {
         etcd.deliver(&write, &mut cache);
         let in_step = feeds.iter().filter(|watchers| {
             let mut gzip = gzip::Stream::default();
-            let next = cache.poll(watchers[0], Waker::noop(), Some(&mut gzip));
-            assert!(matches!(next, Next::Events(_)));
+            let next = cache.poll_and_encode(watchers[0], Waker::noop(), Some(&mut gzip));
+            assert!(matches!(next, Polled::Events(_)));
             gzip.last_block.is_some()
         });
         assert_eq!(in_step.count(), 8);
@@ -273,7 +289,9 @@ fn frames_in_many_forms_stay_within_what_the_log_weighs() {
         let interest = Interest { detail, ..selection.resolve(&etcd.schema).into() };
         let watcher = cache.subscribe(interest, 1).unwrap();
         let mut gzip = gzip::Stream::default();
-        while let Next::Events(_) = cache.poll(watcher, Waker::noop(), Some(&mut gzip)) {}
+        while let Polled::Events(_) = cache.poll_and_encode(watcher, Waker::noop(), Some(&mut gzip))
+        {
+        }
         assert!((1..=cache.log.weight() / 2).contains(&cache.log.frames.bytes()));
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use super::*;
 use crate::{
     api::{list::Page, token::ContinueToken},
-    cache::{Ending, Next, WatcherId},
+    cache::{Ending, Extent},
 };
 
 fn encoding(seed: u64) -> Encoding {
@@ -60,7 +60,9 @@ fn pages_at_any_revision_hold_what_the_model_held() {
                 );
                 items.extend(page.items.iter().map(|item| item.to_vec()));
                 let Some(token) = ContinueToken::decode(&page.continue_token) else { break };
-                cache.retain(&store);
+                if let Some(baseline) = cache.baseline_for(store.revision) {
+                    assert!(cache.retain(baseline.weigh(&store)).is_empty());
+                }
                 start = Some(token.start);
             }
             assert!(items == expected, "seed {seed}");
@@ -127,7 +129,7 @@ impl Wake for Woken {
     }
 }
 
-struct Watcher {
+struct ModelWatcher {
     id: WatcherId,
     selection: Selection,
     /// It has been sent everything up to here.
@@ -145,7 +147,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
         let mut etcd = Etcd::new(encoding(seed), 3, 10);
         let history = rng.choice([0, 100_000, usize::MAX]).unwrap();
         let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), history);
-        let mut watchers = Vec::<Watcher>::new();
+        let mut watchers = Vec::<ModelWatcher>::new();
         let mut now = Instant::now();
         for _ in 0..60 {
             // A long burst overruns the matches that a feed remembers.
@@ -158,7 +160,7 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
             let selection = rng.choice(SELECTIONS).unwrap();
             let at = (etcd.revision + 5).saturating_sub(rng.u64(..40)).max(1);
             match cache.subscribe(selection.resolve(&etcd.schema).into(), at) {
-                Ok(id) => watchers.push(Watcher {
+                Ok(id) => watchers.push(ModelWatcher {
                     id,
                     selection,
                     at,
@@ -186,10 +188,10 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                     return true;
                 }
                 watcher.woken.0.store(false, Relaxed);
-                let next = cache.poll(watcher.id, &watcher.woken.clone().into(), None);
-                watcher.asleep = next == Next::CaughtUp;
+                let next = cache.poll_and_encode(watcher.id, &watcher.woken.clone().into(), None);
+                watcher.asleep = next == Polled::CaughtUp;
                 match &next {
-                    Next::Events(chunk) => {
+                    Polled::Events(chunk) => {
                         for (event_type, object) in etcd.events(chunk) {
                             let (expected, pod) = owed.next().unwrap();
                             assert_eq!(
@@ -200,16 +202,16 @@ fn watchers_get_each_event_once_in_order_or_a_clean_prefix() {
                             delivered += 1;
                         }
                     }
-                    Next::CaughtUp | Next::Bookmark => assert_eq!(
+                    Polled::CaughtUp | Polled::Bookmark => assert_eq!(
                         (next_owed, cache.position(watcher.id)),
                         (None, at.max(etcd.revision))
                     ),
                     other => {
-                        assert!(*other == Next::End(Ending::Clean) && history != usize::MAX);
+                        assert!(*other == Polled::End(Ending::Clean) && history != usize::MAX);
                         fell_off += 1;
                     }
                 }
-                let stays = !matches!(next, Next::End(_)) && rng.u8(..10) > 0;
+                let stays = !matches!(next, Polled::End(_)) && rng.u8(..10) > 0;
                 if !stays {
                     cache.unsubscribe(watcher.id);
                 }
@@ -256,7 +258,10 @@ fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
         Vec::from_iter((0..1000).map(|_| SELECTIONS[0]).chain([SELECTIONS[1]]).map(&mut subscribe));
     for (revision, namespace, woken) in [(1, "b", 1000), (2, "a", 1), (3, "b", 0)] {
         for watcher in &watchers {
-            while revision < 3 && cache.poll(*watcher, Waker::noop(), None) != Next::CaughtUp {}
+            while revision < 3
+                && cache.poll_and_encode(*watcher, Waker::noop(), None) != Polled::CaughtUp
+            {
+            }
         }
         let pod = Pod {
             namespace: namespace.into(),
@@ -268,7 +273,9 @@ fn a_busy_feed_is_woken_late_and_a_quiet_one_beside_it_at_once() {
         assert_eq!(cache.take_wakers(now).len(), woken);
     }
     assert_eq!(cache.take_wakers(cache.next_wake().unwrap()).len(), 1000);
-    let Next::Events(chunk) = cache.poll(watchers[0], Waker::noop(), None) else { panic!() };
+    let Polled::Events(chunk) = cache.poll_and_encode(watchers[0], Waker::noop(), None) else {
+        panic!()
+    };
     assert_eq!((etcd.events(&chunk).len(), cache.next_wake()), (2, None));
 }
 
@@ -283,4 +290,72 @@ fn one_client_cannot_take_every_index() {
     };
     assert_eq!((0..20).filter(|label| gets_index(1, *label)).count(), 4);
     assert!(gets_index(2, 20));
+}
+
+#[test]
+fn a_watcher_renders_nothing_while_it_holds_the_cache_and_needs_no_log_afterwards() {
+    let rng = &mut Rng::with_seed(1);
+    let mut etcd = Etcd::new(Encoding::Json, 3, 10);
+    let mut cache = Cache::new(etcd.schema.clone(), etcd.list(Store::default()), 0);
+    let watcher = cache.subscribe(Selector::default().into(), etcd.revision).unwrap();
+    let mut write = |cache: &mut Cache, count| {
+        for _ in 0..count {
+            let write = etcd.write(rng);
+            etcd.deliver(&write, cache);
+        }
+    };
+    write(&mut cache, 3);
+    let Some(Polled::Events(delivery)) = cache.poll(watcher, Waker::noop()) else { panic!() };
+    assert_eq!(cache.log.frames.bytes(), 0);
+
+    // The writer goes on, until the log has dropped those changes.
+    write(&mut cache, 100);
+    let chunk = cache.send(watcher, delivery, None);
+    let revisions = etcd.events(&chunk).into_iter().map(|(_, object)| object.revision);
+    assert!(revisions.eq(etcd.history[..3].iter().map(|write| write.revision)));
+    assert_eq!(cache.poll_and_encode(watcher, Waker::noop(), None), Polled::End(Ending::Clean));
+    cache.unsubscribe(watcher);
+    assert_eq!(cache.log.frames.bytes(), 0, "frames outlived their changes");
+}
+
+/// A cache that has logged the creation of `count` pods in the namespace `b`.
+fn cache_of_many(etcd: &Etcd, count: u64) -> Cache {
+    let mut cache = Cache::new(etcd.schema.clone(), Store::default(), usize::MAX);
+    for revision in 1..=count {
+        let name = format!("p{revision:05}");
+        let pod = Pod { namespace: "b".into(), name, revision, ..Pod::default() };
+        cache.apply(EventType::Added, etcd.object(&pod)).unwrap();
+    }
+    cache
+}
+
+#[test]
+fn a_watcher_far_behind_lets_go_of_the_cache_as_it_searches_the_log() {
+    let etcd = Etcd::new(Encoding::Json, 1, 0);
+    let mut cache = cache_of_many(&etcd, 1000);
+    let revision = 1001;
+    let own = Pod { namespace: "a".into(), name: "p".into(), revision, ..Pod::default() };
+    cache.apply(EventType::Added, etcd.object(&own)).unwrap();
+    let watcher = cache.subscribe(SELECTIONS[1].resolve(&etcd.schema).into(), 0).unwrap();
+    for _ in 0..3 {
+        assert!(cache.poll(watcher, Waker::noop()).is_none());
+        assert_eq!(cache.position(watcher), 0, "a bookmark would run ahead");
+    }
+    let Some(Polled::Events(delivery)) = cache.poll(watcher, Waker::noop()) else { panic!() };
+    assert_eq!(etcd.events(&cache.send(watcher, delivery, None)).len(), 1);
+    assert_eq!(cache.position(watcher), revision);
+}
+
+#[test]
+fn the_extent_of_a_large_namespace_is_estimated_from_its_start() {
+    let etcd = Etcd::new(Encoding::Json, 1, 0);
+    let selector = Selector::resolve(&etcd.schema, Some("b"), &[], &[]).unwrap();
+    for count in [10, 5000, 40_000] {
+        let store = cache_of_many(&etcd, count).snapshot();
+        let extent = Extent::of(&store, &selector, true, None);
+        assert_eq!(extent.scanned, store.len());
+        for estimate in [extent.page_bytes, extent.range_bytes] {
+            assert!(estimate.abs_diff(store.objects_weight()) < estimate / 50, "{extent:?}");
+        }
+    }
 }

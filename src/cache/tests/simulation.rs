@@ -2,12 +2,10 @@
 //!
 //! The core has no clock, so time is only the order of the steps.
 
-use std::task::Waker;
-
 use super::*;
 use crate::{
     api::{list::Page, render::Renderer},
-    cache::{Bridge, Comparison, Encoder, Ending, Next, WatcherId},
+    cache::{Bridge, Comparison, Encoder, Ending},
 };
 
 struct Replica {
@@ -103,8 +101,8 @@ impl World<'_> {
             for informer in &mut self.informers {
                 if let Some((_, id)) = informer.watch.take_if(|(replica, ..)| *replica == at) {
                     assert_eq!(
-                        replica.cache.poll(id, Waker::noop(), None),
-                        Next::End(Ending::Expired)
+                        replica.cache.poll_and_encode(id, Waker::noop(), None),
+                        Polled::End(Ending::Expired)
                     );
                     informer.revision = None;
                     informer.in_transit.clear();
@@ -228,17 +226,17 @@ impl World<'_> {
             return true;
         };
         let cache = &mut self.replicas[replica].cache;
-        let next = cache.poll(id, Waker::noop(), None);
+        let next = cache.poll_and_encode(id, Waker::noop(), None);
         match &next {
-            Next::Events(chunk) => informer.in_transit = self.etcd.events(chunk).into(),
-            Next::End(Ending::Expired) => informer.revision = None,
+            Polled::Events(chunk) => informer.in_transit = self.etcd.events(chunk).into(),
+            Polled::End(Ending::Expired) => informer.revision = None,
             _ if informer.bookmarks => informer.revision = Some(cache.position(id)),
             _ => {}
         }
-        if matches!(next, Next::End(_)) {
+        if matches!(next, Polled::End(_)) {
             self.cut(number);
         }
-        next != Next::CaughtUp
+        next != Polled::CaughtUp
     }
 
     fn settle(&mut self) {

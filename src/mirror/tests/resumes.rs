@@ -36,6 +36,11 @@ fn changes(etcd: &Etcd) {
     etcd.put("widgets", "new");
 }
 
+fn changes_and_a_restart(etcd: &Etcd, apiserver: &Apiserver) {
+    changes(etcd);
+    apiserver.start();
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_apiserver_replays_what_we_lack_and_the_mirror_goes_on_in_the_same_watch() {
     for path in [PLAIN, WITH_BOOKMARKS] {
@@ -56,8 +61,7 @@ async fn the_apiserver_replays_what_we_lack_and_the_mirror_goes_on_in_the_same_w
 
 #[tokio::test(start_paused = true)]
 async fn all_who_wait_where_only_etcd_has_the_history_share_one_list() {
-    let restarted = |etcd: &Etcd, apiserver: &Apiserver| (changes(etcd), apiserver.start()).0;
-    let (etcd, apiserver, proxy, before) = late_replica("", restarted).await;
+    let (etcd, apiserver, proxy, before) = late_replica("", changes_and_a_restart).await;
     join_all((0..20).map(async |_| {
         let mut watch = proxy.resume(WITH_BOOKMARKS, before).await;
         assert_eq!([watch.next().await, watch.next().await], ["DELETED old", "ADDED new"]);
@@ -76,9 +80,10 @@ async fn where_nobody_has_the_history_or_we_may_not_use_it_the_watch_gets_410() 
         [("", true), ("--bridge-gaps=false", false), ("--max-forwarded-resumes 0", false)]
     {
         let (_, _, proxy, before) = late_replica(flags, |etcd, apiserver| {
-            changes(etcd);
-            apiserver.start();
-            compacts.then(|| etcd.compact());
+            changes_and_a_restart(etcd, apiserver);
+            if compacts {
+                etcd.compact();
+            }
         })
         .await;
         assert_eq!(proxy.resume(WITH_BOOKMARKS, before).await.next().await, "ERROR 410", "{flags}");
@@ -87,8 +92,7 @@ async fn where_nobody_has_the_history_or_we_may_not_use_it_the_watch_gets_410() 
 
 #[tokio::test(start_paused = true)]
 async fn lists_from_etcd_take_only_so_much_time() {
-    let (_, apiserver, proxy, before) =
-        late_replica("", |etcd, apiserver| (changes(etcd), apiserver.start()).0).await;
+    let (_, apiserver, proxy, before) = late_replica("", changes_and_a_restart).await;
     apiserver.fail(Asked::List, Fault::Slow(seconds(4)));
     assert_eq!(proxy.resume(PLAIN, before).await.next().await, "DELETED old");
     assert_eq!(proxy.resume(PLAIN, before + 1).await.next().await, "ERROR 410");
@@ -96,8 +100,7 @@ async fn lists_from_etcd_take_only_so_much_time() {
 
 #[tokio::test(start_paused = true)]
 async fn a_list_from_etcd_that_fails_is_tried_again_for_a_while() {
-    let (_, apiserver, proxy, before) =
-        late_replica("", |etcd, apiserver| (changes(etcd), apiserver.start()).0).await;
+    let (_, apiserver, proxy, before) = late_replica("", changes_and_a_restart).await;
     apiserver.fail(Asked::List, Fault::Status(500));
     assert_eq!(proxy.resume(PLAIN, before).await.next().await, "END");
     apiserver.mend(Asked::List);
@@ -110,7 +113,7 @@ async fn a_list_from_etcd_that_fails_is_tried_again_for_a_while() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replay_that_brings_nothing_is_bridged_or_else_stays_forwarded_up_to_a_cap() {
+async fn a_replay_that_brings_nothing_gets_the_net_changes_or_else_stays_forwarded_up_to_a_cap() {
     let (etcd, apiserver, proxy, before) =
         late_replica("", |_, apiserver| apiserver.behave_as_1_30()).await;
     let mut watch = proxy.resume(WITH_BOOKMARKS, before).await;
@@ -204,7 +207,9 @@ async fn an_upgrade_gives_lists_the_new_bytes_and_watchers_only_the_changes() {
         let cluster = Cluster::with_apiservers(1);
         let etcd = &cluster.etcd;
         let apiserver = &cluster.apiservers[0];
-        gains_streaming_lists.then(|| apiserver.behave_as_1_30());
+        if gains_streaming_lists {
+            apiserver.behave_as_1_30();
+        }
         let first = etcd.put("nodes", "a");
         let proxy = cluster.proxy("").await;
         let mut watch = proxy.watch(NODES).await;
