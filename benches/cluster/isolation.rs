@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use kube_levee::bench::Kind;
 use serde_json::json;
 use tokio::time::sleep;
@@ -11,10 +11,11 @@ use crate::{
     harness::{
         Client, ControlPlane, Options,
         faults::broken_crd,
-        fixtures::{CONFIG_MAPS, create_all, everything, named},
+        fixtures::{CONFIG_MAPS, create_all, everything, named, revision},
         relay::Relay,
+        until,
     },
-    lab::{Lab, Targets, middle},
+    lab::{Lab, Targets, middle, runs},
 };
 
 const MIB: f64 = (1 << 20) as f64;
@@ -24,7 +25,7 @@ const KEPT_MIB: f64 = 16.0;
 
 pub async fn beside_long_scans(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
-    lab.fixture.populate(Kind::NodePods, 50_000).await.unwrap();
+    let pods = lab.fixture.populate(Kind::NodePods, 50_000).await.unwrap();
     let (proxy, _) = lab.proxy("--warm pods").await;
     let client = async || proxy.client(&lab.plane.account(&[everything()]).await).protobuf();
     let (polite, rude) = (client().await, client().await);
@@ -50,6 +51,49 @@ pub async fn beside_long_scans(targets: &mut Targets) {
         beside = median_ms() => beside,
     };
     targets.at_most("the same beside a client that scans them all: median ms", beside, 50.0);
+
+    let one_pod = "/api/v1/pods?fieldSelector=spec.nodeName=n";
+    let old = polite.get(&format!("{one_pod}&resourceVersion=0")).await.hit().revision;
+    let newest = change_pods(&lab.plane.admin(), &pods.path, 3500).await;
+    let is_mirrored =
+        async || polite.get(&format!("{one_pod}&resourceVersion=0")).await.hit().revision >= newest;
+    until("the mirror has every change", is_mirrored).await;
+    let old_list = format!("{one_pod}&resourceVersion={old}&resourceVersionMatch=Exact");
+    let mut ratios = Vec::new();
+    for _ in 0..runs() {
+        // Each run has a client of its own, whose whole burst is still there to spend on rewinds.
+        let rude = client().await;
+        rude.get(&old_list).await.hit();
+        let alone = median_ms().await;
+        let rewinds = join_all((0..16).map(async |_| {
+            let rude = rude.fresh();
+            loop {
+                rude.get(&old_list).await;
+            }
+        }));
+        let beside = tokio::select! {
+            _ = rewinds => unreachable!(),
+            beside = median_ms() => beside,
+        };
+        ratios.push(beside / alone);
+    }
+    targets.at_most(
+        "the same beside a client that lists 3,500 changes back: median against alone",
+        middle(ratios),
+        3.0,
+    );
+}
+
+/// Changes each of the first `count` pods of a population, and returns the last revision.
+async fn change_pods(admin: &Client, path: &str, count: usize) -> u64 {
+    let patch = json!({ "metadata": { "annotations": { "changed": "yes" } } });
+    let change = async |number| {
+        let pod = format!("{path}/levee-object-{number:06}");
+        revision(&admin.patch(&pod, patch.clone()).await)
+    };
+    let revisions: Vec<u64> =
+        stream::iter(0..count).map(change).buffer_unordered(16).collect().await;
+    revisions.into_iter().max().unwrap()
 }
 
 async fn create_config_maps(admin: &Client, count: usize, bytes: usize) {

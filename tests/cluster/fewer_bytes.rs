@@ -230,7 +230,7 @@ async fn compressed_watches_share_a_window_unless_they_are_of_secrets_or_config_
 }
 
 #[tokio::test]
-async fn a_watch_that_the_apiserver_has_to_start_is_compressed_too() {
+async fn a_watch_that_the_apiserver_has_to_start_is_one_gzip_member() {
     let plane = ControlPlane::shared().await;
     let (crd, admin) = (plane.crd(false).await, plane.admin());
     let first = admin.create(&crd.path(), crd.plain("a")).await;

@@ -1,6 +1,6 @@
 //! Kubernetes' own programs work through the proxy, and their lists and watches stop there.
 
-use std::{os::fd::AsFd, process::Command, sync::Arc, time::Duration};
+use std::{ffi::OsStr, os::fd::AsFd, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
 use serde_json::json;
 
@@ -177,77 +177,134 @@ async fn kube_controller_manager_scales_a_deployment_and_collects_its_garbage() 
     }
 }
 
-#[tokio::test]
-async fn kube_proxy_writes_rules_for_a_new_service() {
-    let (true, Some(nft), Some(ip)) =
-        (rustix::process::geteuid().is_root(), on_path("nft"), on_path("ip"))
-    else {
-        return skip("kube-proxy", "it needs root, nft and ip");
-    };
-    for stage in Stage::all("kube-proxy").await {
-        // Its rules go into a network namespace of its own, whose only way out is a relay.
+/// A network namespace for kube-proxy's rules, whose only way out is a relay to the proxy.
+struct Sandbox {
+    holder: Process,
+    relay: Relay,
+    nft: PathBuf,
+}
+
+impl Sandbox {
+    fn is_possible() -> bool {
+        let has_programs = on_path("nft").is_some() && on_path("ip").is_some();
+        let is_possible = rustix::process::geteuid().is_root() && has_programs;
+        if !is_possible {
+            skip("kube-proxy", "it needs root, nft and ip");
+        }
+        is_possible
+    }
+
+    async fn new(stage: &Stage) -> Self {
         let mut holder = Command::new("unshare");
         holder
             .args(["--net", "sh", "-c", r#""$0" link set lo up && echo up && exec sleep 600"#])
-            .arg(&ip);
-        let mut holder =
-            Process::spawn(&mut holder, stage.proxy.folder.path("namespace.log").into());
+            .arg(on_path("ip").unwrap());
+        let log = stage.proxy.folder.path(&unique("namespace"));
+        let mut holder = Process::spawn(&mut holder, log.into());
         until("the namespace is up", async || {
             holder.assert_running();
             holder.log().contains("up")
         })
         .await;
-        let namespace = format!("/proc/{}/ns/net", holder.id());
-        let inside = |program: &std::ffi::OsStr| {
-            let mut command = Command::new("nsenter");
-            command.arg(format!("--net={namespace}")).arg(program);
-            command
-        };
-        let file = std::fs::File::open(&namespace).unwrap();
+        let namespace = std::fs::File::open(format!("/proc/{}/ns/net", holder.id())).unwrap();
         let listen = std::thread::spawn(move || {
-            rustix::thread::move_into_link_name_space(file.as_fd(), None).unwrap();
+            rustix::thread::move_into_link_name_space(namespace.as_fd(), None).unwrap();
             std::net::TcpListener::bind("127.0.0.1:0").unwrap()
         });
         let listener = listen.join().unwrap();
         listener.set_nonblocking(true).unwrap();
         let relay = Relay::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
+        Self { holder, relay, nft: on_path("nft").unwrap() }
+    }
 
-        let account = stage.plane.account_in("kube-system").await;
-        stage
-            .plane
-            .bind(json!({ "kind": "User", "name": account.user() }), None, "system:node-proxier")
-            .await;
-        let kubeconfig = stage
-            .proxy
-            .client(&account)
-            .at(relay.address)
-            .kubeconfig(&stage.proxy.folder, "client");
+    fn command(&self, program: &OsStr) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net=/proc/{}/ns/net", self.holder.id())).arg(program);
+        command
+    }
+
+    fn start_kube_proxy(&self, stage: &Stage, account: &Account, node: &str) -> Process {
+        let client = stage.proxy.client(account).at(self.relay.address);
+        let kubeconfig = client.kubeconfig(&stage.proxy.folder, "client");
         // The zeros leave the machine's own settings alone.
         let flags = format!(
-            "--hostname-override={} --proxy-mode=nftables --cluster-cidr=10.244.0.0/16 --conntrack-max-per-core=0 \
+            "--hostname-override={node} --proxy-mode=nftables --cluster-cidr=10.244.0.0/16 --conntrack-max-per-core=0 \
              --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0 --conntrack-udp-timeout=0 \
-             --conntrack-udp-timeout-stream=0 --oom-score-adj=0",
-            stage.node().await
+             --conntrack-udp-timeout-stream=0 --oom-score-adj=0"
         );
-        let mut kube_proxy = stage.spawn(
-            inside(stage.plane.programs.command("kube-proxy").get_program()),
-            &kubeconfig,
-            &flags,
-        );
-        let mut until_rules_have = async |text: &str| {
-            until(&format!("the rules have {text}"), async || {
-                kube_proxy.assert_running();
-                let mut list = inside(nft.as_os_str());
-                list.args(["list", "ruleset"]);
-                run(list).await.1.contains(text)
-            })
-            .await;
-        };
-        until_rules_have("10.96.0.1").await;
+        let command = self.command(stage.plane.programs.command("kube-proxy").get_program());
+        stage.spawn(command, &kubeconfig, &flags)
+    }
+
+    async fn until_rules_have(&self, kube_proxy: &mut Process, text: &str) {
+        until(&format!("the rules have {text}"), async || {
+            kube_proxy.assert_running();
+            let mut list = self.command(self.nft.as_os_str());
+            list.args(["list", "ruleset"]);
+            run(list).await.1.contains(text)
+        })
+        .await;
+    }
+}
+
+async fn kube_proxy_account(plane: &ControlPlane) -> Account {
+    let account = plane.account_in("kube-system").await;
+    let subject = json!({ "kind": "User", "name": account.user() });
+    plane.bind(subject, None, "system:node-proxier").await;
+    account
+}
+
+#[tokio::test]
+async fn kube_proxy_writes_rules_for_a_new_service() {
+    if !Sandbox::is_possible() {
+        return;
+    }
+    for stage in Stage::all("kube-proxy").await {
+        let sandbox = Sandbox::new(&stage).await;
+        let account = kube_proxy_account(&stage.plane).await;
+        let mut kube_proxy = sandbox.start_kube_proxy(&stage, &account, &stage.node().await);
+        sandbox.until_rules_have(&mut kube_proxy, "10.96.0.1").await;
         let service = json!({ "metadata": { "name": unique("service") }, "spec": { "ports": [{ "port": 80 }] } });
         let service =
             stage.plane.admin().create("/api/v1/namespaces/default/services", service).await;
-        until_rules_have(service["spec"]["clusterIP"].as_str().unwrap()).await;
+        let address = service["spec"]["clusterIP"].as_str().unwrap();
+        sandbox.until_rules_have(&mut kube_proxy, address).await;
         stage.assert_absorbed(&account, true).await;
     }
+}
+
+#[tokio::test]
+async fn kube_proxy_with_streaming_lists_starts_from_the_cache_while_there_is_no_apiserver() {
+    let plane = ControlPlane::start(Options::default()).await;
+    if !plane.programs.has("kube-proxy") {
+        return skip("kube-proxy", "KUBEBUILDER_ASSETS does not have it");
+    }
+    if !Sandbox::is_possible() || !plane.streams_lists("kube-proxy") {
+        return;
+    }
+    let proxy = plane.proxy("").await;
+    let mut stage = Stage { plane: plane.clone(), proxy, streaming: false, fellows: Vec::new() };
+    let account = kube_proxy_account(&plane).await;
+    let node = stage.node().await;
+
+    // A run without streaming lists fills the mirrors, and has `list` and `watch` reviewed.
+    {
+        let sandbox = Sandbox::new(&stage).await;
+        let mut kube_proxy = sandbox.start_kube_proxy(&stage, &account, &node);
+        sandbox.until_rules_have(&mut kube_proxy, "10.96.0.1").await;
+        let is_watching_all = async || {
+            let hits =
+                async |class| stage.proxy.metric("levee_requests_total", &[class, "hit"]).await;
+            hits(r#"class="watch""#).await >= hits(r#"class="list""#).await
+        };
+        until("each list is followed by a watch", is_watching_all).await;
+    }
+    plane.kill_apiserver(plane.address);
+    stage.proxy.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
+
+    stage.streaming = true;
+    let sandbox = Sandbox::new(&stage).await;
+    let mut kube_proxy = sandbox.start_kube_proxy(&stage, &account, &node);
+    sandbox.until_rules_have(&mut kube_proxy, "10.96.0.1").await;
+    assert!(stage.proxy.metric("levee_requests_total", &["no-proof", "503"]).await >= 3.0);
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytes::{Bytes, BytesMut};
-use flate2::write::MultiGzDecoder;
+use flate2::write::GzDecoder;
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -29,6 +29,9 @@ use super::{
     pki::Pair,
     wire::{Event, Item, List},
 };
+
+/// Some clients stop silently after the first member, and others fail, so this one forgives none.
+const NOT_ONE_MEMBER: &str = "the body is not exactly one gzip member";
 
 /// Clones share one HTTP/2 connection, until [`Client::fresh`].
 #[derive(Clone)]
@@ -253,7 +256,7 @@ impl Client {
         Ok(Watch {
             protobuf: head.header("content-type").starts_with(PROTOBUF),
             inflater: (head.header("content-encoding") == "gzip")
-                .then(|| MultiGzDecoder::new(Vec::new())),
+                .then(|| GzDecoder::new(Vec::new())),
             wire_bytes: 0,
             head,
             body,
@@ -286,7 +289,9 @@ impl Reply {
         let mut body = timeout(PATIENCE, body.collect()).await??.to_bytes();
         if head.headers.get("content-encoding").is_some_and(|coding| coding == "gzip") {
             let mut plain = Vec::new();
-            flate2::read::GzDecoder::new(&body[..]).read_to_end(&mut plain)?;
+            let mut inflater = flate2::bufread::GzDecoder::new(&body[..]);
+            inflater.read_to_end(&mut plain)?;
+            anyhow::ensure!(inflater.into_inner().is_empty(), NOT_ONE_MEMBER);
             body = plain.into();
         }
         Ok(Self { status: head.status.as_u16(), headers: head.headers, body })
@@ -347,7 +352,7 @@ pub struct Watch {
     pub head: Reply,
     protobuf: bool,
     body: Incoming,
-    inflater: Option<MultiGzDecoder<Vec<u8>>>,
+    inflater: Option<GzDecoder<Vec<u8>>>,
     pub wire_bytes: usize,
     buffer: BytesMut,
 }
@@ -370,18 +375,18 @@ impl Watch {
                     let mut data = frame.into_data().unwrap_or_default();
                     self.wire_bytes += data.len();
                     if let Some(inflater) = &mut self.inflater {
-                        inflater.write_all(&data).and_then(|()| inflater.flush())?;
+                        // It takes no byte past the end of its member.
+                        inflater.write_all(&data).context(NOT_ONE_MEMBER)?;
+                        inflater.flush()?;
                         data = std::mem::take(inflater.get_mut()).into();
                     }
                     self.buffer.extend_from_slice(&data)
                 }
                 None if self.buffer.is_empty() => {
-                    // This checks the CRC.
-                    self.inflater
-                        .as_mut()
-                        .filter(|_| self.wire_bytes > 0)
-                        .map(MultiGzDecoder::try_finish)
-                        .transpose()?;
+                    if let Some(inflater) = &mut self.inflater {
+                        // This checks the CRC and the length, and fails if there was no member.
+                        inflater.try_finish().context(NOT_ONE_MEMBER)?;
+                    }
                     return Ok(None);
                 }
                 None => anyhow::bail!("the stream ended inside an event"),
