@@ -42,18 +42,18 @@ impl Gap {
 
 /// The difference between an earlier state and one of ours, for watchers who resume from there.
 #[derive(Debug)]
-pub struct Bridge {
+pub struct NetChanges {
     changes: Vec<Change>,
     pub end: Revision,
 }
 
-impl Bridge {
+impl NetChanges {
     pub fn between(old: &Store, new: &Store) -> Result<Self, Inconsistent> {
         Ok(Self { changes: changes(old, new, Encoder::Other)?, end: new.revision })
     }
 
     /// The next events for one watcher, who has passed `passed` changes so far. No frame is kept: each
-    /// watcher needs its own copy anyway, and the budget has room only for a bridge's objects.
+    /// watcher needs its own copy anyway, and the budget has room only for the objects.
     pub fn next_chunk(
         &self,
         passed: &mut usize,

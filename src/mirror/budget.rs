@@ -42,7 +42,7 @@ pub struct Allowance {
     pub log: usize,
     pub snapshots: usize,
     pub are_logs_full: bool,
-    /// It must give up what can be made again: its indexes, and its bridges for resuming watches.
+    /// It must give up what can be made again: its indexes, and its net changes for resuming watches.
     pub are_stores_full: bool,
 }
 
@@ -66,8 +66,8 @@ pub struct Charge {
 pub enum Purpose {
     /// A fill or a verification.
     List,
-    /// A bridge for resuming watches, which gives way to a list.
-    Bridge,
+    /// Net changes for resuming watches, which give way to a list.
+    NetChanges,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +76,7 @@ struct Ledger {
     /// The sum over all lines.
     total: Holding,
     lists: usize,
-    bridges: usize,
+    net_changes: usize,
 }
 
 #[derive(Debug)]
@@ -213,8 +213,8 @@ impl Charge {
         let mut ledger = self.budget.ledger.lock();
         *ledger.charged_for(self.purpose) -= std::mem::take(&mut self.bytes);
         let used = match self.purpose {
-            Purpose::List => ledger.stores() - ledger.bridges,
-            Purpose::Bridge => ledger.stores(),
+            Purpose::List => ledger.stores() - ledger.net_changes,
+            Purpose::NetChanges => ledger.stores(),
         };
         if bytes > self.budget.room_beside(used) {
             return Err(OverBudget);
@@ -241,13 +241,13 @@ impl Holding {
 impl Ledger {
     /// All that counts against the stores' share.
     fn stores(&self) -> usize {
-        self.total.objects + self.total.indexes + self.lists + self.bridges
+        self.total.objects + self.total.indexes + self.lists + self.net_changes
     }
 
     fn charged_for(&mut self, purpose: Purpose) -> &mut usize {
         match purpose {
             Purpose::List => &mut self.lists,
-            Purpose::Bridge => &mut self.bridges,
+            Purpose::NetChanges => &mut self.net_changes,
         }
     }
 

@@ -6,7 +6,7 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
 use super::{
-    budget::Budget, listings::OpenListings, metrics::MirrorMetrics, settings::MirrorSettings,
+    budget::Budget, open_listings::OpenListings, metrics::MirrorMetrics, settings::MirrorSettings,
 };
 use crate::upstream::OwnClient;
 

@@ -5,7 +5,7 @@
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `key`, `policy`, `budget`, `failure`, `listings` | Names and limits |
+//! | `key`, `policy`, `budget`, `failure`, `open_listings` | Names and limits |
 //! | `choice`, `costs`, `machine`, `metrics` | Decisions, with no I/O and no clock, and their counts |
 //! | `source`, `pages`, `discovery`, `requests`, `warm` | Asking upstream |
 //! | `settings`, `context`, `resumes`, `live`, `subscription`, `entry` | What readers see |
@@ -21,7 +21,7 @@ mod entry;
 mod failure;
 mod fill;
 mod key;
-mod listings;
+mod open_listings;
 mod live;
 mod machine;
 mod metrics;
@@ -45,11 +45,11 @@ pub use self::{
     costs::{Costs, PROOF},
     entry::MirrorStatus,
     key::MirrorKey,
-    listings::{OpenListing, TooSlow},
+    open_listings::{OpenListing, TooSlow},
     live::{FreshList, FreshRead, Live, Proof},
     machine::MaxAge,
     policy::Policy,
-    resumes::{HeldBridge, NoBridge},
+    resumes::{HeldChanges, NoNetChanges},
     settings::MirrorSettings,
     subscription::Subscription,
     table::Mirrors,

@@ -13,14 +13,14 @@ use tracing::debug;
 use super::{budget::Charge, failure::Failure};
 use crate::{
     api::Revision,
-    cache::Bridge,
+    cache::NetChanges,
     limit::{DecayingSum, Slots},
 };
 
 /// Callers choose the revisions, so there must be a limit.
 const MAX_REVISIONS: usize = 1024;
 
-/// A bridge costs a list from etcd. None is started once recent ones have taken this long.
+/// Net changes cost a list from etcd. No such list is started once recent ones have taken this long.
 const MAX_LISTING_TIME: Duration = Duration::from_secs(3);
 const LISTING_HORIZON: Duration = Duration::from_secs(300);
 
@@ -32,23 +32,23 @@ pub struct Resumes {
     pub lasting: Slots,
     /// Revisions from which a short replay gets nowhere.
     stuck: Mutex<HashSet<Revision>>,
-    /// Locked while a bridge is made, so that all who wait at one revision share it.
-    bridges: Arc<sync::Mutex<Bridges>>,
+    /// Locked while net changes are read, so that all who wait at one revision share them.
+    net_changes: Arc<sync::Mutex<KnownChanges>>,
 }
 
-struct Bridges {
+struct KnownChanges {
     /// `None` where there can be none.
-    from: HashMap<Revision, Option<Arc<HeldBridge>>>,
+    from: HashMap<Revision, Option<Arc<HeldChanges>>>,
     listing_seconds: DecayingSum,
 }
 
-pub struct HeldBridge {
-    pub bridge: Bridge,
+pub struct HeldChanges {
+    pub net: NetChanges,
     pub(super) _charge: Charge,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum NoBridge {
+pub enum NoNetChanges {
     /// It is worth asking again.
     Unreachable,
     /// etcd no longer has that state, or reading it would cost too much.
@@ -58,8 +58,8 @@ pub enum NoBridge {
 impl Resumes {
     pub(super) fn new(max_lasting: usize) -> Self {
         let listing_seconds = DecayingSum::new(LISTING_HORIZON, Instant::now());
-        let bridges = Arc::new(sync::Mutex::new(Bridges { from: HashMap::new(), listing_seconds }));
-        Self { lasting: Slots::new(max_lasting), stuck: Mutex::default(), bridges }
+        let net_changes = Arc::new(sync::Mutex::new(KnownChanges { from: HashMap::new(), listing_seconds }));
+        Self { lasting: Slots::new(max_lasting), stuck: Mutex::default(), net_changes }
     }
 
     pub fn is_stuck(&self, revision: Revision) -> bool {
@@ -76,41 +76,41 @@ impl Resumes {
 
     pub(super) fn sweep(&self) {
         self.stuck.lock().clear();
-        if let Ok(mut bridges) = self.bridges.try_lock() {
-            bridges.from.clear();
+        if let Ok(mut net_changes) = self.net_changes.try_lock() {
+            net_changes.from.clear();
         }
     }
 
-    /// The bridge from `revision`, which `make` makes unless somebody else has asked for it first.
-    pub(super) async fn bridge_from(
+    /// The net changes since `revision`, which `make` reads unless somebody else has asked for them first.
+    pub(super) async fn net_changes_from(
         &self,
         revision: Revision,
-        make: impl Future<Output = Result<HeldBridge, Failure>> + Send + 'static,
-    ) -> Result<Arc<HeldBridge>, NoBridge> {
-        let mut bridges = self.bridges.clone().lock_owned().await;
-        if let Some(known) = bridges.from.get(&revision) {
-            return known.clone().ok_or(NoBridge::Impossible);
+        make: impl Future<Output = Result<HeldChanges, Failure>> + Send + 'static,
+    ) -> Result<Arc<HeldChanges>, NoNetChanges> {
+        let mut net_changes = self.net_changes.clone().lock_owned().await;
+        if let Some(known) = net_changes.from.get(&revision) {
+            return known.clone().ok_or(NoNetChanges::Impossible);
         }
         let started = Instant::now();
-        let is_spent = bridges.listing_seconds.sum(started) >= MAX_LISTING_TIME.as_secs_f64();
-        if is_spent || bridges.from.len() >= MAX_REVISIONS {
-            return Err(NoBridge::Impossible);
+        let is_spent = net_changes.listing_seconds.sum(started) >= MAX_LISTING_TIME.as_secs_f64();
+        if is_spent || net_changes.from.len() >= MAX_REVISIONS {
+            return Err(NoNetChanges::Impossible);
         }
         // It runs as a task, so that it is made and counted even if this caller hangs up.
         let task = tokio::spawn(async move {
             let made = make.await;
             if let Err(failure) = &made {
-                debug!(%failure, revision, "cannot bridge a resume");
+                debug!(%failure, revision, "cannot read the net changes for a resume");
             }
             if matches!(made, Err(Failure::Transient(_) | Failure::Busy(_))) {
-                bridges.listing_seconds.add(FAILURE_TIME.as_secs_f64(), Instant::now());
-                return Err(NoBridge::Unreachable);
+                net_changes.listing_seconds.add(FAILURE_TIME.as_secs_f64(), Instant::now());
+                return Err(NoNetChanges::Unreachable);
             }
-            bridges.listing_seconds.add(started.elapsed().as_secs_f64(), Instant::now());
+            net_changes.listing_seconds.add(started.elapsed().as_secs_f64(), Instant::now());
             let made = made.ok().map(Arc::new);
-            bridges.from.insert(revision, made.clone());
-            made.ok_or(NoBridge::Impossible)
+            net_changes.from.insert(revision, made.clone());
+            made.ok_or(NoNetChanges::Impossible)
         });
-        task.await.unwrap_or(Err(NoBridge::Impossible))
+        task.await.unwrap_or(Err(NoNetChanges::Impossible))
     }
 }

@@ -24,17 +24,17 @@ use super::{
     entry::{Mirror, MirrorStatus},
     failure::Failure,
     key::MirrorKey,
-    listings::OpenListing,
+    open_listings::OpenListing,
     live::{FreshRead, Live, Message, Proof},
     pages::read_store,
-    resumes::{HeldBridge, NoBridge},
+    resumes::{HeldChanges, NoNetChanges},
     settings::MirrorSettings,
     source::Source,
     task,
 };
 use crate::{
     api::{Revision, selector::Selector},
-    cache::{Bridge, Listing, Segments},
+    cache::{NetChanges, Listing, Segments},
     limit::{Client, Shed, Slot},
     retry::Backoff,
     upstream::{Health, OwnClient, Preference},
@@ -115,16 +115,16 @@ impl Mirrors {
     }
 
     /// The difference between etcd's state at `revision` and a recent state of the mirror.
-    pub async fn bridge_from(
+    pub async fn net_changes_from(
         self: Arc<Self>,
         live: Arc<Live>,
         revision: Revision,
-    ) -> Result<Arc<HeldBridge>, NoBridge> {
+    ) -> Result<Arc<HeldChanges>, NoNetChanges> {
         let Some(resumes) = live.resumes.as_ref().filter(|_| self.settings().bridge_gaps) else {
-            return Err(NoBridge::Impossible);
+            return Err(NoNetChanges::Impossible);
         };
-        let make = make_bridge(self.context.clone(), live.clone(), revision);
-        resumes.bridge_from(revision, make).await
+        let make = read_net_changes(self.context.clone(), live.clone(), revision);
+        resumes.net_changes_from(revision, make).await
     }
 
     /// Warms mirrors and expires unused ones, for ever.
@@ -250,20 +250,20 @@ impl Mirrors {
     }
 }
 
-async fn make_bridge(
+async fn read_net_changes(
     context: Arc<MirrorContext>,
     live: Arc<Live>,
     revision: Revision,
-) -> Result<HeldBridge, Failure> {
+) -> Result<HeldChanges, Failure> {
     let link = context.upstream.link(Preference::Any).await?;
     let source = Source::new(&link, &live.schema);
-    let mut charge = context.budget.charge_for(Purpose::Bridge);
+    let mut charge = context.budget.charge_for(Purpose::NetChanges);
     let base = live.cache().snapshot();
     let then = read_store(source, &live.schema, Some(revision), base, |bytes| charge.set(bytes));
     let then = then.await?;
     let now = live.cache().snapshot();
-    let measured = spawn_blocking(move || Bridge::between(&then, &now)).await;
-    let bridge = measured.map_err(|error| Failure::Transient(error.to_string()))??;
+    let measured = spawn_blocking(move || NetChanges::between(&then, &now)).await;
+    let net = measured.map_err(|error| Failure::Transient(error.to_string()))??;
     context.metrics.resume_bridges.inc();
-    Ok(HeldBridge { bridge, _charge: charge })
+    Ok(HeldChanges { net, _charge: charge })
 }

@@ -124,7 +124,7 @@ impl Writer {
     pub fn fit_the_budget(&mut self) -> Result<(), OverBudget> {
         let allowance = self.account.allowance()?;
         if allowance.are_stores_full {
-            self.forget_bridges();
+            self.forget_net_changes();
         }
         self.update(|cache| {
             cache.set_shares(allowance.log, allowance.snapshots);
@@ -140,7 +140,7 @@ impl Writer {
 
     pub fn sweep(&mut self) {
         self.update(Cache::sweep);
-        self.forget_bridges();
+        self.forget_net_changes();
     }
 
     pub fn set_alive_at(&self, alive_at: Instant) {
@@ -160,7 +160,7 @@ impl Writer {
         Retired(self.live)
     }
 
-    fn forget_bridges(&self) {
+    fn forget_net_changes(&self) {
         if let Some(resumes) = &self.live.resumes {
             resumes.sweep();
         }

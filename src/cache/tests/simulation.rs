@@ -2,12 +2,10 @@
 //!
 //! The core has no clock, so time is only the order of the steps.
 
-use std::task::Waker;
-
 use super::*;
 use crate::{
     api::{list::Page, render::Renderer},
-    cache::{Bridge, Comparison, Encoder, Ending, Gap, Next, WatcherId},
+    cache::{NetChanges, Comparison, Encoder, Ending, Gap},
 };
 
 struct Replica {
@@ -36,7 +34,7 @@ struct Informer {
     watch: Option<(usize, WatcherId)>,
     /// Events that are on their way to it.
     in_transit: std::collections::VecDeque<(EventType, Object)>,
-    /// Where a mirror takes over, after a replay or a bridge from etcd.
+    /// Where a mirror takes over, after a replay or net changes from etcd.
     goes_on_from: Option<Revision>,
 }
 
@@ -101,8 +99,8 @@ impl World<'_> {
             for informer in &mut self.informers {
                 if let Some((_, id)) = informer.watch.take_if(|(replica, ..)| *replica == at) {
                     assert_eq!(
-                        replica.cache.poll(id, Waker::noop(), None),
-                        Next::End(Ending::Expired)
+                        replica.cache.poll_and_encode(id, Waker::noop(), None),
+                        Polled::End(Ending::Expired)
                     );
                     informer.revision = None;
                     informer.in_transit.clear();
@@ -151,13 +149,13 @@ impl World<'_> {
         } else if from >= self.restored {
             self.totals.bridged_from_etcd += 1;
             let then = etcd.list_of(&etcd.state_at(from), from, ours.clone());
-            let bridge = Bridge::between(&then, &ours).unwrap();
+            let net = NetChanges::between(&then, &ours).unwrap();
             let selector = informer.selection.resolve(&etcd.schema);
             let renderer = Renderer { schema: &etcd.schema, detail: Detail::FULL };
             let mut passed = 0;
-            let chunks = std::iter::from_fn(|| bridge.next_chunk(&mut passed, &selector, renderer));
+            let chunks = std::iter::from_fn(|| net.next_chunk(&mut passed, &selector, renderer));
             informer.in_transit = chunks.flat_map(|chunk| etcd.events(&chunk)).collect();
-            bridge.end
+            net.end
         } else {
             return informer.revision = None;
         };
@@ -226,17 +224,17 @@ impl World<'_> {
             return true;
         };
         let cache = &mut self.replicas[replica].cache;
-        let next = cache.poll(id, Waker::noop(), None);
+        let next = cache.poll_and_encode(id, Waker::noop(), None);
         match &next {
-            Next::Events(chunk) => informer.in_transit = self.etcd.events(chunk).into(),
-            Next::End(Ending::Expired) => informer.revision = None,
+            Polled::Events(chunk) => informer.in_transit = self.etcd.events(chunk).into(),
+            Polled::End(Ending::Expired) => informer.revision = None,
             _ if informer.bookmarks => informer.revision = Some(cache.position(id)),
             _ => {}
         }
-        if matches!(next, Next::End(_)) {
+        if matches!(next, Polled::End(_)) {
             self.cut(number);
         }
-        next != Next::CaughtUp
+        next != Polled::CaughtUp
     }
 
     fn settle(&mut self) {

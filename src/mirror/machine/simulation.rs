@@ -424,6 +424,9 @@ impl World {
         self.is_stalled = false;
         self.watch = None;
         self.lost_its_link = true;
+        if self.machine.trust == Trust::Behind {
+            self.unverified_since = None;
+        }
         self.agenda.retain(|_, happening| matches!(happening, Happening::Chance));
     }
 

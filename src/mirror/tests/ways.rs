@@ -122,7 +122,8 @@ async fn on_1_30_a_herd_is_forwarded_and_nobody_waits_for_a_witness() {
     }
     assert_eq!(apiserver.counts([Asked::Witness, Asked::List]), [0, 0]);
     // It asks less and less often whether a witness could work.
-    assert!(apiserver.count(Asked::Discovery) <= 14);
+    let checks = apiserver.count(Asked::Discovery);
+    assert!(checks <= 14, "{checks}");
 }
 
 #[tokio::test(start_paused = true)]
