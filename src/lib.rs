@@ -19,7 +19,6 @@ mod limit;
 mod mirror;
 mod reads;
 mod relay;
-#[allow(dead_code)]
 mod retry;
 mod rules;
 mod server;

@@ -29,6 +29,12 @@ impl Backoff {
         Self { policy, pauses: policy.build() }
     }
 
+    /// For a listener that cannot accept, mostly for want of file descriptors. Connections wait in
+    /// its backlog meanwhile, so the pauses are short.
+    pub fn for_accepting() -> Self {
+        Self::new(Duration::from_millis(2), Duration::from_millis(50))
+    }
+
     pub fn next_pause(&mut self) -> Duration {
         self.pauses.next().unwrap_or_default()
     }

@@ -55,7 +55,7 @@ pub use self::{
     pod_ports::PodPorts,
     state::{PodState, port_of},
 };
-use crate::server::StopSignals;
+use crate::{retry::Backoff, server::StopSignals};
 
 /// Less than the chart's minReadySeconds, after which the predecessor is stopped.
 const MAX_TIME_TO_TAKE_OVER: Duration = Duration::from_secs(6);
@@ -73,12 +73,17 @@ pub async fn run(installation: Installation, listen: SocketAddr, interval: Durat
 
     let publish = async {
         let mut publisher = Publisher::new(&installation);
+        // A new installation's objects appear within moments, and its relays wait for us.
+        let mut backoff = Backoff::new(interval / 10, interval / 5);
         loop {
             let published = publish_once(&mut publisher, &fleet, &health, &port).await;
             health.note("publish certificates and addresses", published.err());
-            // A new installation's objects appear within moments, and its relays wait for us.
             let has_worked = health.certificates.load().is_some();
-            sleep(if has_worked { interval } else { interval / 5 }).await;
+            if has_worked {
+                sleep(interval).await;
+            } else {
+                backoff.pause().await;
+            }
         }
     };
     let serve = async {

@@ -11,10 +11,11 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use super::Body;
+use crate::retry::Backoff;
 
 const MAX_CONNECTIONS: usize = 128;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,11 +41,13 @@ pub async fn serve<H, Io, F>(
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let mut open = VecDeque::<JoinHandle<_>>::new();
+    let mut backoff = Backoff::for_accepting();
     loop {
         let Ok((tcp, peer)) = listener.accept().await else {
-            sleep(Duration::from_millis(50)).await;
+            backoff.pause().await;
             continue;
         };
+        backoff.reset();
         // The oldest is closed, so that idle connections cannot fail the kubelet's probes.
         open.retain(|task| !task.is_finished());
         if open.len() >= MAX_CONNECTIONS {

@@ -21,14 +21,12 @@ use super::{
     peers::{HANDSHAKE_TIMEOUT, Secured},
     router::{Passage, Router},
 };
-use crate::reads::MIN_WATCH_TIME;
+use crate::{reads::MIN_WATCH_TIME, retry::Backoff};
 
 const MAX_WAIT_FOR_QUIET: Duration = Duration::from_secs(10);
 
 /// A watch gets a bookmark every minute, so a connection that is quiet for this long is likely leaked.
 const IDLE_TIME: Duration = Duration::from_secs(90);
-
-const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(50);
 
 /// One TLS record.
 const BUFFER_BYTES: usize = 16 << 10;
@@ -68,6 +66,7 @@ impl AgentPort {
 
     /// Serves until the future is dropped. Open connections go on after that.
     pub async fn accept(self: &Arc<Self>, listener: &TcpListener) {
+        let mut backoff = Backoff::for_accepting();
         loop {
             if self.places.available_permits() == 0 && self.complaints.is_due("full") {
                 warn!(
@@ -77,12 +76,15 @@ impl AgentPort {
             }
             let place = self.places.clone().acquire_owned().await.ok();
             match listener.accept().await {
-                Ok((tcp, _)) => self.spawn(tcp, place),
+                Ok((tcp, _)) => {
+                    backoff.reset();
+                    self.spawn(tcp, place);
+                }
                 Err(error) => {
                     if self.complaints.is_due("accept") {
                         warn!(%error, "cannot accept connections");
                     }
-                    sleep(PAUSE_AFTER_ACCEPT_ERROR).await;
+                    backoff.pause().await;
                 }
             }
         }

@@ -18,6 +18,7 @@ use super::{
     metrics::Metrics,
     peers::{Peers, Secured, jittered},
 };
+use crate::retry::Backoff;
 
 /// With jitter, the mean is five minutes.
 const ROUTINE_PAUSE: Duration = Duration::from_secs(400);
@@ -108,12 +109,12 @@ impl Fallback {
     pub async fn run(&self) {
         let mut published = self.peers.clone();
         let mut trials = self.trials.subscribe();
-        let mut retry = FIRST_RETRY;
+        let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             let peers = published.borrow_and_update().clone();
             self.count_as_trial(self.apiservers.greet_any(&peers)).await;
             if self.works() {
-                retry = FIRST_RETRY;
+                backoff.reset();
                 let has_other_apiservers = |new: &Arc<Peers>| new.apiservers != peers.apiservers;
                 tokio::select! {
                     () = sleep(jittered(ROUTINE_PAUSE)) => {}
@@ -123,7 +124,7 @@ impl Fallback {
                 }
             } else {
                 tokio::select! {
-                    () = sleep(jittered(retry)) => retry = LAST_RETRY.min(2 * retry),
+                    () = backoff.pause() => {}
                     () = self.until_trial_is_wanted() => {}
                     Ok(()) = published.changed() => {}
                 }

@@ -43,6 +43,7 @@ use super::{
     route::Route,
 };
 use crate::{
+    retry::Backoff,
     tls::relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
     upstream::directory::Replica,
 };
@@ -51,8 +52,12 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LAST_PAUSE: Duration = Duration::from_secs(16);
 
-/// The pause before anything that has just failed is tried again, so that no peer can make us spin.
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// The pause between an agent's rounds of attempts doubles from the first of these to the second.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_millis(700);
+
+/// A choice is not made again sooner than this, so that no peer can make us spin.
+const MIN_CHOICE_TIME: Duration = Duration::from_millis(500);
 
 /// If a connection fails this often on replicas that pass their checks, it alone goes to an apiserver.
 const TRIES_ON_REPLICAS: usize = 2;
@@ -130,6 +135,7 @@ impl Router {
 
     /// It goes on trying, because an agent takes a connection that closes at once as a reason to list again.
     pub async fn connect(&self, protocols: &[Vec<u8>]) -> (Secured, Passage) {
+        let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             let mut route_around = Route::detour();
             for _ in 0..TRIES_ON_REPLICAS {
@@ -145,7 +151,7 @@ impl Router {
             if let Some((secured, leads_to)) = self.connect_to_anything(protocols).await {
                 return (secured, Passage { route: route_around, leads_to });
             }
-            sleep(RETRY_PAUSE).await;
+            backoff.pause().await;
         }
     }
 
@@ -234,7 +240,7 @@ impl Router {
                 () = self.have_fallback_tried(), if route.replica.is_none() => None,
             };
             if best.is_none() {
-                sleep_until(chosen + RETRY_PAUSE).await;
+                sleep_until(chosen + MIN_CHOICE_TIME).await;
                 best = self.best_above(None).await;
             }
         }
@@ -275,12 +281,12 @@ impl Router {
     async fn until_better(&self, route: &Route) -> Checked {
         let mut peers = self.peers.clone();
         peers.mark_unchanged();
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::new(FIRST_PAUSE, LAST_PAUSE);
         loop {
-            pause = tokio::select! {
-                () = sleep(jittered(pause)) => LAST_PAUSE.min(2 * pause),
-                Ok(()) = peers.changed() => FIRST_PAUSE,
-            };
+            tokio::select! {
+                () = backoff.pause() => {}
+                Ok(()) = peers.changed() => backoff.reset(),
+            }
             if let Some(better) = self.best_above(route.replica.as_ref()).await {
                 return better;
             }

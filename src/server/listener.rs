@@ -1,15 +1,13 @@
 //! Accepting connections.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    time::sleep,
-};
+use tokio::net::{TcpListener, TcpSocket};
 use tracing::warn;
 
 use super::ConnectionServer;
+use crate::retry::Backoff;
 
 /// Room for every agent reconnecting at once. The kernel caps it at `somaxconn`.
 const BACKLOG: u32 = 65_535;
@@ -44,19 +42,25 @@ fn listen(address: SocketAddr, flag: &str, is_shared: bool) -> Result<TcpListene
 pub async fn accept(listener: TcpListener, server: Arc<ConnectionServer>) {
     let connections = &server.connections;
     let mut failing = false;
+    let mut backoff = Backoff::for_accepting();
     for id in 0.. {
         let (tcp, address) = match listener.accept().await {
             Ok(accepted) => accepted,
-            // Mostly out of file descriptors. Connections wait in the backlog meanwhile.
             Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
+                if !failing {
                     warn!(%error, "cannot accept connections");
                 }
-                sleep(Duration::from_millis(if connections.evict_one() { 1 } else { 50 })).await;
+                failing = true;
+                // The cause is mostly a lack of file descriptors, and an eviction frees one at once.
+                if connections.evict_one() {
+                    backoff.reset();
+                }
+                backoff.pause().await;
                 continue;
             }
         };
         failing = false;
+        backoff.reset();
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         let server = server.clone();
         connections.spawn(id, move || server.serve(tcp, address, id));

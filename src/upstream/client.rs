@@ -12,10 +12,7 @@ use k8s_openapi::api::{
     core::v1::ServiceAccount,
 };
 use kube::{Api, Client, api::PostParams};
-use tokio::{
-    sync::Mutex,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Mutex, time::timeout};
 use tower::{BoxError, service_fn};
 
 use super::{
@@ -23,13 +20,15 @@ use super::{
     TlsOverTcp, Upstream, connection::send_http1, credentials::Source, dial::Route,
     kubeconfig::Choice,
 };
-use crate::http::Body;
+use crate::{http::Body, retry::Backoff};
 
 /// How long the headers of an answer may take, as in the apiserver.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How often a request is sent again after a 429, as in client-go.
 const MAX_RETRIES: usize = 10;
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(2);
 
 /// A client of whichever apiserver is ready: the kubeconfig's, or one that the settings name.
 pub fn of_any_apiserver(mut settings: Settings) -> Result<Client> {
@@ -128,6 +127,7 @@ impl Servers {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
         let mut retries = 0;
+        let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             let request = Request::from_parts(head.clone(), Body::full(body.clone()));
             let response = timeout(TIMEOUT, self.send_once(request)).await;
@@ -136,7 +136,7 @@ impl Servers {
                 return Ok(response);
             }
             retries += 1;
-            sleep(Duration::from_secs(1)).await;
+            backoff.pause().await;
         }
     }
 

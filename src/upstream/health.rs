@@ -13,7 +13,7 @@ use super::{
     Connection, Credentials, Endpoints, Health, Target, connector::Connector, directory::Directory,
     endpoint::Endpoint, readiness::Readiness,
 };
-use crate::tls::files;
+use crate::{retry::Backoff, tls::files};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(1);
@@ -74,21 +74,21 @@ impl HealthChecker {
     }
 
     async fn follow(&self, endpoint: &Endpoint) {
-        let mut retry = FIRST_RETRY;
+        let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             match self.connector.open_own(&endpoint.target).await {
                 Ok((connection, Readiness { health, problem })) => {
                     self.endpoints.set_health(endpoint, health, problem);
-                    retry = FIRST_RETRY;
+                    backoff.reset();
                     let started = Instant::now();
                     self.until_suspect(endpoint, &connection).await;
                     self.endpoints.set_health(endpoint, Health::Checking, None);
+                    // An apiserver that closes each connection at once must not make this loop spin.
                     sleep_until(started + FIRST_RETRY).await;
                 }
                 Err(error) => {
                     self.endpoints.set_health(endpoint, Health::Down, Some(error.to_string()));
-                    sleep(retry).await;
-                    retry = LAST_RETRY.min(retry * 2);
+                    backoff.pause().await;
                 }
             }
         }

@@ -33,7 +33,10 @@ use super::{
     watched::list,
     webhook::MAX_DECISION_TIME,
 };
-use crate::upstream::client::{OrCannot, has_status};
+use crate::{
+    retry::Backoff,
+    upstream::client::{OrCannot, has_status},
+};
 
 const STEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -94,10 +97,11 @@ enum Ending {
 async fn until_given_back(installation: &Installation, waits_for: &mut String) -> Ending {
     let fleet = WatchedFleet::start(installation);
     let mut replacer = Replacer::new(installation, &fleet);
+    let mut backoff = Backoff::new(STEP_INTERVAL, 2 * STEP_INTERVAL);
     while let Err(error) = announce(installation).await {
         *waits_for = format!("the end of this failure: {error:#}");
         warn!("{error:#}");
-        sleep(STEP_INTERVAL).await;
+        backoff.pause().await;
     }
     let no_more_enrolments = Instant::now() + LAST_ENROLMENT;
     loop {
