@@ -14,6 +14,7 @@ mod cache;
 mod cli;
 mod enroll;
 mod estimate;
+mod file_follower;
 mod http;
 mod limit;
 mod mirror;

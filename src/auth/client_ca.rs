@@ -25,13 +25,22 @@ use tracing::{info, warn};
 
 use super::Settings;
 use crate::{
+    file_follower::{FileFollower, FileNews},
     limit::Shed,
+    retry::Backoff,
     tls::{files, pki::not_after},
     upstream::{Asserter, FrontProxyHeaders, OwnClient},
 };
 
 const CONFIG_MAP: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+
+/// The pauses between reads of the ConfigMap while upstream gives no verdict.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_millis(700);
+
+/// How long a certificate caller waits for the first read of the ConfigMap.
+const MAX_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub struct Trust {
@@ -82,13 +91,8 @@ impl ClientCa {
     pub async fn trust(&self) -> Result<Option<Arc<Trust>>, Shed> {
         if matches!(*self.state.borrow(), State::Unknown) && !self.upstream.endpoints.is_down() {
             let mut state = self.state.subscribe();
-            drop(
-                timeout(
-                    Duration::from_secs(3),
-                    state.wait_for(|state| !matches!(state, State::Unknown)),
-                )
-                .await,
-            );
+            let is_known = |state: &State| !matches!(state, State::Unknown);
+            let _ = timeout(MAX_WAIT, state.wait_for(is_known)).await;
         }
         match &*self.state.borrow() {
             State::Known(trust) => Ok(Some(trust.clone())),
@@ -97,17 +101,37 @@ impl ClientCa {
         }
     }
 
+    /// It never ends.
     pub async fn follow(&self) {
-        let interval = self.reload_interval;
+        tokio::join!(self.follow_file(), self.follow_config_map());
+    }
+
+    async fn follow_file(&self) {
+        let Some(path) = self.file.clone() else { return };
+        let mut follower = FileFollower::new(self.reload_interval, move |files_read| {
+            // Installing the roots again drops those that have expired meanwhile.
+            files_read.add_the_time();
+            files::read_certificates(&path)
+        });
         loop {
-            if let Some(path) = self.file.clone() {
-                match files::off_thread(move || files::read_certificates(&path)).await {
-                    Ok(roots) => self.install(roots),
-                    Err(error) => warn!("keeping the old client CA: {error:#}"),
-                }
+            match follower.next_look().await {
+                FileNews::Loaded(roots) => self.install(roots),
+                FileNews::Broken(problem) => warn!("keeping the old client CA: {problem}"),
+                FileNews::Nothing => {}
             }
-            let waiting = !self.read_config_map().await;
-            sleep(if waiting { interval.min(Duration::from_millis(500)) } else { interval }).await;
+        }
+    }
+
+    async fn follow_config_map(&self) {
+        let interval = self.reload_interval;
+        let mut backoff = Backoff::new(FIRST_RETRY.min(interval), LAST_RETRY.min(interval));
+        loop {
+            if self.read_config_map().await {
+                backoff.reset();
+                sleep(interval).await;
+            } else {
+                backoff.pause().await;
+            }
         }
     }
 

@@ -4,16 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rustls::ServerConfig;
-use tokio::{sync::watch, time::sleep};
+use tokio::sync::watch;
 use tracing::{info, warn};
 use x509_parser::{certificate::Validity, parse_x509_certificate, time::ASN1Time};
 
 use super::{Settings, complaints::Complaints, peers::Peers, sockets::Sockets};
 use crate::{
-    tls::{
-        files::{self, FileDigests},
-        plain_server,
-    },
+    file_follower::{FileDigests, FileFollower, FileNews},
+    tls::{files, plain_server},
     upstream::directory::Directory,
 };
 
@@ -35,41 +33,38 @@ pub struct OwnCertificate {
 struct Contents {
     peers: Peers,
     own: OwnCertificate,
-    digests: FileDigests,
 }
 
 impl Mounts {
     pub fn load(settings: Settings) -> Result<Self> {
-        let Contents { peers, own, digests } = Contents::read(&settings)?;
+        let mut first_read = FileDigests::default();
+        let Contents { peers, own } = Contents::read(&settings, &mut first_read)?;
         Ok(Self {
             settings,
             peers: watch::Sender::new(Arc::new(peers)),
             own: watch::Sender::new(own),
-            first_read: digests,
+            first_read,
             complaints: Complaints::default(),
         })
     }
 
     /// Applies each change of the files, for ever. Files that are broken change nothing.
     pub async fn follow(&self) {
-        let mut applied = self.first_read.clone();
+        let settings = self.settings.clone();
+        let load = move |files_read: &mut FileDigests| Contents::read(&settings, files_read);
+        let follower = FileFollower::new(self.settings.reload_interval, load);
+        let mut follower = follower.starting_from(self.first_read.clone());
         loop {
             self.complain_of_own_certificate();
-            sleep(self.settings.reload_interval).await;
-            let settings = self.settings.clone();
-            let known = applied.clone();
-            let reload =
-                move || (!known.is_current()).then(|| Contents::read(&settings)).transpose();
-            match files::off_thread(reload).await {
-                Ok(Some(Contents { peers, own, digests })) => {
+            match follower.next_look().await {
+                FileNews::Loaded(Contents { peers, own }) => {
                     self.replace_peers(peers);
                     self.own.send_replace(own);
-                    applied = digests;
                 }
-                Err(error) if self.complaints.is_due("reload") => {
-                    warn!("keeping the old addresses and certificates: {error:#}");
+                FileNews::Broken(problem) => {
+                    warn!("keeping the old addresses and certificates: {problem}");
                 }
-                Ok(None) | Err(_) => {}
+                FileNews::Nothing => {}
             }
         }
     }
@@ -109,15 +104,14 @@ impl OwnCertificate {
 }
 
 impl Contents {
-    fn read(settings: &Settings) -> Result<Self> {
+    fn read(settings: &Settings, files_read: &mut FileDigests) -> Result<Self> {
         let endpoints = settings.directory.join(Directory::ENDPOINTS);
         let replica_ca = settings.directory.join(Directory::REPLICA_CA);
         let cluster_ca = settings.directory.join(Directory::CLUSTER_CA);
         let certificate = settings.tls_dir.join("tls.crt");
         let key = settings.tls_dir.join("tls.key");
-        let mut digests = FileDigests::default();
         for path in [&endpoints, &replica_ca, &cluster_ca, &certificate, &key] {
-            digests.add(path);
+            files_read.add(path);
         }
 
         let directory = Directory::read(&endpoints)?;
@@ -130,6 +124,6 @@ impl Contents {
         let pair = files::read_key_pair(&certificate, &key)?;
         let validity = parse_x509_certificate(pair.end_entity_cert()?)?.1.validity().clone();
         let own = OwnCertificate { config: plain_server(pair)?, validity };
-        Ok(Self { peers, own, digests })
+        Ok(Self { peers, own })
     }
 }

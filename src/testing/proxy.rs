@@ -13,11 +13,12 @@ use crate::{
     api::{accept::Encoding, event::Framer},
     app::App,
     cli::serve_settings,
+    file_follower::FileDigests,
     http::Body,
     mirror::Report,
     rules,
     server::Peer,
-    tls::files::{FileDigests, install_provider},
+    tls::files::install_provider,
     upstream::{Credentials, Upstream},
 };
 

@@ -1,11 +1,10 @@
-//! Reading credentials from files, and noticing when they are replaced.
+//! Reading credentials from files, and writing them.
 
 use std::{
     fs,
-    hash::{DefaultHasher, Hash, Hasher},
     io::Write,
     os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
@@ -16,35 +15,6 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
-
-/// The contents of some files at one moment. Contents, because the kubelet swaps a symlink above
-/// them, which changes neither their names nor, reliably, their times.
-#[derive(Clone, Debug, Default)]
-pub struct FileDigests(Vec<(PathBuf, u64)>);
-
-impl FileDigests {
-    /// Call this before reading the file, so that a change between the two is seen next time.
-    pub fn add(&mut self, path: &Path) {
-        self.0.push((path.into(), digest(path)));
-    }
-
-    pub fn is_current(&self) -> bool {
-        self.0.iter().all(|(path, seen)| digest(path) == *seen)
-    }
-}
-
-fn digest(path: &Path) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    fs::read(path).ok().hash(&mut hasher);
-    hasher.finish()
-}
-
-/// Runs `read` where a slow disk cannot hold up any request.
-pub async fn off_thread<T: Send + 'static>(
-    read: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(read).await?
-}
 
 /// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {

@@ -4,6 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
+use futures_util::future::join_all;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
     client::danger::HandshakeSignatureValid,
@@ -15,7 +16,6 @@ use rustls::{
     },
     sign::{CertifiedKey, SingleCertAndKey},
 };
-use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
@@ -23,6 +23,7 @@ use super::{
     files, pki,
     relay_link::{CHECK_PROTOCOL, REPLICA_NAME},
 };
+use crate::file_follower::{FileDigests, FileFollower, FileNews};
 
 /// Where the serving certificate comes from.
 #[derive(Clone, Debug)]
@@ -39,14 +40,20 @@ pub enum Certificate {
 }
 
 impl Certificate {
-    fn load(&self) -> Result<CertifiedKey> {
+    fn load(&self, files_read: &mut FileDigests) -> Result<CertifiedKey> {
         match self {
             Self::Files { certificate, key } => {
+                files_read.add(certificate);
+                files_read.add(key);
                 files::read_key_pair(certificate, key).context("--tls-cert-file")
             }
-            Self::Generated { folder, names } => pki::keep_serving_pair(folder, names).context(
-                "cannot keep a generated certificate; fix --state-dir, or pass --tls-cert-file",
-            ),
+            Self::Generated { folder, names } => {
+                // Loading it renews it when it is near its end.
+                files_read.add_the_time();
+                pki::keep_serving_pair(folder, names).context(
+                    "cannot keep a generated certificate; fix --state-dir, or pass --tls-cert-file",
+                )
+            }
         }
     }
 }
@@ -82,12 +89,7 @@ impl Tls {
 
     /// Follows the certificates' files, for ever.
     pub async fn follow(self: Arc<Self>, interval: Duration) {
-        loop {
-            sleep(interval).await;
-            for current in self.certificates.all() {
-                current.reload().await;
-            }
-        }
+        join_all(self.certificates.all().map(|current| current.follow(interval))).await;
     }
 }
 
@@ -119,18 +121,24 @@ struct Current {
 
 impl Current {
     fn load(source: Certificate) -> Result<Self> {
-        Ok(Self { pair: ArcSwap::from_pointee(source.load()?), source })
+        let pair = source.load(&mut FileDigests::default())?;
+        Ok(Self { source, pair: ArcSwap::from_pointee(pair) })
     }
 
-    async fn reload(&self) {
+    async fn follow(&self, interval: Duration) {
         let source = self.source.clone();
-        match files::off_thread(move || source.load()).await {
-            Ok(pair) if pair.cert == self.pair.load().cert => {}
-            Ok(pair) => {
-                info!("reloaded the serving certificate");
-                self.pair.store(Arc::new(pair));
+        let mut follower = FileFollower::new(interval, move |files_read| source.load(files_read));
+        loop {
+            match follower.next_look().await {
+                FileNews::Loaded(pair) if pair.cert != self.pair.load().cert => {
+                    info!("reloaded the serving certificate");
+                    self.pair.store(Arc::new(pair));
+                }
+                FileNews::Broken(problem) => {
+                    warn!("keeping the old serving certificate: {problem}")
+                }
+                FileNews::Loaded(_) | FileNews::Nothing => {}
             }
-            Err(error) => warn!("keeping the old serving certificate: {error:#}"),
         }
     }
 }

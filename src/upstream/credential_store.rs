@@ -4,29 +4,27 @@ use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use http::StatusCode;
-use tokio::{
-    sync::Notify,
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::sync::Notify;
 use tracing::{info, warn};
 
 use super::{Credentials, credentials::Source};
+use crate::{
+    file_follower::{FileFollower, FileNews},
+    retry::Backoff,
+};
 
-/// While the apiserver refuses our credentials, they are read again at most this often.
-const RELOAD_PAUSE: Duration = Duration::from_secs(1);
+/// While the apiserver refuses our credentials, these are the pauses between readings of them.
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_millis(1500);
 
 pub struct CredentialStore {
-    source: Source,
     current: ArcSwap<Credentials>,
-    reload_interval: Duration,
     refused: Notify,
 }
 
 impl CredentialStore {
-    pub fn new(source: Source, first: Credentials, reload_interval: Duration) -> Self {
-        let current = ArcSwap::from_pointee(first);
-        Self { source, current, reload_interval, refused: Notify::new() }
+    pub fn new(first: Credentials) -> Self {
+        Self { current: ArcSwap::from_pointee(first), refused: Notify::new() }
     }
 
     pub fn current(&self) -> Arc<Credentials> {
@@ -41,26 +39,39 @@ impl CredentialStore {
         }
     }
 
-    /// Waits for the reload interval or a 401, then reloads the credentials if they have changed.
-    pub async fn reload_when_due(&self) {
-        let refused = timeout(self.reload_interval, self.refused.notified()).await.is_ok();
-        let current = self.current();
-        let source = self.source.clone();
-        let reload = move || {
-            let outdated = !current.files_read.is_current() || (refused && current.has_plugin);
-            outdated.then(|| Credentials::load(&source))
-        };
-        match spawn_blocking(reload).await {
-            Ok(Some(Ok(credentials))) => {
-                info!("reloaded the upstream credentials");
-                self.current.store(Arc::new(credentials));
+    /// Looks at the credentials' files at each interval and after each 401, for ever.
+    pub async fn follow(&self, source: Source, interval: Duration) {
+        let follower = FileFollower::new(interval, move |files_read| {
+            let credentials = Credentials::load(&source)?;
+            *files_read = credentials.files_read.clone();
+            Ok(credentials)
+        });
+        let mut follower = follower.starting_from(self.current().files_read.clone());
+        let mut backoff = Backoff::new(FIRST_RETRY.min(interval), LAST_RETRY.min(interval));
+        loop {
+            let was_refused = follower.until_due(self.refused.notified()).await;
+            // A plugin can give new credentials although no file has changed.
+            if was_refused && self.current().has_plugin {
+                follower.forget();
             }
-            Ok(Some(Err(error))) => warn!("keeping the old upstream credentials: {error:#}"),
-            _ if refused => warn!("the apiserver answers 401 to our own credentials; renew them"),
-            _ => {}
-        }
-        if refused {
-            sleep(RELOAD_PAUSE.min(self.reload_interval)).await;
+            match follower.look().await {
+                FileNews::Loaded(credentials) => {
+                    info!("reloaded the upstream credentials");
+                    self.current.store(Arc::new(credentials));
+                }
+                FileNews::Broken(problem) => {
+                    warn!("keeping the old upstream credentials: {problem}")
+                }
+                FileNews::Nothing if was_refused => {
+                    warn!("the apiserver answers 401 to our own credentials; renew them");
+                }
+                FileNews::Nothing => {}
+            }
+            if was_refused {
+                backoff.pause().await;
+            } else {
+                backoff.reset();
+            }
         }
     }
 }

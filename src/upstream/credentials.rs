@@ -22,7 +22,7 @@ use super::{
     kubeconfig::{self, Choice, Loaded},
     pinned,
 };
-use crate::tls::files::{self, FileDigests};
+use crate::{file_follower::FileDigests, tls::files};
 
 pub const USER_AGENT: &str = concat!("kube-levee/", env!("CARGO_PKG_VERSION"));
 

@@ -7,13 +7,16 @@ use tokio::{
     net::lookup_host,
     time::{Instant, sleep, sleep_until},
 };
-use tracing::debug;
+use tracing::warn;
 
 use super::{
     Connection, Credentials, Endpoints, Health, Target, connector::Connector, directory::Directory,
     endpoint::Endpoint, readiness::Readiness,
 };
-use crate::{retry::Backoff, tls::files};
+use crate::{
+    file_follower::{FileFollower, FileNews},
+    retry::Backoff,
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(1);
@@ -28,40 +31,62 @@ pub struct HealthChecker {
 }
 
 impl HealthChecker {
-    /// Resolves the URLs again. Each new address gets a task that checks it until it is removed.
-    pub async fn refresh_endpoints(&self, credentials: &Credentials) {
-        let old = self.endpoints.all();
-        let mut given = Vec::from_iter(self.urls.iter().cloned().map(Target::new));
-        match self.directory.clone() {
-            Some(path) => {
-                match files::off_thread(move || Directory::read(&path)?.targets()).await {
-                    Ok(listed) => given.extend(listed),
-                    Err(error) => {
-                        debug!("keeping the known apiservers: {error:#}");
-                        given.extend(old.iter().map(|endpoint| endpoint.target.clone()));
-                    }
-                }
+    /// Reads the published file and resolves the names at each interval, for ever.
+    pub async fn follow_addresses(&self, interval: Duration) {
+        let path = self.directory.clone();
+        let mut follower = FileFollower::new(interval, move |files_read| {
+            let Some(path) = &path else { return Ok(Vec::new()) };
+            files_read.add(path);
+            Directory::read(path)?.targets()
+        });
+        let mut published = Vec::new();
+        let mut news = follower.look().await;
+        loop {
+            match news {
+                FileNews::Loaded(targets) => published = targets,
+                FileNews::Broken(problem) => warn!("keeping the known apiservers: {problem}"),
+                FileNews::Nothing => {}
             }
-            None if given.is_empty() => given.push(Target::new(credentials.server.clone())),
-            None => {}
+            let targets = self.resolve_all(&published).await;
+            self.replace_endpoints(&targets);
+            news = follower.next_look().await;
         }
+    }
+
+    async fn resolve_all(&self, published: &[Target]) -> Vec<Target> {
+        let credentials = self.connector.credentials();
+        let mut given = Vec::from_iter(self.urls.iter().cloned().map(Target::new));
+        given.extend_from_slice(published);
+        if given.is_empty() && self.directory.is_none() {
+            given.push(Target::new(credentials.server.clone()));
+        }
+        let known = self.endpoints.all();
         let mut targets = Vec::new();
         for given in given {
-            for target in resolve(given, credentials, &old).await {
+            for target in resolve(given, &credentials, &known).await {
                 if !targets.contains(&target) {
                     targets.push(target);
                 }
             }
         }
+        targets
+    }
+
+    /// Each new address gets a task that checks it until it is removed.
+    fn replace_endpoints(&self, targets: &[Target]) {
+        let old = self.endpoints.all();
+        let mut endpoints = Vec::new();
         let mut added = Vec::new();
-        let endpoints = targets.iter().map(|target| {
-            old.iter().find(|endpoint| endpoint.target == *target).cloned().unwrap_or_else(|| {
-                let endpoint = Arc::new(Endpoint::new(target.clone()));
-                added.push(endpoint.clone());
-                endpoint
-            })
-        });
-        self.endpoints.replace(endpoints.collect());
+        for target in targets {
+            if let Some(known) = old.iter().find(|endpoint| endpoint.target == *target) {
+                endpoints.push(known.clone());
+                continue;
+            }
+            let endpoint = Arc::new(Endpoint::new(target.clone()));
+            endpoints.push(endpoint.clone());
+            added.push(endpoint);
+        }
+        self.endpoints.replace(endpoints);
         for endpoint in old.iter().filter(|endpoint| !targets.contains(&endpoint.target)) {
             endpoint.removed.cancel();
         }

@@ -12,7 +12,7 @@ use kube::{
     config::{ExecConfig, Kubeconfig},
 };
 
-use crate::tls::files::{self, FileDigests};
+use crate::{file_follower::FileDigests, tls::files};
 
 /// Which kubeconfig, and which of its contexts.
 #[derive(Clone, Debug, Default, clap::Args)]

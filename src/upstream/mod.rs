@@ -66,13 +66,15 @@ pub struct Upstream {
     pub forwarder: Forwarder,
     credentials: Arc<CredentialStore>,
     health_checker: HealthChecker,
+    source: credentials::Source,
+    reload_interval: Duration,
 }
 
 impl Upstream {
     /// Nothing is dialled until [`Self::run`].
     pub fn new(settings: Settings, credentials: Credentials, network: Arc<dyn Network>) -> Self {
         let Settings { source, urls, directory, probe_interval, reload_interval } = settings;
-        let credentials = Arc::new(CredentialStore::new(source, credentials, reload_interval));
+        let credentials = Arc::new(CredentialStore::new(credentials));
         let connector = Connector::new(network, credentials.clone(), probe_interval);
         let endpoints = Arc::new(Endpoints::new(connector.clone()));
         let asserter = Arc::new(Asserter::new(endpoints.clone(), credentials.clone()));
@@ -89,14 +91,16 @@ impl Upstream {
             endpoints,
             asserter,
             credentials,
+            source,
+            reload_interval,
         }
     }
 
     /// Follows the apiservers' addresses and health, and our credential files, for ever.
     pub async fn run(self) {
-        loop {
-            self.health_checker.refresh_endpoints(&self.credentials.current()).await;
-            self.credentials.reload_when_due().await;
-        }
+        tokio::join!(
+            self.health_checker.follow_addresses(self.reload_interval),
+            self.credentials.follow(self.source, self.reload_interval),
+        );
     }
 }

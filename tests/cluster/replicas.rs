@@ -102,8 +102,10 @@ async fn tokens_and_certificates_rotate_without_a_restart() {
     // Half a rotation must not take the proxy down.
     let mismatched = Pair { key: plane.ca.server("other").key, ..plane.ca.server("new") };
     project(&volume, "", &mismatched, "");
-    until("it has seen them", async || proxy.process.log().matches("keeping the old").count() >= 6)
-        .await;
+    for kept in ["serving certificate", "client CA", "upstream credentials"] {
+        let warning = format!("keeping the old {kept}");
+        until(kept, async || proxy.process.log().contains(&warning)).await;
+    }
     by_old_ca.fresh().get(&crd.path()).await.hit();
 
     project(&volume, &new.token, &plane.ca.server("new"), &new_ca.pem());

@@ -14,10 +14,8 @@ use rustls::{
 
 use super::{Args, sheet::Sheet};
 use crate::{
-    tls::{
-        files::{self, FileDigests},
-        pki,
-    },
+    file_follower::FileDigests,
+    tls::{files, pki},
     upstream::{ConnectionKind, Credentials, Target, client},
 };
 

@@ -10,7 +10,8 @@ use super::findings::{Findings, RelayAnswer, ReplicaAnswer};
 use crate::{
     admin,
     enroll::{PodPorts, PodState, certificates::proof_of_key, port::ENROLL_NAME},
-    tls::files::{self, FileDigests},
+    file_follower::FileDigests,
+    tls::files,
     upstream::{Credentials, Target, client, directory::Directory},
 };
 
