@@ -232,13 +232,15 @@ impl App {
 /// An apiserver that is down may come up, but one that we do not trust is a mistake in the settings.
 async fn refuse_untrusted(endpoints: &Endpoints, origin: &str) -> Result<()> {
     endpoints.until_checked().await;
-    let reports = endpoints.reports().into_iter().filter(|_| endpoints.is_down());
-    let mut problems = reports.filter_map(|endpoint| Some((endpoint.name, endpoint.problem?)));
-    match problems.find(|(_, problem)| problem.contains("invalid peer certificate")) {
-        Some((name, problem)) => bail!(
-            "{name}: {problem}; fix `certificate-authority` or `tls-server-name` in {origin}, or use a \
-             name that the apiserver's certificate has"
-        ),
-        None => Ok(()),
+    if !endpoints.is_down() {
+        return Ok(());
     }
+    let untrusted = endpoints.reports().into_iter().find(|endpoint| endpoint.is_untrusted);
+    let Some(endpoint) = untrusted else { return Ok(()) };
+    bail!(
+        "{}: {}; fix `certificate-authority` or `tls-server-name` in {origin}, or use a name that \
+         the apiserver's certificate has",
+        endpoint.name,
+        endpoint.problem.unwrap_or_default()
+    )
 }

@@ -2,20 +2,21 @@
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
+use rustls::CertificateError;
 use serde_json::json;
 use tokio::time::timeout;
 
 use super::flags::{parse_namespaced, parse_period, parse_server};
 use crate::{
     tls::{files, pki},
-    upstream::{ConnectionKind, Credentials, Target, client, kubeconfig::Choice},
+    upstream::{ConnectionKind, Credentials, SendError, Target, client, kubeconfig::Choice},
 };
 
 /// The proxy need not be reachable from here.
@@ -72,25 +73,8 @@ pub async fn run(args: Args) -> Result<()> {
     let source = args.source.load().map(|loaded| loaded.config);
     let made_a_ca = args.trust.folder()?.filter(|folder| !folder.join("ca.crt").exists());
     let authorities = args.trust.authorities(source.as_ref().ok())?;
-    let remedy = "give the --state-dir that `serve` has, or --certificate-authority";
-    match (handshake(&args.server, &authorities).await, made_a_ca) {
-        (Err(error), _) if error.to_string().contains("not valid for name") => {
-            eprintln!(
-                "warning: the proxy's certificate does not name the host of {}; give `serve` --tls-san",
-                args.server
-            );
-        }
-        (Err(error), _) if error.to_string().contains("invalid peer certificate") => {
-            eprintln!(
-                "warning: this kubeconfig does not trust the proxy at {} ({error}); {remedy}",
-                args.server
-            );
-        }
-        (Err(_), Some(folder)) => eprintln!(
-            "warning: {} had no CA, so this kubeconfig trusts a new one. If the proxy already has a certificate, {remedy}",
-            folder.display()
-        ),
-        _ => {}
+    if let Err(error) = handshake(&args.server, &authorities).await {
+        warn_of_failed_handshake(&error, &args.server, made_a_ca.as_deref());
     }
     let namespace =
         source.as_ref().map_or("default", |config| &config.default_namespace).to_owned();
@@ -122,6 +106,31 @@ pub async fn run(args: Args) -> Result<()> {
         Some(path) => files::write_private(path, &yaml),
         None => Ok(io::stdout().write_all(yaml.as_bytes())?),
     }
+}
+
+/// The proxy need not be reachable from here, so only a sign of a wrong kubeconfig is reported.
+fn warn_of_failed_handshake(error: &anyhow::Error, server: &Uri, made_a_ca: Option<&Path>) {
+    let remedy = "give the --state-dir that `serve` has, or --certificate-authority";
+    match (error.downcast_ref(), made_a_ca) {
+        (Some(SendError::Untrusted(why)), _) if is_about_the_name(why) => eprintln!(
+            "warning: the proxy's certificate does not name the host of {server}; give `serve` --tls-san"
+        ),
+        (Some(SendError::Untrusted(_)), _) => eprintln!(
+            "warning: this kubeconfig does not trust the proxy at {server} ({error}); {remedy}"
+        ),
+        (_, Some(folder)) => eprintln!(
+            "warning: {} had no CA, so this kubeconfig trusts a new one. If the proxy already has a certificate, {remedy}",
+            folder.display()
+        ),
+        (_, None) => {}
+    }
+}
+
+fn is_about_the_name(error: &CertificateError) -> bool {
+    matches!(
+        error,
+        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. }
+    )
 }
 
 /// It sends no credential.

@@ -35,6 +35,9 @@ pub enum SendError {
     NotSent(String),
     #[error("{0}")]
     MaybeSent(String),
+    /// Nothing was sent, because we do not accept the server's certificate.
+    #[error("{}", rustls::Error::from(.0.clone()))]
+    Untrusted(rustls::CertificateError),
 }
 
 impl SendError {
@@ -44,6 +47,16 @@ impl SendError {
 
     pub fn maybe_sent(error: &(dyn Error + 'static)) -> Self {
         Self::MaybeSent(describe(error))
+    }
+
+    /// For a failure of TCP or TLS, before there is any HTTP.
+    pub(super) fn from_dialing(error: &(dyn Error + 'static)) -> Self {
+        // tokio-rustls wraps the errors of rustls in `io::Error`, whose `source` skips them.
+        let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
+        match wrapped.and_then(|error| error.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(why)) => Self::Untrusted(why.clone()),
+            _ => Self::not_sent(error),
+        }
     }
 
     /// RFC 9113, section 8.7: a refused stream, or one above a graceful GOAWAY's, was not processed.

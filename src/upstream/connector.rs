@@ -7,8 +7,8 @@ use tokio::time::timeout;
 
 use super::{
     Answer, Connection, ConnectionKind, Credentials, Network, SendError, Target,
-    connection::send_http1, credential_store::CredentialStore, dial::Route, json_request,
-    readiness::Readiness,
+    connection::send_http1, credential_store::CredentialStore, dial::Route, endpoint::Checkup,
+    json_request, readiness::read_readyz,
 };
 
 const MIN_PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -53,10 +53,13 @@ impl Connector {
 
     /// A connection for our own requests, which must first get an answer from `/readyz`. An
     /// apiserver that is starting may not know its roles or CRDs yet, and would answer 403 or 404.
-    pub async fn open_own(&self, target: &Target) -> Result<(Connection, Readiness), SendError> {
+    pub(super) async fn open_own(
+        &self,
+        target: &Target,
+    ) -> Result<(Connection, Checkup), SendError> {
         let connection = self.open(target, ConnectionKind::Own).await?;
         let answer = self.ask_readyz(target, &connection).await?;
-        Ok((connection, Readiness::of(&answer)?))
+        Ok((connection, read_readyz(&answer)?))
     }
 
     pub async fn ask_readyz(

@@ -137,7 +137,7 @@ impl Target {
             Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, wrap(tcp)).await?)
         };
         match timeout(CONNECT_TIMEOUT, connect).await {
-            Ok(connected) => connected.map_err(|error| SendError::not_sent(&*error)),
+            Ok(connected) => connected.map_err(|error| SendError::from_dialing(&*error)),
             Err(_) => Err(SendError::NotSent("connecting timed out".into())),
         }
     }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{ConnectionKind, Target, pool::Pool};
+use super::{ConnectionKind, SendError, Target, pool::Pool};
 
 #[derive(
     Clone,
@@ -38,9 +38,32 @@ impl Health {
     }
 }
 
+/// What the last check of an apiserver has shown.
+#[derive(Clone, Debug)]
+pub(super) struct Checkup {
+    pub health: Health,
+    pub problem: Option<String>,
+    /// Whether the problem is that we do not accept its certificate.
+    pub is_untrusted: bool,
+}
+
+impl Checkup {
+    pub const UP: Self = Self { health: Health::Up, problem: None, is_untrusted: false };
+    pub const PENDING: Self = Self { health: Health::Checking, problem: None, is_untrusted: false };
+
+    pub fn unready(problem: String) -> Self {
+        Self { health: Health::Unready, problem: Some(problem), is_untrusted: false }
+    }
+
+    pub fn down(error: &SendError) -> Self {
+        let is_untrusted = matches!(error, SendError::Untrusted(_));
+        Self { health: Health::Down, problem: Some(error.to_string()), is_untrusted }
+    }
+}
+
 pub(super) struct Endpoint {
     pub target: Target,
-    state: Mutex<(Health, Option<String>)>,
+    checkup: Mutex<Checkup>,
     /// Its reference count is the load.
     load: Arc<()>,
     pools: [Pool; 4],
@@ -66,13 +89,15 @@ pub struct Report {
     /// Always 0. It is a released key of `/status`.
     pub kept_alive: usize,
     pub problem: Option<String>,
+    #[serde(skip)]
+    pub is_untrusted: bool,
 }
 
 impl Endpoint {
     pub fn new(target: Target) -> Self {
         Self {
             target,
-            state: Mutex::new((Health::Checking, None)),
+            checkup: Mutex::new(Checkup::PENDING),
             load: Arc::default(),
             pools: Default::default(),
             recheck: Notify::new(),
@@ -81,16 +106,17 @@ impl Endpoint {
     }
 
     pub fn health(&self) -> Health {
-        self.state.lock().0
+        self.checkup.lock().health
     }
 
     /// Returns the health that it had.
-    pub fn set_health(&self, health: Health, problem: Option<String>) -> Health {
-        if !health.is_usable() {
-            // Their streams go on, but they may be as dead as the connection that just failed.
+    pub fn set_health(&self, checkup: Checkup) -> Health {
+        if !checkup.health.is_usable() {
+            // Open streams go on, but the pooled connections may be as dead as the connection that just failed.
             self.pools.iter().for_each(Pool::clear);
         }
-        std::mem::replace(&mut *self.state.lock(), (health, problem)).0
+        let previous = std::mem::replace(&mut *self.checkup.lock(), checkup);
+        previous.health
     }
 
     pub fn load(&self) -> Load {
@@ -110,15 +136,16 @@ impl Endpoint {
     }
 
     pub fn report(&self) -> Report {
-        let (state, problem) = self.state.lock().clone();
+        let Checkup { health, problem, is_untrusted } = self.checkup.lock().clone();
         let connections = self.pools.iter().map(Pool::len).sum();
         Report {
             name: self.target.to_string(),
-            state,
+            state: health,
             in_flight: self.in_flight(),
             connections,
             kept_alive: 0,
             problem,
+            is_untrusted,
         }
     }
 }

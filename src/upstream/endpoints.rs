@@ -11,8 +11,8 @@ use super::{
     Connection, ConnectionKind, Health, SendError, Target,
     connection::send_http1_on,
     connector::Connector,
-    endpoint::{Endpoint, Report},
-    readiness::Readiness,
+    endpoint::{Checkup, Endpoint, Report},
+    readiness::read_readyz,
     resend::Resendable,
 };
 use crate::http::Body;
@@ -101,7 +101,9 @@ impl Endpoints {
                     Ok(response) => {
                         return Ok(response.map(|body| body.holding((slot, endpoint.load()))));
                     }
-                    Err(error @ SendError::NotSent(_)) if request.can_be_sent() => {
+                    Err(error @ (SendError::NotSent(_) | SendError::Untrusted(_)))
+                        if request.can_be_sent() =>
+                    {
                         endpoint.pool(kind).remove(&slot);
                         error
                     }
@@ -162,9 +164,11 @@ impl Endpoints {
         self.publish_health();
     }
 
-    pub(super) fn set_health(&self, endpoint: &Endpoint, health: Health, problem: Option<String>) {
+    pub(super) fn set_health(&self, endpoint: &Endpoint, checkup: Checkup) {
         let name = &endpoint.target;
-        match (endpoint.set_health(health, problem.clone()), health) {
+        let previous = endpoint.set_health(checkup.clone());
+        let Checkup { health, problem, .. } = checkup;
+        match (previous, health) {
             (Health::Down | Health::Unready, Health::Up) => {
                 info!(endpoint = %name, "apiserver is ready")
             }
@@ -194,11 +198,11 @@ impl Endpoints {
             // An apiserver that is only busy can still serve everybody else.
             let is_busy =
                 answer.as_ref().is_ok_and(|answer| answer.status == StatusCode::TOO_MANY_REQUESTS);
-            answer.and_then(|answer| Readiness::of(&answer)).inspect_err(|_| {
-                if !is_busy {
-                    self.recheck(endpoint);
-                }
-            })?;
+            let checkup = answer.and_then(|answer| read_readyz(&answer));
+            if checkup.is_err() && !is_busy {
+                self.recheck(endpoint);
+            }
+            checkup?;
         }
         Ok(connection)
     }
@@ -206,7 +210,7 @@ impl Endpoints {
     /// Stops using an endpoint until it has passed a new check.
     fn recheck(&self, endpoint: &Endpoint) {
         if endpoint.health().is_usable() {
-            self.set_health(endpoint, Health::Checking, None);
+            self.set_health(endpoint, Checkup::PENDING);
             endpoint.recheck.notify_one();
         }
     }

@@ -10,8 +10,11 @@ use tokio::{
 use tracing::warn;
 
 use super::{
-    Connection, Credentials, Endpoints, Health, Target, connector::Connector, directory::Directory,
-    endpoint::Endpoint, readiness::Readiness,
+    Connection, Credentials, Endpoints, Health, Target,
+    connector::Connector,
+    directory::Directory,
+    endpoint::{Checkup, Endpoint},
+    readiness::read_readyz,
 };
 use crate::{
     file_follower::{FileFollower, FileNews},
@@ -102,17 +105,17 @@ impl HealthChecker {
         let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             match self.connector.open_own(&endpoint.target).await {
-                Ok((connection, Readiness { health, problem })) => {
-                    self.endpoints.set_health(endpoint, health, problem);
+                Ok((connection, checkup)) => {
+                    self.endpoints.set_health(endpoint, checkup);
                     backoff.reset();
                     let started = Instant::now();
                     self.until_suspect(endpoint, &connection).await;
-                    self.endpoints.set_health(endpoint, Health::Checking, None);
+                    self.endpoints.set_health(endpoint, Checkup::PENDING);
                     // An apiserver that closes each connection at once must not make this loop spin.
                     sleep_until(started + FIRST_RETRY).await;
                 }
                 Err(error) => {
-                    self.endpoints.set_health(endpoint, Health::Down, Some(error.to_string()));
+                    self.endpoints.set_health(endpoint, Checkup::down(&error));
                     backoff.pause().await;
                 }
             }
@@ -130,10 +133,8 @@ impl HealthChecker {
                 else {
                     break;
                 };
-                match Readiness::of(&answer) {
-                    Ok(Readiness { health, problem }) => {
-                        self.endpoints.set_health(endpoint, health, problem)
-                    }
+                match read_readyz(&answer) {
+                    Ok(checkup) => self.endpoints.set_health(endpoint, checkup),
                     // It is the same process as before, and only busy.
                     Err(_) if answer.status == StatusCode::TOO_MANY_REQUESTS => {}
                     Err(_) => break,

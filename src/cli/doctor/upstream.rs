@@ -15,7 +15,7 @@ use crate::{
     cli::flags::Flags,
     mirror::{MirrorKey, Warm},
     upstream::{
-        Credentials, Target,
+        Credentials, SendError, Target,
         client::{self, OrCannot},
     },
 };
@@ -33,7 +33,7 @@ pub async fn check_readiness(
         anyhow::Ok((client::get(&apiserver, "/readyz", JSON).await?, apiserver))
     };
     let (problem, remedy) = match ask.await {
-        Err(error) if format!("{error:#}").contains("certificate") => (
+        Err(error) if matches!(error.downcast_ref(), Some(SendError::Untrusted(_))) => (
             format!("{error:#}"),
             "use a name that the apiserver's certificate has, and the cluster's CA",
         ),
