@@ -101,6 +101,7 @@ pub struct Classified {
     /// Its answer is one object, which is of no use in parts. Other subresources might stream.
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
+    pub info: OwnedRequestInfo,
 }
 
 pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
@@ -116,6 +117,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     };
     let for_object = matches!(class, Class::Get | Class::Write | Class::Lease)
         && path.as_ref().is_some_and(|path| matches!(path.subresource, None | Some("status")));
+    let info = RequestInfo::of_parsed(method, &decoded, path.as_ref(), query).into();
     let read = match path {
         _ if upgrade => Err(Bypass::Upgrade),
         Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {
@@ -123,7 +125,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
         }
         _ => Err(Bypass::Verb),
     };
-    Classified { class, for_object, read }
+    Classified { class, for_object, read, info }
 }
 
 /// A request as RBAC sees it. What the path does not name is empty.
@@ -136,6 +138,35 @@ pub struct RequestInfo<'a> {
     pub namespace: &'a str,
 }
 
+/// A [`RequestInfo`] that travels with its request, so that no later step parses the path again.
+#[derive(Clone, Debug)]
+pub struct OwnedRequestInfo {
+    verb: &'static str,
+    api_group: Box<str>,
+    resource: Box<str>,
+    subresource: Box<str>,
+    namespace: Box<str>,
+}
+
+impl OwnedRequestInfo {
+    pub fn get(&self) -> RequestInfo<'_> {
+        let Self { verb, api_group, resource, subresource, namespace } = self;
+        RequestInfo { verb, api_group, resource, subresource, namespace }
+    }
+}
+
+impl From<RequestInfo<'_>> for OwnedRequestInfo {
+    fn from(info: RequestInfo<'_>) -> Self {
+        Self {
+            verb: info.verb,
+            api_group: info.api_group.into(),
+            resource: info.resource.into(),
+            subresource: info.subresource.into(),
+            namespace: info.namespace.into(),
+        }
+    }
+}
+
 /// The path that the apiserver routes by.
 pub fn decoded_path(uri: &Uri) -> Cow<'_, str> {
     percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy()
@@ -145,24 +176,29 @@ impl<'a> RequestInfo<'a> {
     /// `path` is the [`decoded_path`] of `uri`.
     pub fn of(method: &Method, uri: &Uri, path: &'a str) -> Self {
         let parsed = ResourcePath::parse(path);
+        Self::of_parsed(method, path, parsed.as_ref(), uri.query().unwrap_or_default())
+    }
+
+    fn of_parsed(
+        method: &Method,
+        path: &str,
+        parsed: Option<&ResourcePath<'a>>,
+        query: &str,
+    ) -> Self {
         let verb = match *method {
             Method::POST => "create",
             Method::PUT => "update",
             Method::PATCH => "patch",
-            Method::DELETE if parsed.as_ref().is_some_and(|path| path.name.is_none()) => {
-                "deletecollection"
-            }
+            Method::DELETE if parsed.is_some_and(|path| path.name.is_none()) => "deletecollection",
             Method::DELETE => "delete",
-            _ => {
-                match class_of(&Method::GET, path, parsed.as_ref(), uri.query().unwrap_or_default())
-                {
-                    Class::List => "list",
-                    Class::Watch => "watch",
-                    _ => "get",
-                }
-            }
+            _ => match class_of(&Method::GET, path, parsed, query) {
+                Class::List => "list",
+                Class::Watch => "watch",
+                _ => "get",
+            },
         };
         let Some(path) = parsed else { return Self { verb, ..Self::default() } };
+        // To RBAC, a namespace is inside itself.
         let itself = path.name.filter(|_| (path.group, path.plural) == ("", "namespaces"));
         Self {
             verb,
@@ -334,10 +370,10 @@ mod tests {
             ("HEAD /version", "get    "),
         ] {
             let (method, uri) = request.split_once(' ').unwrap();
-            let uri = uri.parse().unwrap();
-            let path = decoded_path(&uri);
+            let classified =
+                classify(&method.parse().unwrap(), &uri.parse().unwrap(), &HeaderMap::new());
             let RequestInfo { verb, api_group, resource, subresource, namespace } =
-                RequestInfo::of(&method.parse().unwrap(), &uri, &path);
+                classified.info.get();
             assert_eq!([verb, api_group, resource, subresource, namespace].join(" "), expected);
         }
     }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use http::Request;
 
 use crate::{
-    api::identity::UserInfo,
+    api::{identity::UserInfo, request::classify},
     http::Body,
     server::{Peer, tally_of},
     traffic::Recent,
@@ -29,9 +29,11 @@ pub fn time_each() -> Result<Duration> {
     let peers =
         Vec::from_iter((0..NODES).map(|node| Peer::new(0, (node.to_be_bytes(), 1).into(), None)));
     let recent = Recent::new(Instant::now().into());
+    let info = classify(request.method(), request.uri(), request.headers()).info;
     let started = Instant::now();
     for peer in peers.iter().cycle().take((NODES * ROUNDS) as usize) {
-        let tally = tally_of(&recent, black_box(&request), peer, Some(&user));
+        let tally =
+            tally_of(&recent, &black_box(&info).get(), request.headers(), peer, Some(&user));
         tally.add(|counts| &counts.hits, 1);
         tally.add(|counts| &counts.bytes, 1);
         black_box(

@@ -14,7 +14,7 @@ use crate::{
     api::{
         noise::Noise,
         options::Verb,
-        request::{Class, Read, RequestInfo, decoded_path, user_agent},
+        request::{Class, Read, user_agent},
     },
     limit::{ClientKey, RuleLimits, Shed, Slot},
     mirror::MaxAge,
@@ -76,8 +76,7 @@ impl ApplyRules {
     ) -> Result<Allowed<'_>, Refusal> {
         let request = &call.request;
         let user = caller.last_known().map(|identity| &identity.user);
-        let path = decoded_path(request.uri());
-        let info = RequestInfo::of(request.method(), request.uri(), &path);
+        let info = call.info.get();
         let attributes = Attributes {
             user: user.map_or("", |user| &user.username),
             groups: user.map_or(&[], |user| &user.groups),

@@ -39,11 +39,14 @@ impl Authenticate {
             .authenticate(certificate, headers, &peer.review_allowance, call.read.is_ok())
             .await;
         let caller = match caller {
+            Ok(caller) => caller,
             // An observer refuses nothing that the apiserver can judge for itself.
             Err(_) if self.observing && certificate.is_none() => Caller::Unproven,
-            caller => caller.inspect_err(|_| {
-                tally_of(&self.recent, &call.request, peer, None).add(|counts| &counts.shed, 1)
-            })?,
+            Err(error) => {
+                let tally = tally_of(&self.recent, &call.info.get(), headers, peer, None);
+                tally.add(|counts| &counts.shed, 1);
+                return Err(error.into());
+            }
         };
         next.oneshot(Authenticated { call, caller }).await
     }

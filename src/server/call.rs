@@ -8,7 +8,7 @@ use tower::Service;
 
 use super::{peer::Peer, refusal::Refusal};
 use crate::{
-    api::request::{self, Bypass, Class, Read},
+    api::request::{self, Bypass, Class, OwnedRequestInfo, Read},
     auth::{Caller, Identity},
     http::Body,
     limit::{Client, Cost, Shed, Slot},
@@ -25,13 +25,14 @@ pub struct Call {
     pub class: Class,
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
+    pub info: OwnedRequestInfo,
 }
 
 impl Call {
     pub fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Self> {
-        let request::Classified { class, for_object, read } =
+        let request::Classified { class, for_object, read, info } =
             request::classify(request.method(), request.uri(), request.headers());
-        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read })
+        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read, info })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::Request;
+use http::HeaderMap;
 use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::{
         identity::UserInfo,
-        request::{RequestInfo, decoded_path, user_agent},
+        request::{RequestInfo, user_agent},
     },
     traffic::{Names, Recent, Tally},
 };
@@ -35,7 +35,9 @@ impl Count {
         next: impl Next<Screened>,
     ) -> Result<Served, Refusal> {
         let user = request.caller.last_known().map(|identity| &identity.user);
-        let tally = tally_of(&self.recent, &request.call.request, &request.call.peer, user);
+        let call = &request.call;
+        let tally =
+            tally_of(&self.recent, &call.info.get(), call.request.headers(), &call.peer, user);
         let observed = self.observer.as_ref().map(|observer| observer.begin(&request));
         let unanswered = Unanswered(&tally);
         let served = next.oneshot(request).await;
@@ -65,18 +67,17 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-pub fn tally_of<B>(
+pub fn tally_of(
     recent: &Recent,
-    request: &Request<B>,
+    info: &RequestInfo<'_>,
+    headers: &HeaderMap,
     peer: &Peer,
     user: Option<&UserInfo>,
 ) -> Tally {
-    let path = decoded_path(request.uri());
-    let info = RequestInfo::of(request.method(), request.uri(), &path);
     let name = user.map_or("", |user| &user.username);
     let node = user.and_then(UserInfo::node).or_else(|| name.strip_prefix("system:node:"));
     let node = node.or_else(|| peer.ip.as_ref()?.to_str().ok()).unwrap_or_default();
-    recent.tally(Names::of(name, user_agent(request.headers()), &info), node)
+    recent.tally(Names::of(name, user_agent(headers), info), node)
 }
 
 #[cfg(test)]

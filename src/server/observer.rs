@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Method, Response, StatusCode, Uri, header};
+use http::{HeaderValue, Method, Response, StatusCode, header};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
+    api::request::{Bypass, Class, OwnedRequestInfo, Read},
     auth::{Caller, Identity},
     http::Body,
     traffic::{Model, Request, Route, RowId, Work},
@@ -49,7 +49,8 @@ struct Selection {
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
 pub struct Observed {
     observer: Arc<Observer>,
-    head: (Method, Uri, Option<HeaderValue>),
+    info: OwnedRequestInfo,
+    user_agent: Option<HeaderValue>,
     identity: Option<Arc<Identity>>,
     read: Option<Arc<Read>>,
     is_cacheable: bool,
@@ -105,14 +106,10 @@ impl Observer {
         self: &Arc<Self>,
         Screened { call, caller, cacheable }: &Screened,
     ) -> Box<Observed> {
-        let request = &call.request;
         Box::new(Observed {
             observer: self.clone(),
-            head: (
-                request.method().clone(),
-                request.uri().clone(),
-                request.headers().get(header::USER_AGENT).cloned(),
-            ),
+            info: call.info.clone(),
+            user_agent: call.request.headers().get(header::USER_AGENT).cloned(),
             identity: caller.identity().cloned(),
             read: call.read.clone().ok(),
             is_cacheable: matches!(cacheable, Err(Bypass::Observe)),
@@ -215,14 +212,12 @@ impl Observed {
     }
 
     fn tell_model(&self, took: Duration) -> (RowId, bool) {
-        let (method, uri, user_agent) = &self.head;
-        let path = decoded_path(&self.head.1);
         let identity = self.identity.as_ref();
         let succeeded = self.status.is_some_and(|status| status.is_success());
         self.observer.state.lock().model.note_request(&Request {
             user: identity.map_or("", |identity| &identity.user.username),
-            user_agent: user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
-            info: RequestInfo::of(method, uri, &path),
+            user_agent: self.user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
+            info: self.info.get(),
             read: self.read.as_deref().filter(|_| succeeded),
             route: if self.is_cacheable && succeeded { Route::Cacheable } else { Route::Forwarded },
             token: identity
