@@ -73,7 +73,7 @@ impl<'a> Names<'a> {
         let [mut resource, group, subresource] = self.resource.map(text);
         for (separator, part) in [(".", group), ("/", subresource)] {
             if !part.is_empty() {
-                resource += separator + &part;
+                resource = resource + separator + &part;
             }
         }
         Kind {
