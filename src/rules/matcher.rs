@@ -1,7 +1,10 @@
 //! The `match` of a rule.
 
-use std::str::FromStr;
+use std::{convert::Infallible, str::FromStr};
 
+use serde::Deserialize;
+
+use super::values::patterns;
 use crate::api::{request::RequestInfo, resource::Pattern};
 
 /// What a rule can see of a request.
@@ -14,22 +17,31 @@ pub struct Attributes<'a> {
 }
 
 /// Every list that is not empty must have an entry that matches.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(expecting = "a map such as `{users: [a], verbs: [list]}`")]
 pub struct Matcher {
+    #[serde(deserialize_with = "patterns")]
     pub users: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub groups: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub user_agents: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub verbs: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub resources: Vec<ResourcePattern>,
+    #[serde(deserialize_with = "patterns")]
     pub namespaces: Vec<Glob>,
 }
 
 impl Matcher {
+    pub fn matches_verb(&self, verb: &str) -> bool {
+        any(&self.verbs, |glob| glob.matches(verb))
+    }
+
     pub fn matches(&self, request: &Attributes<'_>) -> bool {
-        fn any<T>(entries: &[T], matches: impl Fn(&T) -> bool) -> bool {
-            entries.is_empty() || entries.iter().any(matches)
-        }
-        any(&self.verbs, |verb| verb.matches(request.info.verb))
+        self.matches_verb(request.info.verb)
             && any(&self.resources, |resource| resource.matches(&request.info))
             && any(&self.namespaces, |namespace| namespace.matches(request.info.namespace))
             && any(&self.users, |user| user.matches(request.user))
@@ -38,20 +50,35 @@ impl Matcher {
     }
 }
 
+/// A key that the rule does not give matches every request.
+fn any<T>(entries: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    entries.is_empty() || entries.iter().any(matches)
+}
+
 /// Text in which each `*` stands for any run of characters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob(pub String);
+
+impl FromStr for Glob {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(text.into()))
+    }
+}
 
 impl Glob {
     pub fn matches(&self, text: impl AsRef<[u8]>) -> bool {
         let mut parts = self.0.as_bytes().split(|byte| *byte == b'*');
         let text = text.as_ref();
-        let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
+        let first = parts.next().unwrap_or_default();
+        let Some(mut rest) = text.strip_prefix(first) else { return false };
         let Some(last) = parts.next_back() else { return rest.is_empty() };
-        let rest = parts.try_fold(rest, |rest, part| {
-            rest.get(memchr::memmem::find(rest, part)? + part.len()..)
-        });
-        rest.is_some_and(|rest| rest.ends_with(last))
+        for part in parts {
+            let Some(start) = memchr::memmem::find(rest, part) else { return false };
+            rest = &rest[start + part.len()..];
+        }
+        rest.ends_with(last)
     }
 }
 
@@ -85,10 +112,10 @@ impl ResourcePattern {
                 !request.resource.is_empty() && (group.is_empty() || group == request.api_group)
             }
         };
-        resource
-            && match (&self.subresource, request.subresource) {
-                (Some(glob), name) => !name.is_empty() && glob.matches(name),
-                (None, name) => name.is_empty() || plural.is_none(),
-            }
+        let subresource = match &self.subresource {
+            Some(glob) => !request.subresource.is_empty() && glob.matches(request.subresource),
+            None => request.subresource.is_empty() || plural.is_none(),
+        };
+        resource && subresource
     }
 }

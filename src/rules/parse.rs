@@ -1,23 +1,62 @@
-//! Reading rules. Every error names its rule, and says what to write instead.
+//! Reading rules. serde checks their shape, and this file checks that they make sense.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 use strum::IntoEnumIterator;
 
 use super::{
-    Effect, Rule, RuleLimit,
-    matcher::{Glob, Matcher},
-    values::{boolean, count, only_keys, optional, rate},
+    Effect, Glob, Rule, RuleLimit,
+    matcher::Matcher,
+    values::{Boolean, PerSecond, Variant, Variants, WholeNumber, Word, read_map},
 };
 use crate::api::{noise::Noise, units::parse_duration};
 
-const MATCH_KEYS: &str = "`users`, `groups`, `user-agents`, `verbs`, `resources` and `namespaces`";
 const VERBS: [&str; 8] =
     ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
 
-/// Takes the value of the key `rules`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(expecting = "a map with `name`, `match` and an effect")]
+struct WrittenRule {
+    name: Word,
+    #[serde(rename = "match")]
+    matcher: Option<Value>,
+    /// It is `false` or a [`WrittenLimit`].
+    limit: Option<Value>,
+    reject: Option<Boolean>,
+    max_age: Option<Word>,
+    compress_watches: Option<Boolean>,
+    omit: Option<Variants<Omission>>,
+    skip_updates: Option<Variants<Noise>>,
+    dry_run: Option<Boolean>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map of `qps`, `burst`, `concurrency` and `per`")]
+struct WrittenLimit {
+    qps: Option<PerSecond>,
+    burst: Option<WholeNumber>,
+    concurrency: Option<WholeNumber>,
+    per: Option<Variant<LimitedParty>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum LimitedParty {
+    Client,
+    Replica,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Omission {
+    ManagedFields,
+}
+
+/// Takes the value of the key `rules`. Every error names its rule.
 pub fn parse(rules: &Value) -> Result<Vec<Arc<Rule>>> {
     let entries =
         rules.as_array().context("write a list, in which each rule starts with `- name:`")?;
@@ -36,89 +75,62 @@ pub fn parse(rules: &Value) -> Result<Vec<Arc<Rule>>> {
 }
 
 fn parse_rule(entry: &Value) -> Result<Rule> {
-    only_keys(
-        entry,
-        &[
-            "name",
-            "match",
-            "limit",
-            "reject",
-            "max-age",
-            "compress-watches",
-            "omit",
-            "skip-updates",
-            "dry-run",
-        ],
-    )?;
-    let duration = |value: &Value| {
-        parse_duration(&text(value).unwrap_or_default()).map_err(|why| anyhow!(why))
-    };
+    let written: WrittenRule = read_map(entry)?;
     let rule = Rule {
-        name: parse_name(&entry["name"]).context("`name`")?,
-        matcher: parse_match(&entry["match"]).context("`match`")?,
-        dry_run: optional(entry, "dry-run", boolean)?.unwrap_or(false),
-        max_age: optional(entry, "max-age", duration)?,
-        limit: optional(entry, "limit", parse_limit)?,
-        reject: optional(entry, "reject", boolean)?,
-        compress_watches: optional(entry, "compress-watches", boolean)?,
-        omit_managed_fields: optional(entry, "omit", |list| choices(list, &["managed-fields"]))?
-            .map(|fields| !fields.is_empty()),
-        skip_updates: optional(entry, "skip-updates", |list| {
-            choices(list, &Vec::from_iter(Noise::iter()))
-        })?,
+        name: parse_name(written.name).context("`name`")?,
+        matcher: parse_match(written.matcher).context("`match`")?,
+        dry_run: written.dry_run.is_some_and(|Boolean(is_dry)| is_dry),
+        max_age: written.max_age.map(parse_age).transpose().context("`max-age`")?,
+        limit: written.limit.map(parse_limit).transpose().context("`limit`")?,
+        reject: written.reject.map(|Boolean(rejects)| rejects),
+        compress_watches: written.compress_watches.map(|Boolean(compresses)| compresses),
+        omit_managed_fields: written.omit.map(|Variants(fields)| !fields.is_empty()),
+        skip_updates: written.skip_updates.map(|Variants(kinds)| kinds),
     };
-    ensure!(
-        Effect::iter().any(|effect| rule.has(effect).is_some()),
-        "it has no effect; add one such as `limit`, `reject` or `max-age`"
-    );
-    let matches = |verb| {
-        rule.matcher.verbs.is_empty() || rule.matcher.verbs.iter().any(|glob| glob.matches(verb))
-    };
-    for (effect, name) in Effect::iter()
-        .filter(|effect| rule.has(*effect).is_some())
-        .map(|effect| (effect, <&str>::from(effect)))
-    {
-        match effect {
-            Effect::Reject | Effect::Limit => {}
-            Effect::MaxAge | Effect::Omit => {
-                ensure!(
-                    matches("list") || matches("watch"),
-                    "`{name}` affects only lists and watches; add `list` to its `verbs`"
-                )
-            }
-            Effect::SkipUpdates | Effect::CompressWatches => {
-                ensure!(
-                    matches("watch"),
-                    "`{name}` affects only watches; add `watch` to its `verbs`"
-                )
-            }
-        }
-    }
+    check_effects(&rule)?;
     Ok(rule)
 }
 
 /// The name goes into a header and a metric's label as it is.
-fn parse_name(value: &Value) -> Result<String> {
-    let is_plain = |name: &String| {
-        (1..=63).contains(&name.len())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-    };
-    text(value).filter(is_plain).context("write up to 63 letters, digits, `-`, `_` and `.`")
+fn parse_name(Word(name): Word) -> Result<String> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    ensure!(
+        is_plain && (1..=63).contains(&name.len()),
+        "write up to 63 letters, digits, `-`, `_` and `.`"
+    );
+    Ok(name)
 }
 
-fn parse_limit(value: &Value) -> Result<RuleLimit> {
-    if *value == false {
+fn parse_age(Word(text): Word) -> Result<Duration> {
+    parse_duration(&text).map_err(|why| anyhow!(why))
+}
+
+fn parse_match(value: Option<Value>) -> Result<Matcher> {
+    let matcher = match value {
+        Some(value) => read_map(&value)?,
+        None => Matcher::default(),
+    };
+    ensure!(
+        matcher != Matcher::default(),
+        "it must have at least one of `users`, `groups`, `user-agents`, `verbs`, `resources` and \
+         `namespaces`; to match everyone, write `users: [\"*\"]`"
+    );
+    for glob in &matcher.verbs {
+        let Glob(text) = glob;
+        let is_known = VERBS.iter().any(|verb| glob.matches(verb));
+        ensure!(is_known, "`verbs`: {text:?} is not one of {}", VERBS.join(", "));
+    }
+    Ok(matcher)
+}
+
+fn parse_limit(value: Value) -> Result<RuleLimit> {
+    if value == false {
         return Ok(RuleLimit::default());
     }
-    only_keys(value, &["qps", "burst", "concurrency", "per"])?;
-    let per_client = |value: &Value| match value.as_str() {
-        Some("client") => Ok(true),
-        Some("replica") => Ok(false),
-        _ => bail!("write `client` or `replica`"),
-    };
-    let qps = optional(value, "qps", rate)?;
-    let burst = optional(value, "burst", count)?;
-    let concurrency = optional(value, "concurrency", count)?;
+    let written: WrittenLimit = read_map(&value)?;
+    let qps = written.qps.map(|PerSecond(qps)| qps);
+    let burst = written.burst.map(|WholeNumber(burst)| burst);
+    let concurrency = written.concurrency.map(|WholeNumber(concurrency)| concurrency);
     // Elsewhere 0 means unlimited, but whoever writes it here may well mean to stop everything.
     ensure!(
         qps != Some(0.0) && burst != Some(0) && concurrency != Some(0),
@@ -131,67 +143,32 @@ fn parse_limit(value: &Value) -> Result<RuleLimit> {
         qps,
         burst: burst.unwrap_or(qps.ceil() as u32),
         concurrency: concurrency.unwrap_or(0) as usize,
-        per_client: optional(value, "per", per_client)?.unwrap_or(true),
+        per_client: !matches!(written.per, Some(Variant(LimitedParty::Replica))),
     })
 }
 
-/// A list of some of `known`, which may be empty.
-fn choices<T: Copy + Into<&'static str>>(list: &Value, known: &[T]) -> Result<Vec<T>> {
-    let names = || Vec::from_iter(known.iter().map(|choice| (*choice).into())).join("`, `");
-    let choose = |item: &Value| {
-        let choice = known.iter().copied().find(|choice| *item == (*choice).into());
-        choice.with_context(|| format!("{item} is unknown; the choices are `{}`", names()))
-    };
-    list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice).iter().map(choose).collect()
-}
-
-fn parse_match(value: &Value) -> Result<Matcher> {
-    let keys = value.as_object().filter(|keys| !keys.is_empty());
-    let keys = keys.with_context(|| {
-        format!(
-            "it must have at least one of {MATCH_KEYS}; to match everyone, write `users: [\"*\"]`"
-        )
-    })?;
-    let mut matcher = Matcher::default();
-    for (key, value) in keys {
-        let words = || words(value).with_context(|| format!("`{key}`"));
-        let globs = || anyhow::Ok(words()?.into_iter().map(Glob).collect());
-        match key.as_str() {
-            "users" => matcher.users = globs()?,
-            "groups" => matcher.groups = globs()?,
-            "user-agents" => matcher.user_agents = globs()?,
-            "verbs" => matcher.verbs = globs()?,
-            "namespaces" => matcher.namespaces = globs()?,
-            "resources" => {
-                let parse = |word: String| {
-                    word.parse().map_err(|why| anyhow!("`resources`: {word:?}: {why}"))
-                };
-                matcher.resources = words()?.into_iter().map(parse).collect::<Result<_>>()?;
-            }
-            _ => bail!("unknown key {key:?}; the keys are {MATCH_KEYS}"),
+/// Refuses a rule that has no effect, or an effect that none of its verbs could have.
+fn check_effects(rule: &Rule) -> Result<()> {
+    let effects = Vec::from_iter(Effect::iter().filter(|effect| rule.has(*effect).is_some()));
+    ensure!(
+        !effects.is_empty(),
+        "it has no effect; add one such as `limit`, `reject` or `max-age`"
+    );
+    let matches_lists = rule.matcher.matches_verb("list");
+    let matches_watches = rule.matcher.matches_verb("watch");
+    for effect in effects {
+        let name = <&str>::from(effect);
+        match effect {
+            Effect::Reject | Effect::Limit => {}
+            Effect::MaxAge | Effect::Omit => ensure!(
+                matches_lists || matches_watches,
+                "`{name}` affects only lists and watches; add `list` to its `verbs`"
+            ),
+            Effect::SkipUpdates | Effect::CompressWatches => ensure!(
+                matches_watches,
+                "`{name}` affects only watches; add `watch` to its `verbs`"
+            ),
         }
     }
-    if let Some(Glob(verb)) =
-        matcher.verbs.iter().find(|glob| !VERBS.iter().any(|verb| glob.matches(verb)))
-    {
-        bail!("`verbs`: {verb:?} is not one of {}", VERBS.join(", "));
-    }
-    Ok(matcher)
-}
-
-/// A list of values, or one without the brackets.
-fn words(value: &Value) -> Result<Vec<String>> {
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    ensure!(!value.is_null() && !items.is_empty(), "it is empty; give a value, or remove the key");
-    let words = items.iter().map(text).collect::<Option<_>>();
-    words.context("write a list of plain values, and quote one that ends in `:`")
-}
-
-/// YAML reads a namespace such as `2024` as a number.
-fn text(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Number(number) => Some(number.to_string()),
-        _ => None,
-    }
+    Ok(())
 }

@@ -89,8 +89,12 @@ fn for_each_effect_the_first_rule_decides_and_a_dry_run_hides_none() {
 fn a_mistake_names_its_rule_and_its_cause() {
     let good = "{name: good, match: {users: a}, max-age: 1s}";
     for (rule, complaint) in [
-        ("{name: r, match: {users: a}, maxAge: 1s}", r#"rule "r": unknown key "maxAge""#),
-        ("{name: r, match: {user: a}, max-age: 1s}", r#"rule "r": `match`: unknown key "user""#),
+        ("{name: r, match: {users: a}, maxAge: 1s}", r#"rule "r": `maxAge`: unknown field"#),
+        (
+            "{name: r, match: {user: a}, max-age: 1s}",
+            r#"rule "r": `match`: `user`: unknown field `user`, expected one of `users`"#,
+        ),
+        ("{name: r, match: [pods], reject: true}", "`match`: write a map"),
         ("{name: r, match: {}, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
         ("{name: r, match: null, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
         ("{name: r, max-age: 1s}", r#"rule "r": `match`: it must have at least one"#),
@@ -99,33 +103,43 @@ fn a_mistake_names_its_rule_and_its_cause() {
             r#"rule "r": `match`: `users`: it is empty"#,
         ),
         ("{name: r, match: {users: null}, max-age: 1s}", "`users`: it is empty"),
-        ("{name: r, match: {users: [{a: b}]}, max-age: 1s}", "`users`: write a list of plain"),
+        ("{name: r, match: {users: [{a: b}]}, max-age: 1s}", "`users`: write a plain value"),
         ("{name: r, match: {verbs: [LIST]}, max-age: 1s}", r#"`verbs`: "LIST" is not one of"#),
         ("{name: r, match: {verbs: [get]}, max-age: 1s}", "affects only lists and watches"),
         ("{name: r, match: {resources: [Pods]}, max-age: 1s}", r#"`resources`: "Pods": write"#),
         ("{name: r, match: {users: a}, max-age: 3}", r#"rule "r": `max-age`: write a duration"#),
         ("{name: r, match: {users: a}}", r#"rule "r": it has no effect"#),
-        ("{match: {users: a}, max-age: 1s}", "rule 2: `name`"),
+        ("{match: {users: a}, max-age: 1s}", "rule 2: missing field `name`"),
         (r#"{name: "a\"b", match: {users: a}, max-age: 1s}"#, r#"rule "a\"b": `name`"#),
         ("{name: r, match: {users: a}, limit: {qps: fast}}", "`limit`: `qps`: write a number"),
         ("{name: r, match: {users: a}, limit: {qps: 0}}", "write `reject: true`"),
         ("{name: r, match: {users: a}, limit: {burst: 5}}", "`burst` needs `qps`"),
         ("{name: r, match: {users: a}, limit: {}}", "give `qps`, `concurrency` or both"),
-        ("{name: r, match: {users: a}, limit: 5}", "`limit`: write a map"),
-        ("{name: r, match: {users: a}, limit: {qps: 1, per: node}}", "`per`: write `client` or"),
+        (
+            "{name: r, match: {users: a}, limit: 5}",
+            "`limit`: invalid type: integer `5`, expected a map of `qps`",
+        ),
+        (
+            "{name: r, match: {users: a}, limit: {qps: 1, per: node}}",
+            "`per`: unknown variant `node`, expected `client` or",
+        ),
+        ("{name: r, match: {users: a}, limit: {qps: 1, per: 5}}", "expected `client` or"),
         ("{name: r, match: {users: a}, limit: {concurrency: 1.5}}", "write a whole number"),
         ("{name: r, match: {users: a}, reject: 403}", "`reject`: write `true` or `false`"),
         ("{name: r, match: {users: a}, dry-run: true}", "it has no effect"),
         (
             "{name: r, match: {users: a}, omit: [status]}",
-            r#"`omit`: "status" is unknown; the choices are `managed-fields`"#,
+            "`omit`: unknown variant `status`, expected `managed-fields`",
         ),
         (
             "{name: r, match: {users: a}, skip-updates: true}",
-            "`node-heartbeats`, `pod-container-status`",
+            "`node-heartbeats` or `pod-container-status`",
         ),
         ("{name: r, match: {verbs: list}, compress-watches: true}", "affects only watches"),
-        ("just-a-word", "rule 2: write a map"),
+        (
+            "just-a-word",
+            r#"rule 2: invalid type: string "just-a-word", expected a map with `name`"#,
+        ),
         (good, r#"two rules are named "good""#),
     ] {
         let error = format!("{:#}", rules(&format!("[{good}, {rule}]")).unwrap_err());
