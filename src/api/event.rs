@@ -77,9 +77,12 @@ impl Step {
     pub fn parse(encoding: Encoding, frame: &[u8]) -> Result<Self, Malformed> {
         let (name, object) = split(encoding, frame)?;
         Ok(match &*name {
-            "ERROR" => Self::Error { code: parse_error(encoding, object)?.0 },
+            "ERROR" => {
+                let (code, _) = parse_error(encoding, object)?;
+                Self::Error { code }
+            }
             "BOOKMARK" => Self::Bookmark(parse_bookmark(encoding, object)?.revision),
-            // A bookmark is any object, read only for its revision.
+            // Only the revision is wanted, and any object can be read as a bookmark for that.
             _ => Self::Change(parse_bookmark(encoding, object)?.revision),
         })
     }
@@ -112,7 +115,8 @@ fn parse_bookmark(encoding: Encoding, object: &[u8]) -> Result<Bookmark, Malform
     let (revision, annotations): (_, Vec<String>) = match encoding {
         Encoding::Json => {
             let metadata = Members::parse(json::utf8(object)?)?.object("metadata")?;
-            let keys = metadata.object("annotations")?.0.into_iter().map(|(key, _)| key.0.into());
+            let annotations = metadata.object("annotations")?;
+            let keys = annotations.all.into_iter().map(|member| member.name.into());
             (parse_revision(metadata.text("resourceVersion")?.as_bytes()), keys.collect())
         }
         Encoding::Protobuf => {
@@ -188,7 +192,9 @@ impl Framer {
                         Ok(None)
                     };
                 };
-                Ok(Some(self.buffer.split_to(std::mem::take(&mut self.searched) + at + 1)))
+                let len = self.searched + at + 1;
+                self.searched = 0;
+                Ok(Some(self.buffer.split_to(len)))
             }
             Encoding::Protobuf => {
                 let Some((prefix, rest)) = self.buffer.split_first_chunk() else { return Ok(None) };

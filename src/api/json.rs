@@ -12,11 +12,20 @@ use super::Malformed;
 
 /// A string that borrows from the input unless it holds an escape.
 #[derive(Debug, Default, Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// The members of an object, their values still encoded and in place.
+/// The members of an object, in their order.
 #[derive(Debug, Default)]
-pub struct Members<'a>(pub Vec<(Text<'a>, &'a RawValue)>);
+pub struct Members<'a> {
+    pub all: Vec<Member<'a>>,
+}
+
+#[derive(Debug)]
+pub struct Member<'a> {
+    pub name: Cow<'a, str>,
+    /// The value is still encoded, and in its place in the input.
+    pub value: &'a str,
+}
 
 impl<'a> Members<'a> {
     pub fn parse(json: &'a str) -> Result<Self, Malformed> {
@@ -25,8 +34,8 @@ impl<'a> Members<'a> {
 
     /// The encoded value of a member. Null counts as absent, as in Go.
     pub fn get(&self, key: &str) -> Option<&'a str> {
-        let (_, value) = self.0.iter().find(|(candidate, _)| candidate.0 == key)?;
-        Some(value.get()).filter(|value| *value != "null")
+        let member = self.all.iter().find(|member| member.name == key)?;
+        (member.value != "null").then_some(member.value)
     }
 
     /// A member that is an object. Absent is empty.
@@ -41,8 +50,8 @@ impl<'a> Members<'a> {
 }
 
 pub fn text(json: &str) -> Result<Cow<'_, str>, Malformed> {
-    let text: Text<'_> = serde_json::from_str(json).map_err(|_| Malformed("JSON: not a string"))?;
-    Ok(text.0)
+    let Text(text) = serde_json::from_str(json).map_err(|_| Malformed("JSON: not a string"))?;
+    Ok(text)
 }
 
 pub fn utf8(bytes: &[u8]) -> Result<&str, Malformed> {
@@ -63,8 +72,8 @@ impl<'de> Visitor<'de> for Members<'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
+        while let Some((Text(name), value)) = map.next_entry::<_, &RawValue>()? {
+            self.all.push(Member { name, value: value.get() });
         }
         Ok(self)
     }

@@ -9,7 +9,7 @@ const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
 /// `None` for anything that some version of the apiserver refuses.
 pub fn parse(text: &str) -> Option<Vec<Requirement>> {
-    let mut input = Input(text);
+    let mut input = Input { rest: text };
     let mut requirements = Vec::new();
     if input.at_end() {
         return Some(requirements);
@@ -23,8 +23,10 @@ pub fn parse(text: &str) -> Option<Vec<Requirement>> {
     }
 }
 
-/// What is left to read.
-struct Input<'a>(&'a str);
+struct Input<'a> {
+    /// What is left to read.
+    rest: &'a str,
+}
 
 impl<'a> Input<'a> {
     fn requirement(&mut self) -> Option<Requirement> {
@@ -78,10 +80,10 @@ impl<'a> Input<'a> {
     }
 
     fn word(&mut self) -> &'a str {
-        let rest = self.0.trim_start_matches(SPACE);
+        let rest = self.rest.trim_start_matches(SPACE);
         let end = rest.find(|c| SPACE.contains(&c) || "=!(),<>".contains(c)).unwrap_or(rest.len());
-        let word;
-        (word, self.0) = rest.split_at(end);
+        let (word, rest) = rest.split_at(end);
+        self.rest = rest;
         word
     }
 
@@ -90,12 +92,12 @@ impl<'a> Input<'a> {
     }
 
     fn expect(&mut self, symbol: &str) -> Option<()> {
-        self.0 = self.0.trim_start_matches(SPACE).strip_prefix(symbol)?;
+        self.rest = self.rest.trim_start_matches(SPACE).strip_prefix(symbol)?;
         Some(())
     }
 
     fn at_end(&self) -> bool {
-        self.0.trim_start_matches(SPACE).is_empty()
+        self.rest.trim_start_matches(SPACE).is_empty()
     }
 }
 

@@ -16,30 +16,40 @@ pub enum Noise {
     PodContainerStatus,
 }
 
-/// A field by its JSON name and its protobuf number, and the parts of it that are noise. With no parts,
-/// all of it is.
-struct Part(&'static str, u64, &'static [Part]);
+/// A field that is noise, or that holds some.
+struct NoisyField {
+    json_name: &'static str,
+    protobuf_number: u64,
+    /// The parts of it that are noise. With no parts, all of it is.
+    parts: &'static [NoisyField],
+}
+
+const fn all_of(json_name: &'static str, protobuf_number: u64) -> NoisyField {
+    parts_of(json_name, protobuf_number, &[])
+}
+
+const fn parts_of(
+    json_name: &'static str,
+    protobuf_number: u64,
+    parts: &'static [NoisyField],
+) -> NoisyField {
+    NoisyField { json_name, protobuf_number, parts }
+}
 
 /// Every write changes these.
-const METADATA: Part =
-    Part("metadata", 1, &[Part("resourceVersion", 6, &[]), Part("managedFields", 17, &[])]);
+const METADATA: NoisyField =
+    parts_of("metadata", 1, &[all_of("resourceVersion", 6), all_of("managedFields", 17)]);
 
-const NODE: &[Part] =
-    &[METADATA, Part("status", 3, &[Part("conditions", 4, &[Part("lastHeartbeatTime", 3, &[])])])];
+const NODE_CONDITIONS: NoisyField = parts_of("conditions", 4, &[all_of("lastHeartbeatTime", 3)]);
+const NODE: &[NoisyField] = &[METADATA, parts_of("status", 3, &[NODE_CONDITIONS])];
 
-const POD: &[Part] = &[
-    METADATA,
-    Part(
-        "status",
-        3,
-        &[
-            Part("conditions", 2, &[]),
-            Part("containerStatuses", 8, &[]),
-            Part("initContainerStatuses", 10, &[]),
-            Part("ephemeralContainerStatuses", 13, &[]),
-        ],
-    ),
+const POD_STATUS: &[NoisyField] = &[
+    all_of("conditions", 2),
+    all_of("containerStatuses", 8),
+    all_of("initContainerStatuses", 10),
+    all_of("ephemeralContainerStatuses", 13),
 ];
+const POD: &[NoisyField] = &[METADATA, parts_of("status", 3, POD_STATUS)];
 
 impl Noise {
     /// A resource has at most one kind.
@@ -66,8 +76,10 @@ impl Noise {
     }
 }
 
-fn messages_alike(messages: [&[u8]; 2], noise: &[Part]) -> bool {
-    let parts = |number| noise.iter().find(|part| part.1 == number).map(|part| part.2);
+fn messages_alike(messages: [&[u8]; 2], noise: &[NoisyField]) -> bool {
+    let parts = |number| {
+        noise.iter().find(|field| field.protobuf_number == number).map(|field| field.parts)
+    };
     let fields = messages.map(|message| {
         let fields = protobuf::fields(message)
             .filter(|field| !field.is_ok_and(|field| matches!(parts(field.number), Some([]))));
@@ -82,21 +94,21 @@ fn messages_alike(messages: [&[u8]; 2], noise: &[Part]) -> bool {
     })
 }
 
-fn json_alike(values: [&str; 2], noise: &[Part]) -> bool {
+fn json_alike(values: [&str; 2], noise: &[NoisyField]) -> bool {
     if let [Ok(a), Ok(b)] = values.map(serde_json::from_str::<Vec<&RawValue>>) {
         return all_pairs(&a, &b, |a, b| {
             a.get().starts_with('{') && json_alike([a.get(), b.get()], noise)
         });
     }
-    let parts = |name: &str| noise.iter().find(|part| part.0 == name).map(|part| part.2);
-    let [Ok(Members(mut a)), Ok(Members(mut b))] = values.map(Members::parse) else { return false };
-    [&mut a, &mut b]
-        .into_iter()
-        .for_each(|members| members.retain(|(name, _)| !matches!(parts(&name.0), Some([]))));
-    all_pairs(&a, &b, |(name, a), (other, b)| {
-        name.0 == other.0
-            && (a.get() == b.get()
-                || parts(&name.0).is_some_and(|inner| json_alike([a.get(), b.get()], inner)))
+    let parts =
+        |name: &str| noise.iter().find(|field| field.json_name == name).map(|field| field.parts);
+    let [Ok(mut a), Ok(mut b)] = values.map(Members::parse) else { return false };
+    for members in [&mut a, &mut b] {
+        members.all.retain(|member| !matches!(parts(&member.name), Some([])));
+    }
+    all_pairs(&a.all, &b.all, |a, b| {
+        let differ_in_noise = |inner| json_alike([a.value, b.value], inner);
+        a.name == b.name && (a.value == b.value || parts(&a.name).is_some_and(differ_in_noise))
     })
 }
 

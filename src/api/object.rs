@@ -165,7 +165,7 @@ impl Object {
     }
 }
 
-/// Identity, not likeness: the same bytes parsed twice are two objects.
+/// An object equals only itself: the same bytes parsed twice are two objects.
 impl PartialEq for Object {
     fn eq(&self, other: &Self) -> bool {
         self.serial == other.serial
@@ -202,11 +202,16 @@ fn restamped(encoding: Encoding, metadata: &[u8], revision: Revision) -> Option<
 
 /// Where the member `key` of a JSON object is, from the end of the member before it.
 fn member_with_its_comma(object: &[u8], members: &Members<'_>, key: &str) -> Option<Range<usize>> {
-    let at = members.0.iter().position(|(name, _)| name.0 == key)?;
-    let end_of = |at: usize| Some(range_in(object, members.0[at].1.get().as_bytes())?.end);
+    let at = members.all.iter().position(|member| member.name == key)?;
+    let end_of = |at: usize| Some(range_in(object, members.all[at].value.as_bytes())?.end);
     match at.checked_sub(1) {
         Some(before) => Some(end_of(before)?..end_of(at)?),
-        None => Some(1..end_of(at)? + memchr::memchr(b',', &object[end_of(at)?..])? + 1),
+        // The first member goes with the comma that follows it.
+        None => {
+            let end = end_of(at)?;
+            let comma = end + memchr::memchr(b',', &object[end..])?;
+            Some(1..comma + 1)
+        }
     }
 }
 
@@ -249,16 +254,18 @@ impl<'a> Scan<'a> {
         let metadata = Members::parse(encoded)?;
         let mut values = vec![bytes(metadata.text("uid")?)];
         // Neighbouring fields share a parent, such as `spec`, which is scanned once.
-        let mut parent: (&[String], Members<'a>) = (&[], Members::default());
+        let mut parent_path: &[String] = &[];
+        let mut parent = Members::default();
         for field in fields {
             let value = match field.json_path.as_slice() {
                 [] => None,
                 [key] => root.get(key),
                 [path @ .., key] => {
-                    if parent.0 != path {
-                        parent = (path, descend(&root, path));
+                    if parent_path != path {
+                        parent_path = path;
+                        parent = descend(&root, path);
                     }
-                    parent.1.get(key)
+                    parent.get(key)
                 }
             };
             values.push(bytes(match value {
@@ -266,8 +273,8 @@ impl<'a> Scan<'a> {
                 value => Cow::Borrowed(value.unwrap_or(field.zero)),
             }));
         }
-        for (key, value) in metadata.object("labels")?.0 {
-            values.extend([bytes(key.0), bytes(json::text(value.get())?)]);
+        for label in metadata.object("labels")?.all {
+            values.extend([bytes(label.name), bytes(json::text(label.value)?)]);
         }
         Ok(Self {
             metadata: encoded.as_bytes(),
@@ -286,7 +293,8 @@ impl<'a> Scan<'a> {
         let mut values = vec![string(metadata, 5)?];
         for field in fields {
             let path = &field.protobuf_path;
-            values.push(match if path.is_empty() { None } else { protobuf::find(item, path)? } {
+            let found = if path.is_empty() { None } else { protobuf::find(item, path)? };
+            values.push(match found {
                 Some(Value::Bytes(value)) => value.into(),
                 Some(Value::Varint(1..)) if field.zero == "false" => b"true".into(),
                 Some(Value::Varint(n @ 1..)) => n.cast_signed().to_string().into_bytes().into(),
@@ -321,11 +329,10 @@ impl<'a> Scan<'a> {
         let namespace = json::utf8(&self.namespace)?;
         let name = json::utf8(&self.name)?;
         let legal = |part: &str| !part.is_empty() && !part.contains('/');
-        match namespaced {
-            true if legal(namespace) && legal(name) => Ok(format!("{namespace}/{name}").into()),
-            false if legal(name) => Ok(name.into()),
-            _ => Err(Malformed("object: bad name or namespace")),
+        if !legal(name) || (namespaced && !legal(namespace)) {
+            return Err(Malformed("object: bad name or namespace"));
         }
+        Ok(if namespaced { format!("{namespace}/{name}").into() } else { name.into() })
     }
 }
 

@@ -94,7 +94,9 @@ impl Options {
 }
 
 /// Known parameters, each given once.
-struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
+struct Query<'a> {
+    pairs: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+}
 
 impl<'a> Query<'a> {
     const KNOWN: [&'static str; 12] = [
@@ -119,19 +121,19 @@ impl<'a> Query<'a> {
         if text.contains(';') || !text.split('%').skip(1).all(is_escape) {
             return None;
         }
-        let mut query = Self(Vec::new());
+        let mut query = Self { pairs: Vec::new() };
         for (key, value) in form_urlencoded::parse(text.as_bytes()) {
             let known = Self::KNOWN.contains(&&*key) && query.get(&key).is_none();
             if !known || value.contains(char::REPLACEMENT_CHARACTER) {
                 return None;
             }
-            query.0.push((key, value));
+            query.pairs.push((key, value));
         }
         Some(query)
     }
 
     fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(candidate, _)| candidate == key).map(|(_, value)| &**value)
+        self.pairs.iter().find(|(candidate, _)| candidate == key).map(|(_, value)| &**value)
     }
 
     /// A string parameter, for which empty means unset.
@@ -163,15 +165,20 @@ impl<'a> Query<'a> {
             }));
         }
         let limit = limit.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
-        self.list(revision, limit).filter(|_| initial_events.is_none()).map(Verb::List)
+        if initial_events.is_some() {
+            return None;
+        }
+        self.list(revision, limit).map(Verb::List)
     }
 
     fn list(&self, revision: Option<Revision>, limit: Option<usize>) -> Option<ListOptions> {
         let matching = self.text("resourceVersionMatch");
         if let Some(token) = self.text("continue") {
             // With revision 0, apiservers disagree on whether the limit counts.
-            let token = ContinueToken::decode(token)
-                .filter(|_| revision.is_none() && matching.is_none())?;
+            if revision.is_some() || matching.is_some() {
+                return None;
+            }
+            let token = ContinueToken::decode(token)?;
             let freshness = Freshness::Exact(token.revision);
             return Some(ListOptions { freshness, limit, start: Some(token.start) });
         }

@@ -69,9 +69,18 @@ fn read_field(message: &[u8]) -> Result<Field<'_>, Malformed> {
     let tag = read_varint(&mut rest)?;
     let value = match tag & 7 {
         0 => Value::Varint(read_varint(&mut rest)?),
-        1 => take(&mut rest, 8).map(|_| Value::Fixed)?,
-        2 => read_varint(&mut rest).and_then(|len| take(&mut rest, len)).map(Value::Bytes)?,
-        5 => take(&mut rest, 4).map(|_| Value::Fixed)?,
+        1 => {
+            take(&mut rest, 8)?;
+            Value::Fixed
+        }
+        2 => {
+            let len = read_varint(&mut rest)?;
+            Value::Bytes(take(&mut rest, len)?)
+        }
+        5 => {
+            take(&mut rest, 4)?;
+            Value::Fixed
+        }
         _ => return Err(Malformed("protobuf: unknown wire type")),
     };
     Ok(Field { number: tag >> 3, value, encoded: &message[..message.len() - rest.len()] })
@@ -130,7 +139,10 @@ impl Put for Vec<u8> {
 
 /// The encoded size of a field numbered below 16 that holds `len` bytes.
 pub fn field_len(len: usize) -> usize {
-    1 + (len | 1).ilog2() as usize / 7 + 1 + len
+    let tag_len = 1;
+    // A varint holds seven bits in each byte.
+    let prefix_len = (len | 1).ilog2() as usize / 7 + 1;
+    tag_len + prefix_len + len
 }
 
 /// The encoded size of a body whose message has `len` bytes.

@@ -46,7 +46,7 @@ impl Schema {
 
     /// Whether a watcher of one could go on with the other, as after an upgrade of the apiserver.
     pub fn has_same_objects(&self, other: &Self) -> bool {
-        (&self.types, self.namespaced) == (&other.types, other.namespaced)
+        self.types == other.types && self.namespaced == other.namespaced
     }
 
     /// Whether JSON is written from a map, with sorted keys and a type in every item, as it is

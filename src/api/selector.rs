@@ -45,7 +45,9 @@ impl Requirement {
 
 /// Requirements that must all hold, in a canonical order so that equal selectors share a feed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Selector(Vec<Requirement>);
+pub struct Selector {
+    requirements: Vec<Requirement>,
+}
 
 impl Selector {
     /// `None` if upstream would refuse the scope or a field label, or only it can evaluate them.
@@ -73,21 +75,27 @@ impl Selector {
         }
         requirements.sort();
         requirements.dedup();
-        Some(Self(requirements))
+        Some(Self { requirements })
     }
 
     pub fn matches(&self, object: &Object) -> bool {
-        self.0.iter().all(|requirement| requirement.holds_for(object.value(&requirement.attribute)))
+        self.requirements
+            .iter()
+            .all(|requirement| requirement.holds_for(object.value(&requirement.attribute)))
     }
 
     /// Whether it selects all of one namespace, or everything.
     pub fn is_only_a_namespace(&self) -> bool {
-        self.0.len() == usize::from(self.required(&Attribute::Namespace).is_some())
+        match self.requirements.len() {
+            0 => true,
+            1 => self.required(&Attribute::Namespace).is_some(),
+            _ => false,
+        }
     }
 
     /// The terms of the form `attribute = value`, which an index can answer.
     pub fn equalities(&self) -> impl Iterator<Item = (&Attribute, &str)> {
-        self.0.iter().filter_map(|requirement| match &requirement.operator {
+        self.requirements.iter().filter_map(|requirement| match &requirement.operator {
             Operator::In(values) if values.len() == 1 => {
                 Some((&requirement.attribute, values.first()?.as_str()))
             }

@@ -25,9 +25,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let mut seconds = 0.0;
     loop {
         let (number, tail) = split_number(rest).ok_or(HINT)?;
-        let unit;
-        (unit, rest) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        seconds += number * DURATION_UNITS.iter().find(|(name, _)| *name == unit).ok_or(HINT)?.1;
+        let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
+        let (_, unit_seconds) =
+            DURATION_UNITS.iter().find(|(name, _)| *name == unit).ok_or(HINT)?;
+        seconds += number * unit_seconds;
+        rest = tail;
         if seconds > MAX_SECONDS {
             return Err("write a duration of at most ten years");
         }

@@ -14,15 +14,15 @@ use super::{
 };
 use crate::{api::request::Read, limit::Client};
 
-/// As in the kubelet.
+/// The kubelet remembers a denial for as long.
 const DENIAL_TTL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Allowed,
-    /// By a review that has expired, while upstream cannot be asked.
+    /// A review that has expired allows it, while upstream cannot be asked.
     AllowedOnGrace,
-    /// Not known to be allowed. The apiserver words the denial, and audits it.
+    /// It is not known to be allowed. The apiserver words the denial, and audits it.
     Denied,
 }
 
@@ -67,12 +67,14 @@ impl Authorizer {
             let spec = question.spec();
             self.verdicts.review(key, async move {
                 let _permit = permit;
-                Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
+                let grant = reviewer.ask(Kind::Access, spec).await?;
+                Ok(grant.map(|_status| ()))
             })
         };
         let within_grace = match self.verdicts.get(&key) {
             Known::Granted { due_for_renewal, .. } => {
                 if due_for_renewal && let Some(permit) = client.review_permit().now_or_never() {
+                    // The review runs in a task of its own, and this caller does not wait for it.
                     drop(review(permit));
                 }
                 return Access::Allowed;
@@ -81,7 +83,10 @@ impl Authorizer {
             Known::Lapsed { within_grace, .. } => within_grace,
             Known::Nothing => false,
         };
-        let outcome = timeout_at(deadline, async { review(client.review_permit().await).await });
+        let outcome = timeout_at(deadline, async {
+            let permit = client.review_permit().await;
+            review(permit).await
+        });
         match outcome.await.unwrap_or(Err(ReviewError::Busy)) {
             Ok(Some(())) => Access::Allowed,
             Err(_)
@@ -98,7 +103,7 @@ impl Authorizer {
 struct Question<'a> {
     identity: &'a Identity,
     read: &'a Read,
-    /// About this very request, rather than the whole resource.
+    /// Whether it is about this very request, rather than the whole resource.
     exact: bool,
 }
 

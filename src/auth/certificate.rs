@@ -40,7 +40,8 @@ impl PeerCertificate {
         Self { chain, verdict: Mutex::default() }
     }
 
-    /// Verified again when the CA changes or the certificate expires, even on an open connection.
+    /// The chain is verified again when the CA changes or the certificate expires, even on an open
+    /// connection.
     pub(super) fn identity(&self, trust: &Arc<Trust>) -> Option<Arc<Identity>> {
         let mut verdict = self.verdict.lock();
         let now = SystemTime::now();

@@ -28,8 +28,9 @@ pub struct Identity {
     pub(super) expires: Option<SystemTime>,
     /// Whether questions about a whole resource leave the pod out.
     pub(super) shared: bool,
-    /// Of the user in exact questions, and in broad ones.
+    /// It stands for the user in questions about one request.
     pub(super) digest: Digest,
+    /// It stands for the user in questions about a whole resource.
     pub(super) broad_digest: Digest,
 }
 
@@ -74,7 +75,7 @@ pub enum Caller {
     /// A token on which we have no verdict now, and who it was if we had one before. It is only
     /// forwarded, so the apiserver decides. That earlier identity sets its limits, and nothing else.
     Unreviewed(Option<Arc<Identity>>),
-    /// Anonymous, or with a credential that we cannot read. Only forwarded.
+    /// It is anonymous, or has a credential that we cannot read. It is only forwarded.
     Unproven,
 }
 

@@ -20,7 +20,7 @@ use crate::{
     upstream::{Health, OwnClient},
 };
 
-/// For the queue of each kind.
+/// Each kind of review has a queue with these limits.
 const MAX_IN_FLIGHT: usize = 32;
 const MAX_QUEUED: usize = 8192;
 /// A larger token takes several places in the queue.
@@ -48,9 +48,14 @@ pub enum Kind {
     Access,
 }
 
+struct ReviewQueue {
+    places: Slots,
+    in_flight: Semaphore,
+}
+
 pub struct Reviewer {
     upstream: OwnClient,
-    queues: [(Slots, Semaphore); 3],
+    queues: [ReviewQueue; 3],
     reviews: Family<[(&'static str, &'static str); 2], Counter>,
     last_warning: Mutex<Option<Instant>>,
 }
@@ -59,7 +64,10 @@ impl Reviewer {
     pub fn new(upstream: OwnClient, registry: &mut Registry) -> Self {
         let reviews = Family::default();
         registry.register("reviews", "Reviews asked of the apiserver", reviews.clone());
-        let queues = [(); 3].map(|()| (Slots::new(MAX_QUEUED), Semaphore::new(MAX_IN_FLIGHT)));
+        let queues = std::array::from_fn(|_| ReviewQueue {
+            places: Slots::new(MAX_QUEUED),
+            in_flight: Semaphore::new(MAX_IN_FLIGHT),
+        });
         Self { upstream, queues, reviews, last_warning: Mutex::default() }
     }
 
@@ -76,15 +84,14 @@ impl Reviewer {
             Kind::Access => ("authorization.k8s.io", "SubjectAccessReview", "allowed"),
         };
         let ask = async {
-            let (queue, in_flight) = &self.queues[kind as usize];
-            let places = 0..=spec["token"].as_str().map_or(0, str::len) / BYTES_PER_PLACE;
-            let _queued = places
-                .map(|_| queue.take())
-                .collect::<Option<Vec<_>>>()
-                .ok_or(ReviewError::Busy)?;
-            let _sending = timeout(MAX_QUEUE_TIME, in_flight.acquire())
-                .await
-                .map_err(|_| ReviewError::Busy)?;
+            let queue = &self.queues[kind as usize];
+            let token_len = spec["token"].as_str().map_or(0, str::len);
+            let mut held_places = Vec::new();
+            for _ in 0..=token_len / BYTES_PER_PLACE {
+                held_places.push(queue.places.take().ok_or(ReviewError::Busy)?);
+            }
+            let turn = timeout(MAX_QUEUE_TIME, queue.in_flight.acquire()).await;
+            let _sending = turn.map_err(|_| ReviewError::Busy)?;
             let path = format!("/apis/{group}/v1/{}s", name.to_lowercase());
             let review = json!({ "apiVersion": format!("{group}/v1"), "kind": name, "spec": spec });
             let answer = self.upstream.ask(Method::POST, &path, Some(&review)).await;

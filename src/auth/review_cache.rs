@@ -154,7 +154,9 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
             }
             // While no apiserver is reachable asking costs nothing, and should resume at once.
             Err(ReviewError::Unreachable) => {}
-            Err(error) => drop(tables.failures.put(key, (*error, Instant::now()))),
+            Err(error) => {
+                tables.failures.put(key, (*error, Instant::now()));
+            }
         }
         outcome
     }

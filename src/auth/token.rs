@@ -24,7 +24,7 @@ use crate::{
     upstream::Health,
 };
 
-/// Short, because a new token can reach an apiserver before its account does.
+/// A rejection is soon forgotten, because a new token can reach an apiserver before its account does.
 const REJECTION_TTL: Duration = Duration::from_secs(1);
 
 /// For a request that is forwarded anyway, a review only says whose limits apply.
@@ -33,20 +33,22 @@ const MAX_OTHER_WAIT: Duration = Duration::from_secs(2);
 /// How fast one connection may present tokens that we have never accepted. It is per connection
 /// because, behind a balancer that translates addresses, every agent has the same one.
 #[derive(Debug)]
-pub struct ReviewAllowance(Option<Rate>);
+pub struct ReviewAllowance {
+    rate: Option<Rate>,
+}
 
 impl Default for ReviewAllowance {
     fn default() -> Self {
         const PER_SECOND: f64 = 5.0;
         // kube-controller-manager starts with a token for each of its controllers.
         const BURST: u32 = 64;
-        Self(Rate::new(PER_SECOND, BURST))
+        Self { rate: Rate::new(PER_SECOND, BURST) }
     }
 }
 
 impl ReviewAllowance {
     fn take(&self) -> bool {
-        self.0.as_ref().is_none_or(|rate| rate.take(1).is_ok())
+        self.rate.as_ref().is_none_or(|rate| rate.take(1).is_ok())
     }
 }
 
@@ -85,6 +87,7 @@ impl Tokens {
             }
             Known::Granted { value: identity, due_for_renewal } => {
                 if due_for_renewal {
+                    // The review runs in a task of its own, and this caller does not wait for it.
                     drop(self.review(key, token, Kind::KnownToken));
                 }
                 return Ok(Caller::Token { identity, on_grace: false });
@@ -97,11 +100,8 @@ impl Tokens {
             }
             Known::Nothing => (None, false),
         };
-        let review = self.review(
-            key,
-            token,
-            if known.is_some() { Kind::KnownToken } else { Kind::NewToken },
-        );
+        let kind = if known.is_some() { Kind::KnownToken } else { Kind::NewToken };
+        let review = self.review(key, token, kind);
         let wait = match (is_read, &known) {
             (true, _) => MAX_READ_WAIT,
             (false, None) => MAX_OTHER_WAIT,
@@ -127,7 +127,8 @@ impl Tokens {
         token: &str,
         kind: Kind,
     ) -> BoxFuture<'static, Outcome<Arc<Identity>>> {
-        // No audiences: naming any would accept tokens that were meant for someone else.
+        // The review names no audiences, because naming any would accept tokens that were
+        // meant for someone else.
         let spec = json!({ "token": token });
         let expires = expiry(token);
         let reviewer = self.reviewer.clone();

@@ -145,8 +145,13 @@ async fn handshake(server: &Uri, authorities: &str) -> Result<()> {
 impl ProxyTrust {
     /// `None` if a CA is given.
     fn folder(&self) -> Result<Option<PathBuf>> {
-        let folder = || self.state_dir.clone().map_or_else(pki::default_state_dir, Ok);
-        self.certificate_authority.is_none().then(folder).transpose()
+        if self.certificate_authority.is_some() {
+            return Ok(None);
+        }
+        match &self.state_dir {
+            Some(folder) => Ok(Some(folder.clone())),
+            None => pki::default_state_dir().map(Some),
+        }
     }
 
     /// The CAs to trust, in PEM. By default it works whichever of the two signed the certificate.
@@ -157,13 +162,8 @@ impl ProxyTrust {
                 let folder = self.folder()?.unwrap_or_default();
                 let mut certificates =
                     files::parse_certificates(&pki::Authority::keep(&folder)?.pem)?;
-                certificates.extend(
-                    source
-                        .and_then(|config| config.root_cert.clone())
-                        .into_iter()
-                        .flatten()
-                        .map(Into::into),
-                );
+                let of_cluster = source.and_then(|config| config.root_cert.clone());
+                certificates.extend(of_cluster.unwrap_or_default().into_iter().map(Into::into));
                 certificates
             }
         };

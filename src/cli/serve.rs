@@ -38,11 +38,8 @@ pub async fn run(Args { check, flags }: Args) -> Result<()> {
     let settings = flags.settings()?;
     if check {
         check_files(&settings)?;
-        return Ok(writeln!(
-            io::stdout(),
-            "The settings are valid, with {} rules.",
-            settings.rules.len()
-        )?);
+        writeln!(io::stdout(), "The settings are valid, with {} rules.", settings.rules.len())?;
+        return Ok(());
     }
     // From now on, SIGHUP no longer ends the process.
     let hangups = signal(SignalKind::hangup())?;
@@ -64,8 +61,10 @@ fn check_files(settings: &app::Settings) -> Result<()> {
     if let Some((certificate, key)) = &source.front_proxy {
         files::read_key_pair(certificate, key).context("--proxy-client-cert-file")?;
     }
-    let client_ca = settings.auth.client_ca_file.as_deref();
-    client_ca.map(files::read_certificates).transpose().context("--client-ca-file").map(drop)
+    if let Some(path) = &settings.auth.client_ca_file {
+        files::read_certificates(path).context("--client-ca-file")?;
+    }
+    Ok(())
 }
 
 impl Flags {
@@ -116,12 +115,9 @@ impl Flags {
             (&self.identity.proxy_client_cert_file, "--proxy-client-cert-file"),
             (&self.identity.proxy_client_key_file, "--proxy-client-key-file"),
         )?;
-        self.upstream
-            .upstream_file
-            .as_deref()
-            .map(Directory::read)
-            .transpose()
-            .context("--upstream-file")?;
+        if let Some(path) = &self.upstream.upstream_file {
+            Directory::read(path).context("--upstream-file")?;
+        }
         Ok(upstream::Settings {
             source: Source { kubeconfig: self.upstream.choice.clone(), front_proxy },
             urls: self.upstream.upstream.clone(),
@@ -185,9 +181,9 @@ impl Flags {
         }
         let mut names = ["localhost", "127.0.0.1", "::1"].map(String::from).to_vec();
         names.extend(pki::parse_name(&rustix::system::uname().nodename().to_string_lossy()));
-        names.extend(
-            Some(serving.listen.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string()),
-        );
+        if !serving.listen.ip().is_unspecified() {
+            names.push(serving.listen.ip().to_string());
+        }
         names.extend_from_slice(&serving.tls_san);
         Ok(Certificate::Generated {
             folder: serving.state_dir.clone().map_or_else(pki::default_state_dir, Ok)?,
@@ -199,10 +195,12 @@ impl Flags {
 type FileFlag<'a> = (&'a Option<PathBuf>, &'static str);
 
 fn pair(certificate: FileFlag<'_>, key: FileFlag<'_>) -> Result<Option<(PathBuf, PathBuf)>> {
-    match (certificate.0, key.0) {
+    let (certificate, certificate_flag) = certificate;
+    let (key, key_flag) = key;
+    match (certificate, key) {
         (Some(certificate), Some(key)) => Ok(Some((certificate.clone(), key.clone()))),
         (None, None) => Ok(None),
-        _ => bail!("{} and {} go together; give both or neither", certificate.1, key.1),
+        _ => bail!("{certificate_flag} and {key_flag} go together; give both or neither"),
     }
 }
 

@@ -115,7 +115,7 @@ async fn publish_once(
     published.problem.map_or(Ok(()), Err)
 }
 
-/// Our predecessor may have the port, if only one node can hold us. It then answers our probes, and
+/// Our predecessor may have the port, if only one node can hold us. It then answers our health checks, and
 /// will be stopped on the strength of that. So we must show that we work, or exit.
 async fn take_port(address: SocketAddr, health: &EnrollHealth) -> Result<TcpListener> {
     if let Some(listener) = bind_if_free(address).await? {

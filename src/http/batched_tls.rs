@@ -102,11 +102,17 @@ impl AsyncWrite for BatchedTls {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let encrypt = || self.shared.lock().tls.get_mut().1.writer().write_vectored(slices);
-        match encrypt()? {
-            0 => ready!(self.poll_write_batch(cx))?,
-            taken => return Poll::Ready(Ok(taken)),
+        let encrypt = || {
+            let mut shared = self.shared.lock();
+            let (_, session) = shared.tls.get_mut();
+            session.writer().write_vectored(slices)
+        };
+        let taken = encrypt()?;
+        if taken > 0 {
+            return Poll::Ready(Ok(taken));
         }
+        // The buffer of rustls is full, so it must be written out first.
+        ready!(self.poll_write_batch(cx))?;
         Poll::Ready(encrypt())
     }
 

@@ -73,7 +73,10 @@ impl Body {
     }
 
     pub fn holding_any(self, guard: Option<impl Send + 'static>) -> Self {
-        guard.into_iter().fold(self, Self::holding)
+        match guard {
+            Some(guard) => self.holding(guard),
+            None => self,
+        }
     }
 
     /// Calls `on_data` with each piece that is read, instead of any earlier such function.

@@ -80,12 +80,14 @@ impl Wake for SpawnedWaker {
 }
 
 #[derive(Clone)]
-pub struct Executor(Arc<WakeSet>);
+pub struct Executor {
+    woken: Arc<WakeSet>,
+}
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, future: F) {
-        self.0.newly_spawned.lock().push(Box::pin(future));
-        self.0.set(NEWLY_SPAWNED);
+        self.woken.newly_spawned.lock().push(Box::pin(future));
+        self.woken.set(NEWLY_SPAWNED);
     }
 }
 
@@ -98,7 +100,7 @@ impl Default for ConnectionTasks {
 
 impl ConnectionTasks {
     pub fn executor(&self) -> Executor {
-        Executor(self.woken.clone())
+        Executor { woken: self.woken.clone() }
     }
 
     /// What the connection is polled with.
@@ -116,8 +118,8 @@ impl ConnectionTasks {
         for _ in 0..MAX_PASSES {
             let bits = self.woken.bits.swap(AWAKE, SeqCst);
             self.poll_spawned(bits);
-            let is_woken =
-                (bits | self.woken.bits.fetch_and(!CONNECTION, SeqCst)) & CONNECTION != 0;
+            let bits_meanwhile = self.woken.bits.fetch_and(!CONNECTION, SeqCst);
+            let is_woken = (bits | bits_meanwhile) & CONNECTION != 0;
             if is_woken && let Poll::Ready(output) = connection(&mut self.context()) {
                 return Poll::Ready(output);
             }
@@ -145,7 +147,7 @@ impl ConnectionTasks {
                 if let Some((future, waker)) = self.spawned.get_mut(index)
                     && future.as_mut().poll(&mut Context::from_waker(waker)).is_ready()
                 {
-                    drop(self.spawned.remove(index));
+                    self.spawned.try_remove(index);
                 }
             }
         }
@@ -167,6 +169,7 @@ impl Drop for ConnectionTasks {
     /// A future that was never polled holds an [`Executor`], and so would keep itself alive.
     fn drop(&mut self) {
         let newly_spawned = std::mem::take(&mut *self.woken.newly_spawned.lock());
+        // They are dropped outside the lock, because dropping one may spawn another.
         drop(newly_spawned);
     }
 }

@@ -33,7 +33,7 @@ const MAX_STREAMS: u32 = 250;
 const CONNECTION_WINDOW: u32 = 1 << 20;
 const STREAM_WINDOW: u32 = 64 << 10;
 
-/// Per stream. The kernel's buffer is what keeps a fast reader fed.
+/// Each stream has a buffer of this size. The kernel's buffer is what keeps a fast reader fed.
 const SEND_BUFFER: usize = 64 << 10;
 
 /// The apiserver's own limit for an idle connection.
@@ -68,7 +68,8 @@ pub enum ServerConnection<S: Handler> {
 impl<S: Handler> ServerConnection<S> {
     /// A request whose head is over `max_head` bytes gets a bare 431.
     pub fn new(tls: Box<TlsStream<TcpStream>>, handler: S, max_head: usize) -> Self {
-        if tls.get_ref().1.alpn_protocol() != Some(b"h2") {
+        let (_, session) = tls.get_ref();
+        if session.alpn_protocol() != Some(b"h2") {
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(HTTP1_IDLE_TIMEOUT)
@@ -78,7 +79,7 @@ impl<S: Handler> ServerConnection<S> {
         }
         let io = BatchedTls::new(*tls);
         let tasks = ConnectionTasks::default();
-        let connection = http2::Builder::new(StreamExecutor(tasks.executor()))
+        let connection = http2::Builder::new(StreamExecutor { tasks: tasks.executor() })
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(max_head as u32)
             .max_send_buf_size(SEND_BUFFER)
@@ -112,7 +113,7 @@ impl<S: Handler> Future for ServerConnection<S> {
         match self.get_mut() {
             Self::Http2 { connection, io, tasks } => {
                 let ended = tasks.poll_with(cx, |cx| connection.as_mut().poll(cx));
-                // Through the same waker as h2's own writes: the socket remembers only one.
+                // This uses the waker of h2's own writes, because the socket remembers only one.
                 match io.poll_write_batch(&mut tasks.context()) {
                     Poll::Ready(Err(_)) => Poll::Ready(()),
                     _ => ended.map(drop),

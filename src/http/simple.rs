@@ -48,24 +48,23 @@ pub async fn serve<H, Io, F>(
             continue;
         };
         backoff.reset();
-        // The oldest is closed, so that idle connections cannot fail the kubelet's probes.
+        // The oldest is closed, so that idle connections cannot fail the kubelet's health checks.
         open.retain(|task| !task.is_finished());
-        if open.len() >= MAX_CONNECTIONS {
-            open.pop_front().inspect(|oldest| oldest.abort());
+        if open.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
         }
         let handshake = handshake(tcp);
         let answer = answer.clone();
-        open.push_back(tokio::spawn(timeout(MAX_CONNECTION_TIME, async move {
+        let serve_one = async move {
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(false);
             let io = TokioIo::new(handshake.await.ok()?);
-            http.serve_connection(
-                io,
-                service_fn(move |request| answer(request, peer).never_error()),
-            )
-            .await
-            .ok()
-        })));
+            let service = service_fn(move |request| answer(request, peer).never_error());
+            http.serve_connection(io, service).await.ok()
+        };
+        open.push_back(tokio::spawn(timeout(MAX_CONNECTION_TIME, serve_one)));
     }
 }
 

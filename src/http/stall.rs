@@ -31,20 +31,24 @@ tokio::task_local! {
 
 /// Spawns hyper's streams so that each can be reset. hyper itself has no way to do that.
 #[derive(Clone)]
-pub struct StreamExecutor(pub(super) connection_tasks::Executor);
+pub struct StreamExecutor {
+    pub(super) tasks: connection_tasks::Executor,
+}
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
         let (stream, reset) = abortable(stream);
-        self.0.execute(STREAM.scope(reset, stream.map(drop)));
+        self.tasks.execute(STREAM.scope(reset, stream.map(drop)));
     }
 }
 
 /// The requests of one connection.
 #[derive(Default)]
-pub struct StallDetector(Mutex<Vec<Weak<Progress>>>);
+pub struct StallDetector {
+    requests: Mutex<Vec<Weak<Progress>>>,
+}
 
-/// Of one request. It lasts until the body has ended and its last chunk is written.
+/// The progress of one request. It lasts until the body has ended and its last chunk is written.
 #[derive(Default)]
 struct Progress {
     /// Chunks that are not yet written, by the parity of the period in which they were handed over.
@@ -68,25 +72,29 @@ impl StallDetector {
 
     /// Starts a new period, and resets each stream that has had a chunk waiting for all of the last.
     pub fn end_period(&self) -> Option<Stall> {
-        let open = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
+        let open = Vec::from_iter(self.requests.lock().iter().filter_map(Weak::upgrade));
         let mut stalled = 0;
         let mut outlasted_reset = false;
         for request in &open {
             let next = request.period.load(Relaxed) + 1;
             if request.waiting[next % 2].load(Relaxed) > 0 {
-                outlasted_reset |= request.reset.as_ref().is_some_and(AbortHandle::is_aborted);
-                request.reset.iter().for_each(AbortHandle::abort);
+                if let Some(reset) = &request.reset {
+                    outlasted_reset |= reset.is_aborted();
+                    reset.abort();
+                }
                 stalled += 1;
             } else {
                 request.period.store(next, Relaxed);
             }
         }
-        let is_total = stalled > 0 && stalled == open.len();
-        is_total.then_some(Stall::Total).or(outlasted_reset.then_some(Stall::Lasting))
+        if stalled > 0 && stalled == open.len() {
+            return Some(Stall::Total);
+        }
+        outlasted_reset.then_some(Stall::Lasting)
     }
 
     fn add(&self, progress: &Arc<Progress>) {
-        let mut requests = self.0.lock();
+        let mut requests = self.requests.lock();
         if requests.len() == requests.capacity() {
             requests.retain(|request| request.strong_count() > 0);
         }
@@ -133,14 +141,16 @@ impl http_body::Body for Tracked {
 /// It is dropped once it is written, which may be long after its body has ended.
 pub struct Chunk {
     bytes: Bytes,
-    waiting_in: (Arc<Progress>, usize),
+    progress: Arc<Progress>,
+    /// The parity of the period in which it was handed over.
+    parity: usize,
 }
 
 impl Chunk {
     fn new(bytes: Bytes, progress: &Arc<Progress>) -> Self {
         let parity = progress.period.load(Relaxed) % 2;
         progress.waiting[parity].fetch_add(1, Relaxed);
-        Self { bytes, waiting_in: (progress.clone(), parity) }
+        Self { bytes, progress: progress.clone(), parity }
     }
 }
 
@@ -160,8 +170,7 @@ impl Buf for Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        let (progress, parity) = &self.waiting_in;
-        progress.waiting[*parity].fetch_sub(1, Relaxed);
+        self.progress.waiting[self.parity].fetch_sub(1, Relaxed);
     }
 }
 

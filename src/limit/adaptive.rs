@@ -91,8 +91,9 @@ impl AdaptiveLimit {
             Signal::Timed if is_slow && is_shared => 0.9,
             _ => {
                 let calm = self.cut_at.is_none_or(|at| now.duration_since(at) > CALM);
-                return self.limit =
-                    self.max.min(self.limit + if calm { 1.0 } else { 1.0 / self.limit });
+                let growth = if calm { 1.0 } else { 1.0 / self.limit };
+                self.limit = self.max.min(self.limit + growth);
+                return;
             }
         };
         if self.cut_at.is_none_or(|cut_at| sent_at >= cut_at) {

@@ -33,7 +33,9 @@ impl Buffers {
     /// Room for all that a response could hold if it were never read. It waits for a while.
     pub async fn for_response(&self, bytes: usize) -> Option<Reservation> {
         let bytes = bytes.min(RESPONSE_BYTES as usize) as u32;
-        timeout(MAX_WAIT, self.responses.clone().acquire_many_owned(bytes)).await.ok()?.ok()
+        let room = self.responses.clone().acquire_many_owned(bytes);
+        let in_time = timeout(MAX_WAIT, room).await.ok()?;
+        in_time.ok()
     }
 
     pub fn for_upload(&self, bytes: usize) -> Option<Reservation> {

@@ -77,7 +77,7 @@ pub enum Cost {
     Read,
     /// The rest, for such a read that turns out to be forwarded.
     Surcharge,
-    /// Both at once.
+    /// A request that is known on arrival to be forwarded, which pays both at once.
     Forwarded,
 }
 
@@ -116,7 +116,7 @@ pub struct Client {
     pub unfilled_mirrors: Slots,
     /// Its watches whose selectors are among many that every change must be tested against.
     pub crowding_watches: Slots,
-    /// For work that could be counted only once it was done. The next request pays it.
+    /// The cost of work that could be counted only once it was done. The next request pays it.
     debt: AtomicU32,
     /// Its reads have been turning out to be forwarded, and it could not pay for that.
     prepays: AtomicBool,
@@ -185,7 +185,7 @@ impl Client {
     /// A client whose rate stays the same keeps its buckets as they are.
     pub(super) fn set_limits(&self, limits: Limits) {
         let old = self.buckets.load().limits;
-        if (old.qps, old.burst) != (limits.qps, limits.burst) {
+        if old.qps != limits.qps || old.burst != limits.burst {
             self.buckets.store(Buckets::new(limits));
         }
         self.watches.set_limit(limits.watches);
@@ -199,7 +199,9 @@ impl Client {
     }
 
     pub async fn charge(&self, class: Class, cost: Cost) -> Result<(), Shed> {
-        self.requests.fetch_add((cost != Cost::Surcharge).into(), Relaxed);
+        if cost != Cost::Surcharge {
+            self.requests.fetch_add(1, Relaxed);
+        }
         self.recent_cost.fetch_add(cost.amount(class).into(), Relaxed);
         let paid = match class {
             Class::Lease | Class::Health => {
@@ -249,11 +251,11 @@ impl Client {
 
     async fn pay_with_debt(&self, cost: u32) -> Result<(), Shed> {
         let debt = self.debt.swap(0, Relaxed);
-        // Restored unless it is paid, also if the caller hangs up while it waits.
+        // The guard restores the debt unless it is paid, also if the caller hangs up while it waits.
         let mut owed = Owed { client: self, debt };
-        self.pay(&self.buckets.load_full().usual, cost.saturating_add(debt))
-            .await
-            .map(|()| owed.debt = 0)
+        self.pay(&self.buckets.load_full().usual, cost.saturating_add(debt)).await?;
+        owed.debt = 0;
+        Ok(())
     }
 
     async fn pay(&self, bucket: &Option<Rate>, cost: u32) -> Result<(), Shed> {

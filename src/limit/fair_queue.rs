@@ -39,7 +39,8 @@ impl<F: Clone + Eq + Hash, T> FairQueue<F, T> {
 
     /// The oldest item of the next flow that may go.
     pub fn pop(&mut self, may_go: impl Fn(&F) -> bool) -> Option<(F, T)> {
-        let flow = self.turns.remove(self.turns.iter().position(may_go)?)?;
+        let turn = self.turns.iter().position(may_go)?;
+        let flow = self.turns.remove(turn)?;
         let queue = self.queues.get_mut(&flow)?;
         let item = queue.pop_front()?;
         self.len -= 1;

@@ -49,13 +49,13 @@ impl Load {
         }
     }
 
-    /// Lists may have three quarters of the places.
+    /// Whether any place is free. Lists may have three quarters of the places.
     pub fn has_place(&self, list: bool, now: Instant) -> bool {
         let limit = self.limit.get(now);
         self.in_flight < limit && (!list || self.lists < most_of(limit))
     }
 
-    /// One client may have half of them, and all the clients of one user three quarters.
+    /// One client may have half of the places, and all the clients of one user three quarters.
     pub fn admits(&self, flow: &Flow, list: bool, now: Instant) -> bool {
         let limit = self.limit.get(now);
         if !self.has_place(list, now) || self.held_by(flow) >= limit.div_ceil(2) {

@@ -8,13 +8,25 @@ use parking_lot::Mutex;
 use super::{ClientKey, Rate, Slot, Slots, client::Scope};
 use crate::rules::RuleLimit;
 
-/// One that is forgotten starts afresh.
+/// An allowance that is forgotten starts afresh.
 const MAX_ALLOWANCES: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// Anyone can make these, so they have a table of their own.
 const MAX_UNPROVEN_ALLOWANCES: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
 
-/// By a number that stands for one rule with one limit, and whose allowance it is.
-type Table = Mutex<LruCache<(u64, Option<Arc<ClientKey>>), (Option<Rate>, Slots)>>;
+#[derive(PartialEq, Eq, Hash)]
+struct AllowanceKey {
+    /// It stands for one rule with one limit.
+    rule: u64,
+    /// It is `None` if all who match share the allowance.
+    client: Option<Arc<ClientKey>>,
+}
+
+struct RuleAllowance {
+    rate: Option<Rate>,
+    slots: Slots,
+}
+
+type Table = Mutex<LruCache<AllowanceKey, RuleAllowance>>;
 
 pub struct RuleLimits {
     proven: Table,
@@ -32,10 +44,18 @@ impl RuleLimits {
     /// `None` if the request is over the limit. It then uses up nothing.
     pub fn admit(&self, rule: u64, limit: RuleLimit, client: &Arc<ClientKey>) -> Option<Slot> {
         let is_unproven = limit.per_client && matches!(client.scope, Scope::Connection(_));
-        let mut allowances = if is_unproven { &self.unproven } else { &self.proven }.lock();
-        let new = || (Rate::new(limit.qps, limit.burst), Slots::new(limit.concurrency));
-        let (rate, slots) =
-            allowances.get_or_insert((rule, limit.per_client.then(|| client.clone())), new);
-        slots.take().filter(|_| rate.as_ref().is_none_or(|rate| rate.take(1).is_ok()))
+        let table = if is_unproven { &self.unproven } else { &self.proven };
+        let key = AllowanceKey { rule, client: limit.per_client.then(|| client.clone()) };
+        let new = || RuleAllowance {
+            rate: Rate::new(limit.qps, limit.burst),
+            slots: Slots::new(limit.concurrency),
+        };
+        let mut allowances = table.lock();
+        let allowance = allowances.get_or_insert(key, new);
+        let slot = allowance.slots.take()?;
+        if let Some(rate) = &allowance.rate {
+            rate.take(1).ok()?;
+        }
+        Some(slot)
     }
 }

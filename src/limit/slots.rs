@@ -13,7 +13,9 @@ pub struct Slots {
 
 /// Frees its place when dropped.
 #[derive(Debug)]
-pub struct Slot(Arc<AtomicUsize>);
+pub struct Slot {
+    taken: Arc<AtomicUsize>,
+}
 
 impl Slots {
     /// A limit of 0 is none.
@@ -31,7 +33,7 @@ impl Slots {
         let taken = self.taken.fetch_update(Relaxed, Relaxed, |taken| {
             (limit == 0 || taken < limit).then(|| taken + 1)
         });
-        taken.ok().map(|_| Slot(self.taken.clone()))
+        taken.ok().map(|_| Slot { taken: self.taken.clone() })
     }
 
     pub fn taken(&self) -> usize {
@@ -41,6 +43,6 @@ impl Slots {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.taken.fetch_sub(1, Relaxed);
     }
 }

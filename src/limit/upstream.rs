@@ -26,11 +26,13 @@ const MAX_QUEUED: usize = 8192;
 const LIST_TURN: u32 = 5;
 
 #[derive(Clone)]
-pub struct UpstreamLimiter(Arc<Mutex<State>>);
+pub struct UpstreamLimiter {
+    state: Arc<Mutex<State>>,
+}
 
 struct State {
     load: Load,
-    /// Other requests, then lists.
+    /// The second queue is for lists, and the first for all other requests.
     queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
     purged_at: Instant,
 }
@@ -53,22 +55,20 @@ pub struct Report {
 
 impl UpstreamLimiter {
     pub fn new(max: usize) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            load: Load::new(max),
-            queues: Default::default(),
-            purged_at: Instant::now(),
-        })))
+        let state =
+            State { load: Load::new(max), queues: Default::default(), purged_at: Instant::now() };
+        Self { state: Arc::new(Mutex::new(state)) }
     }
 
     /// Upstream is back after an outage.
     pub fn note_recovery(&self) {
-        self.0.lock().load.limit.handle_recovery(Instant::now());
+        self.state.lock().load.limit.handle_recovery(Instant::now());
     }
 
     pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
         let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
         let mut granted = {
-            let mut state = self.0.lock();
+            let mut state = self.state.lock();
             let now = Instant::now();
             // Those who are queued are there because they may not go, so this passes nobody.
             if state.load.admits(&flow, list, now) {
@@ -83,16 +83,17 @@ impl UpstreamLimiter {
             granted
         };
         self.dispatch();
-        match granted.try_recv() {
-            Ok(permit) => Ok(permit),
-            Err(_) => {
-                timeout(MAX_WAIT, granted).await.ok().and_then(Result::ok).ok_or(Shed::UpstreamBusy)
-            }
+        if let Ok(permit) = granted.try_recv() {
+            return Ok(permit);
+        }
+        match timeout(MAX_WAIT, granted).await {
+            Ok(Ok(permit)) => Ok(permit),
+            _ => Err(Shed::UpstreamBusy),
         }
     }
 
     pub fn report(&self) -> Report {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.purge();
         Report {
             limit: state.load.limit.get(Instant::now()),
@@ -103,14 +104,10 @@ impl UpstreamLimiter {
 
     fn dispatch(&self) {
         loop {
-            let Some((flow, list, grant)) = self.0.lock().admit_next() else { return };
-            // Outside the lock: if the waiter has gone, the permit is dropped here.
-            drop(grant.send(Permit {
-                limiter: self.clone(),
-                flow,
-                list,
-                granted_at: Instant::now(),
-            }));
+            let Some((flow, list, grant)) = self.state.lock().admit_next() else { return };
+            let permit = Permit { limiter: self.clone(), flow, list, granted_at: Instant::now() };
+            // If the waiter has gone, the permit is dropped here, which takes the lock again.
+            let _ = grant.send(permit);
         }
     }
 }
@@ -144,29 +141,32 @@ impl State {
         }
         let now = Instant::now();
         let lists_first = self.load.admitted % LIST_TURN == LIST_TURN - 1;
-        let mut order =
-            [lists_first, !lists_first].into_iter().filter(|list| self.load.has_place(*list, now));
-        let (flow, list, grant) = order.find_map(|list| {
+        for list in [lists_first, !lists_first] {
+            if !self.load.has_place(list, now) {
+                continue;
+            }
             let queue = &mut self.queues[usize::from(list)];
-            let mut waiting =
-                std::iter::from_fn(|| queue.pop(|flow| self.load.admits(flow, list, now)));
-            waiting.find(|(_, grant)| !grant.is_closed()).map(|(flow, grant)| (flow, list, grant))
-        })?;
-        self.load.add(&flow, list);
-        Some((flow, list, grant))
+            while let Some((flow, grant)) = queue.pop(|flow| self.load.admits(flow, list, now)) {
+                if !grant.is_closed() {
+                    self.load.add(&flow, list);
+                    return Some((flow, list, grant));
+                }
+            }
+        }
+        None
     }
 }
 
 impl Permit {
     pub fn note(&self, signal: Signal) {
-        let load = &mut self.limiter.0.lock().load;
+        let load = &mut self.limiter.state.lock().load;
         load.handle_answer(&self.flow, self.list, signal, self.granted_at, Instant::now());
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.limiter.0.lock().load.remove(self.flow.take(), self.list);
+        self.limiter.state.lock().load.remove(self.flow.take(), self.list);
         self.limiter.dispatch();
     }
 }

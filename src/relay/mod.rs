@@ -91,7 +91,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 }
 
 /// Beside a working predecessor, we would take half of its new connections, and it would answer our
-/// probes. So we must show that we work, or exit.
+/// health checks. So we must show that we work, or exit.
 async fn until_fit_to_take_over(listen: SocketAddr, router: &Router) -> Result<()> {
     let works = async {
         let has_predecessor = TcpStream::connect(listen).await.is_ok();

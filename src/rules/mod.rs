@@ -51,11 +51,11 @@ pub struct RuleLimit {
     pub qps: f64,
     pub burst: u32,
     pub concurrency: usize,
-    /// If not, all who match share it.
+    /// Whether each client has this limit to itself. If not, all who match share it.
     pub per_client: bool,
 }
 
-/// In the order in which they are applied.
+/// The effects are listed in the order in which they are applied.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumIter, strum::EnumCount,
 )]

@@ -25,7 +25,7 @@ use crate::{
 pub struct ApplyRules {
     rules: LoadedRules,
     limits: RuleLimits,
-    /// Kept with or without a `max-age`, since a reload may bring one.
+    /// They are kept even if no rule has a `max-age`, since a reload may bring one.
     own_writes: OwnWrites,
 }
 
@@ -54,20 +54,24 @@ impl ApplyRules {
         if let Some(slots) = slots.as_ref().filter(|_| request.call.class == Class::Stream) {
             request.call.request.extensions_mut().insert(slots.clone());
         }
-        let Served(outcome, mut response) = next.oneshot(request).await?;
+        let Served { outcome, mut response } = next.oneshot(request).await?;
         if let Some(write) = write {
             write.finish(response.status().is_success());
         }
         let used_max_age = response.extensions_mut().remove::<WithinMaxAge>().is_some();
-        for (effect, state) in on_a_hit.into_iter().filter(|_| outcome == Outcome::Hit) {
-            if effect != Effect::MaxAge || used_max_age {
+        if outcome == Outcome::Hit {
+            for (effect, state) in on_a_hit {
+                if effect == Effect::MaxAge && !used_max_age {
+                    continue;
+                }
                 state.note_changed(effect);
                 if !self.rules.is_dry(&state.rule) {
                     response.extensions_mut().get_or_insert(RuleUsed(state.rule.clone()));
                 }
             }
         }
-        Ok(Served(outcome, response.map(|body| body.holding_any(slots))))
+        let response = response.map(|body| body.holding_any(slots));
+        Ok(Served { outcome, response })
     }
 
     fn apply(
@@ -91,7 +95,7 @@ impl ApplyRules {
         let mut allowed = Allowed::default();
         for &(effect, at) in &*set.rules.effects_on(&attributes) {
             let state = &set.states[at];
-            let rule = &set.states[at].rule;
+            let rule = &state.rule;
             let is_dry = self.rules.is_dry(rule);
             state.note_matched(effect);
             let why = match effect {
@@ -130,9 +134,9 @@ impl ApplyRules {
                 return Err(Refusal::Rule(rule.clone(), why));
             }
         }
-        allowed.write = info
-            .is_write()
-            .then(|| self.own_writes.begin(caller.client().map(|client| &**client), resource));
+        if info.is_write() {
+            allowed.write = Some(self.own_writes.begin(caller.client().map(Arc::as_ref), resource));
+        }
         Ok(allowed)
     }
 }

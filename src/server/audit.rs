@@ -95,7 +95,7 @@ impl AuditLog {
     }
 }
 
-/// It can be rotated by renaming it, by deleting it or by truncating it.
+/// Where the log goes. A file can be rotated by renaming it, by deleting it or by truncating it.
 struct Output {
     path: PathBuf,
     /// `None` for standard output.
@@ -110,10 +110,8 @@ impl Output {
 
     fn write(&mut self, lines: &str) -> io::Result<()> {
         let inode = |found: io::Result<Metadata>| found.ok().map(|file| (file.dev(), file.ino()));
-        if self
-            .file
-            .as_ref()
-            .is_some_and(|file| inode(file.metadata()) != inode(self.path.metadata()))
+        if let Some(file) = &self.file
+            && inode(file.metadata()) != inode(self.path.metadata())
         {
             *self = Self::open(&self.path)?;
         }
@@ -130,7 +128,7 @@ fn micro_time(at: OffsetDateTime) -> String {
     format!("{}T{hour:02}:{minute:02}:{second:02}.{micro:06}Z", at.date())
 }
 
-/// The response's own. If it has none yet, it gets the caller's or a new one.
+/// The response's audit ID. If it has none yet, it gets the caller's or a new one.
 pub fn audit_id(response: &mut Response<Body>, callers: Option<HeaderValue>) -> &mut HeaderValue {
     let new = || {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();

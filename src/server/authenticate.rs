@@ -20,7 +20,7 @@ pub struct Authenticate {
     pub authenticator: Arc<Authenticator>,
     /// Those whom we refuse here would not be counted otherwise.
     pub recent: Arc<Recent>,
-    /// `--observe`
+    /// Whether `--observe` is given.
     pub observing: bool,
 }
 

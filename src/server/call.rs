@@ -44,7 +44,7 @@ pub struct Authenticated {
 pub struct Screened {
     pub call: Box<Call>,
     pub caller: Caller,
-    /// An error if the request can be seen on arrival to be one to forward.
+    /// It is an error if the request can be seen on arrival to be one to forward.
     pub cacheable: Result<Cacheable, Bypass>,
 }
 
@@ -52,7 +52,7 @@ pub struct Screened {
 pub struct Cacheable {
     pub read: Arc<Read>,
     pub identity: Arc<Identity>,
-    /// If a rule allows an older answer.
+    /// It is set if a rule allows an older answer.
     pub max_age: Option<MaxAge>,
     pub savings: Savings,
 }
@@ -69,7 +69,10 @@ pub struct Admitted {
 }
 
 /// A response, and how it came about.
-pub struct Served(pub Outcome, pub Response<Body>);
+pub struct Served {
+    pub outcome: Outcome,
+    pub response: Response<Body>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]

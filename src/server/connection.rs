@@ -54,13 +54,15 @@ pub struct ConnectionServer {
 
 impl ConnectionServer {
     pub(super) async fn serve(self: Arc<Self>, tcp: TcpStream, address: SocketAddr, id: u64) {
-        drop(self.configure(&tcp));
+        // A socket that refuses its options still works.
+        let _ = self.configure(&tcp);
         let deadline = Instant::now() + self.handshake_timeout;
         // Boxed, because this future's size is memory per agent.
         let Some(tls) = Box::pin(self.accept_agent(tcp, address, id, deadline)).await else {
             return;
         };
-        let chain = tls.get_ref().1.peer_certificates();
+        let (_, session) = tls.get_ref();
+        let chain = session.peer_certificates();
         let certificate = chain.map(|chain| PeerCertificate::new(chain.to_vec()));
         let peer = Arc::new(Peer::new(id, address, certificate));
         let stalls = Arc::<StallDetector>::default();
@@ -107,7 +109,7 @@ impl ConnectionServer {
                 Alarm::HandshakeDeadline => {}
                 Alarm::DueToClose => {
                     connection.graceful_shutdown();
-                    // After GOAWAY, so that agents resume their watches on a new connection.
+                    // This follows GOAWAY, so that agents resume their watches on a new connection.
                     peer.closing.cancel();
                     alarms.push(close_deadline());
                 }
@@ -147,8 +149,8 @@ impl ConnectionServer {
         if let Some(place) = place {
             // In a task of its own, it no longer counts among the agents' connections.
             tokio::spawn(async move {
+                let _place = place;
                 check.await;
-                drop(place);
             });
         } else {
             check.await;
@@ -178,7 +180,7 @@ impl ConnectionServer {
             tls.write_all(b".").await?;
             tls.flush().await?;
             // The relay must hear of the switch before its agents reconnect.
-            drop(timeout(HEARTBEAT_INTERVAL, self.off_switch.until_turned_off(sent)).await);
+            let _ = timeout(HEARTBEAT_INTERVAL, self.off_switch.until_turned_off(sent)).await;
         }
         tls.shutdown().await
     }

@@ -67,10 +67,11 @@ impl Connections {
         serve: impl FnOnce() -> F + Send + 'static,
     ) {
         if self.tasks.len() >= self.limit + HEADROOM && !self.evict_one() {
-            return self.note_cut("full");
+            self.note_cut("full");
+            return;
         }
         let connections = self.clone();
-        // Locked first, so that the task cannot remove its entry before it is there.
+        // The lock is taken first, so that the task cannot remove its entry before it is there.
         let mut evictable = self.evictable.lock();
         let task = self.tasks.spawn(async move {
             serve().await;

@@ -22,9 +22,10 @@ use crate::{
 
 pub struct Count {
     pub recent: Arc<Recent>,
-    /// One total, because compressed sizes by resource could tell a writer about others' objects.
+    /// It is one total, because compressed sizes by resource could tell a writer about
+    /// others' objects.
     pub bytes: Counter,
-    /// Only with `--observe`.
+    /// There is one only with `--observe`.
     pub observer: Option<Arc<Observer>>,
 }
 
@@ -39,31 +40,38 @@ impl Count {
         let tally =
             tally_of(&self.recent, &call.info.get(), call.request.headers(), &call.peer, user);
         let observed = self.observer.as_ref().map(|observer| observer.begin(&request));
-        let unanswered = Unanswered(&tally);
+        let unanswered = Unanswered { tally: &tally };
         let served = next.oneshot(request).await;
+        // The caller has waited for its answer, so the guard must not count a hang-up.
         std::mem::forget(unanswered);
-        let Served(outcome, response) =
+        let Served { outcome, response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
-        tally.add(
-            |counts| if outcome == Outcome::Hit { &counts.hits } else { &counts.forwarded },
-            1,
-        );
+        if outcome == Outcome::Hit {
+            tally.add(|counts| &counts.hits, 1);
+        } else {
+            tally.add(|counts| &counts.forwarded, 1);
+        }
         let mut observed = observed.map(|observed| observed.answered(&response));
         let on_data = move |data: &[u8]| {
             self.bytes.inc_by(data.len() as u64);
             tally.add(|counts| &counts.bytes, data.len());
-            observed.iter_mut().for_each(|observed| observed.note_data(data));
+            if let Some(observed) = &mut observed {
+                observed.note_data(data);
+            }
         };
-        Ok(Served(outcome, response.map(|body| body.measured(on_data))))
+        let response = response.map(|body| body.measured(on_data));
+        Ok(Served { outcome, response })
     }
 }
 
 /// A caller who hangs up has mostly waited for a slow apiserver, and that is when it must be seen.
-struct Unanswered<'a>(&'a Tally);
+struct Unanswered<'a> {
+    tally: &'a Tally,
+}
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
-        self.0.add(|counts| &counts.forwarded, 1);
+        self.tally.add(|counts| &counts.forwarded, 1);
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Forwarding {
     pub limiter: UpstreamLimiter,
     /// Forwarded watches, logs and upgrades.
     pub streams: Slots,
-    /// For the Leases and health checks of unauthenticated callers. Each takes a connection.
+    /// These limit the Leases and health checks of unauthenticated callers, which each take a connection.
     pub anonymous_priority_slots: Slots,
     /// A connection is too cheap to earn room for uploads of its own.
     pub anonymous_buffers: Buffers,
@@ -43,7 +43,7 @@ pub struct Forwarding {
     pub authenticator: Arc<Authenticator>,
     /// A tunnel counts as a connection.
     pub connections: Arc<Connections>,
-    /// `--observe`
+    /// Whether `--observe` is given.
     pub observing: bool,
 }
 
@@ -73,10 +73,13 @@ impl Forwarding {
             let upload = Upload::receive(body, buffers).await.map_err(|_| Refusal::BrokenUpload)?;
             *request.body_mut() = upload.body;
             _upload_room = upload.reservation;
-            unfinished_upload = (!upload.is_complete).then(|| client.open_watch()).transpose()?;
+            if !upload.is_complete {
+                unfinished_upload = Some(client.open_watch()?);
+            }
         }
         let lasting = matches!(class, Class::Watch | Class::Stream);
-        let slot = lasting.then(|| self.streams.take().ok_or(Shed::UpstreamWatches)).transpose()?;
+        let slot =
+            if lasting { Some(self.streams.take().ok_or(Shed::UpstreamWatches)?) } else { None };
         let room = match class {
             Class::Get | Class::List | Class::Write if !self.observing => {
                 Some(client.reserve_response(RESPONSE_BYTES).await?)
@@ -84,7 +87,8 @@ impl Forwarding {
             _ => None,
         };
         let (permit, _priority_slot) = self.take_turn(class, &caller, &client).await?;
-        // These only take their turn: they last for as long as a caller or a pod likes.
+        // A stream or an unfinished upload gives its place back at once, because it lasts for as
+        // long as a caller or a pod likes.
         let permit = permit.filter(|_| class != Class::Stream && unfinished_upload.is_none());
 
         let resumes = resumes_from_revision(request.uri());
@@ -139,10 +143,11 @@ impl Forwarding {
         if self.observing || (urgent && caller.client().is_some()) {
             return Ok((None, None));
         }
-        match urgent.then(|| self.anonymous_priority_slots.take()).flatten() {
-            Some(slot) => Ok((None, Some(slot))),
-            None => Ok((Some(self.limiter.enter(client, class == Class::List).await?), None)),
+        if urgent && let Some(slot) = self.anonymous_priority_slots.take() {
+            return Ok((None, Some(slot)));
         }
+        let permit = self.limiter.enter(client, class == Class::List).await?;
+        Ok((Some(permit), None))
     }
 }
 
@@ -162,23 +167,18 @@ fn signal(response: &Response<Body>, class: Class) -> Signal {
         .headers()
         .get(header::CONTENT_TYPE)
         .is_some_and(|media| media.as_bytes().starts_with(b"text/plain"));
-    match class {
-        _ if response.status() == StatusCode::TOO_MANY_REQUESTS && plain => {
-            if response.headers().contains_key(PRIORITY_LEVEL) {
-                Signal::FlowRejected
-            } else {
-                Signal::Rejected
-            }
-        }
-        // The time of a write includes its webhooks, which are not the apiserver's load.
-        Class::Get => Signal::Timed,
-        _ => Signal::Untimed,
+    if response.status() == StatusCode::TOO_MANY_REQUESTS && plain {
+        let is_about_one_flow = response.headers().contains_key(PRIORITY_LEVEL);
+        return if is_about_one_flow { Signal::FlowRejected } else { Signal::Rejected };
     }
+    // The time of a write includes its webhooks, which are not the apiserver's load.
+    if class == Class::Get { Signal::Timed } else { Signal::Untimed }
 }
 
 /// Copies bytes both ways after a 101, for `exec`, `attach`, `port-forward` and WebSocket watches.
 async fn tunnel(downstream: OnUpgrade, upstream: OnUpgrade, _guards: impl Send) {
     if let Ok((downstream, upstream)) = tokio::try_join!(downstream, upstream) {
-        drop(copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await);
+        let _ =
+            copy_bidirectional(&mut TokioIo::new(downstream), &mut TokioIo::new(upstream)).await;
     }
 }

@@ -25,18 +25,19 @@ const INITIAL_EVENTS_TIME: Duration = Duration::from_secs(60);
 
 /// Whether a watch has no initial events, so that each of its events is a place to resume from.
 pub fn resumes_from_revision(uri: &http::Uri) -> bool {
-    let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    query
-        .find(|(key, _)| key == "resourceVersion")
-        .is_some_and(|(_, value)| !matches!(&*value, "" | "0"))
-        && !uri.query().unwrap_or_default().contains("sendInitialEvents")
+    let query = uri.query().unwrap_or_default();
+    let revision =
+        form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "resourceVersion");
+    let names_a_revision = revision.is_some_and(|(_, value)| !matches!(&*value, "" | "0"));
+    names_a_revision && !query.contains("sendInitialEvents")
 }
 
 /// Ends cleanly when its connection is closing or upstream fails. A reset would make client-go list.
 pub struct ForwardedWatch {
     body: Body,
     end_requested: BoxFuture<'static, ()>,
-    /// If not, a failure may have cut its initial events short, and must not look like an end.
+    /// Whether it has no initial events. If it has some, a failure may have cut them short, and must
+    /// not look like an end.
     resumes: bool,
 }
 

@@ -51,11 +51,8 @@ impl Lifecycle {
         let told_to_leave = async {
             let mut lifecycle = self.state.subscribe();
             loop {
-                let spread = match lifecycle
-                    .wait_for(|state| *state != LifecycleState::Serving)
-                    .await
-                    .map(|state| *state)
-                {
+                let leaving = lifecycle.wait_for(|state| *state != LifecycleState::Serving);
+                let spread = match leaving.await.map(|state| *state) {
                     Ok(LifecycleState::Draining(spread)) => spread,
                     _ => LEAVING_SPREAD,
                 };
@@ -89,8 +86,13 @@ impl Lifecycle {
         max_staleness: Duration,
     ) {
         let change = |from, to| {
-            self.state
-                .send_if_modified(|state| *state == from && std::mem::replace(state, to) == from)
+            self.state.send_if_modified(|state| {
+                let applies = *state == from;
+                if applies {
+                    *state = to;
+                }
+                applies
+            })
         };
         loop {
             endpoints.until(Health::Down).await;
@@ -119,15 +121,22 @@ impl Lifecycle {
 }
 
 /// SIGTERM and SIGINT.
-pub struct StopSignals([Signal; 2]);
+pub struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
 
 impl StopSignals {
     pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        let terminate = signal(SignalKind::terminate())?;
+        let interrupt = signal(SignalKind::interrupt())?;
+        Ok(Self { terminate, interrupt })
     }
 
     pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
     }
 }

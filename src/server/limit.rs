@@ -36,9 +36,10 @@ impl Limit {
         let paid = if cacheable.is_ok() { client.cost_of_a_read() } else { Cost::Forwarded };
         client.charge(call.class, paid).await?;
         let stays_open = matches!(call.class, Class::Watch | Class::Stream);
-        let slot = stays_open.then(|| client.open_watch().map(Arc::new)).transpose()?;
+        let slot = if stays_open { Some(Arc::new(client.open_watch()?)) } else { None };
         let admitted = Admitted { call, caller, cacheable, client, paid, slot: slot.clone() };
-        let Served(outcome, response) = next.oneshot(admitted).await?;
-        Ok(Served(outcome, response.map(|body| body.holding_any(slot))))
+        let Served { outcome, response } = next.oneshot(admitted).await?;
+        let response = response.map(|body| body.holding_any(slot));
+        Ok(Served { outcome, response })
     }
 }

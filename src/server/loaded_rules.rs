@@ -30,11 +30,11 @@ pub struct LoadedRules {
 #[derive(Debug)]
 pub struct RuleSet {
     pub rules: Rules,
-    /// In the same order.
+    /// These are in the order of the rules.
     pub states: Vec<Arc<RuleState>>,
 }
 
-/// It outlasts a reload that leaves its rule as it is.
+/// What a rule has done. It outlasts a reload that leaves its rule as it is.
 #[derive(Debug)]
 pub struct RuleState {
     pub rule: Arc<Rule>,

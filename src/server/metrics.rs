@@ -35,7 +35,7 @@ impl Outcome {
         }
     }
 
-    /// RFC 9211.
+    /// The `Cache-Status` header, as RFC 9211 defines it.
     fn cache_status(self) -> Option<HeaderValue> {
         match self {
             Self::Hit => Some(HeaderValue::from_static("kube-levee; hit")),
@@ -87,7 +87,7 @@ impl RequestMetrics {
         Self { requests, latency, series: Mutex::default() }
     }
 
-    /// By outcome and reason.
+    /// The requests so far, by outcome and reason.
     pub fn report(&self) -> Vec<Count> {
         let mut counts = BTreeMap::new();
         for (&(_, outcome, _), series) in &*self.series.lock() {
@@ -136,10 +136,10 @@ impl RequestMetrics {
         let peer = call.peer.address;
         let uri = enabled!(Level::DEBUG).then(|| call.request.uri().clone());
         let callers_id = call.request.headers().get(AUDIT_ID).cloned();
-        let Served(outcome, mut response) = next.oneshot(call).await?;
+        let Served { outcome, mut response } = next.oneshot(call).await?;
 
-        let cache_status = self.record(class, outcome, response.status(), arrived.elapsed());
-        // Only the path: the query of an `exec` holds its command line.
+        let mut cache_status = self.record(class, outcome, response.status(), arrived.elapsed());
+        // Only the path is logged, because the query of an `exec` holds its command line.
         debug!(
             %peer,
             path = ?uri.as_ref().map_or("", Uri::path),
@@ -150,19 +150,16 @@ impl RequestMetrics {
             "request"
         );
 
-        let cache_status = match (cache_status, response.extensions_mut().remove()) {
-            (Some(status), Some(RuleUsed(rule))) => {
-                [status.as_bytes(), b"; rule=\"", rule.name.as_bytes(), b"\""]
-                    .concat()
-                    .try_into()
-                    .ok()
-            }
-            (status, _) => status,
-        };
+        if let Some(RuleUsed(rule)) = response.extensions_mut().remove()
+            && let Some(status) = &cache_status
+        {
+            let with_rule = [status.as_bytes(), b"; rule=\"", rule.name.as_bytes(), b"\""].concat();
+            cache_status = with_rule.try_into().ok();
+        }
         if let Some(cache_status) = cache_status {
             response.headers_mut().append(CACHE_STATUS, cache_status);
         }
-        // It never repeats, so it is kept out of HPACK's table.
+        // An audit ID never repeats, so it is kept out of HPACK's table.
         audit_id(&mut response, callers_id).set_sensitive(true);
         Ok(response)
     }

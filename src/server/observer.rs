@@ -26,14 +26,14 @@ const REPORTED_ROWS: usize = 25;
 
 pub struct Observer {
     state: Mutex<State>,
-    /// How many observe this cluster, with this one.
+    /// How many replicas observe this cluster, including this one.
     replicas: u32,
     hasher: RandomState,
 }
 
 struct State {
     model: Model,
-    /// Of the open watches that a mirror would serve, by a hash of what they select.
+    /// The open watches that a mirror would serve, by a hash of what they select.
     selections: HashMap<u64, Selection>,
 }
 
@@ -66,7 +66,7 @@ pub struct Observed {
     counts: bool,
 }
 
-/// Of a body before any compression.
+/// The length of a body before any compression.
 enum Length {
     Plain(usize),
     /// The last four bytes so far. A gzip stream ends with its inflated length.
@@ -174,8 +174,8 @@ impl Observed {
             self.length = Length::Gzip(0);
         }
         if self.stays_open {
-            let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
-            self.row = Some(row);
+            let (row, is_absorbed) = self.tell_model(Duration::ZERO);
+            self.row = Some((row, is_absorbed));
             if let Some(read) = self.read.as_deref().filter(|_| is_absorbed) {
                 let key = self.observer.hasher.hash_one(read.selection());
                 let State { model, selections } = &mut *self.observer.state.lock();
@@ -189,7 +189,10 @@ impl Observed {
     }
 
     pub fn note_data(&mut self, data: &[u8]) {
-        let Some(row) = self.row else { return self.length.add(data) };
+        let Some(row) = self.row else {
+            self.length.add(data);
+            return;
+        };
         // The apiserver flushes each event, so a piece of a watch is taken for one.
         let State { model, selections } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, data.len() as f64);
@@ -260,7 +263,9 @@ impl Drop for Observed {
                     selection.watches -= 1;
                     selection.is_counted &= !self.counts;
                 }
-                _ => drop(selections.remove(key)),
+                _ => {
+                    selections.remove(key);
+                }
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());

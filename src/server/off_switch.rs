@@ -58,7 +58,7 @@ impl OffSwitch {
             Position::Off { since } => opened < *since + TIME_TO_REACH_RELAYS,
             Position::On | Position::Unread => false,
         };
-        drop(self.position.subscribe().wait_for(applies).await);
+        let _ = self.position.subscribe().wait_for(applies).await;
     }
 
     /// Reads the switch again and again, for ever.

@@ -51,7 +51,7 @@ impl OwnWrites {
         self.hasher.hash_one((client, resource))
     }
 
-    /// The write has just finished, or may have.
+    /// Records a write that has just finished, or whose caller has stopped waiting for it.
     fn record(&self, key: u64) {
         let mut state = self.state.lock();
         let now = Instant::now();
@@ -68,10 +68,8 @@ impl OwnWrites {
     pub fn last(&self, client: &ClientKey, resource: GroupResource<'_>) -> Option<Instant> {
         let keys = [Some(client), None].map(|client| self.key(client, resource));
         let state = self.state.lock();
-        keys.iter()
-            .filter_map(|key| state.finished.get(key).copied())
-            .max()
-            .max(state.forgotten_until)
+        let remembered = keys.iter().filter_map(|key| state.finished.get(key).copied()).max();
+        remembered.max(state.forgotten_until)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
 pub struct Peer {
     pub id: u64,
     pub address: SocketAddr,
-    /// For `X-Forwarded-For`.
+    /// Its address as a value for `X-Forwarded-For`.
     pub ip: Option<HeaderValue>,
     pub certificate: Option<PeerCertificate>,
     pub review_allowance: ReviewAllowance,
@@ -48,7 +48,8 @@ impl Peer {
         if self.owner.get().is_none() {
             let slot =
                 client.open_connection().inspect_err(|_| self.close_requested.notify_one())?;
-            drop(self.owner.set(slot));
+            // If another request has claimed the connection meanwhile, this slot is given back.
+            let _ = self.owner.set(slot);
             connections.exempt_from_eviction(self.id);
         }
         Ok(())

@@ -69,7 +69,7 @@ impl Refusal {
             Self::NoPath | Self::BrokenUpload => (StatusCode::BAD_REQUEST, "BadRequest"),
             Self::Interrupted => (StatusCode::BAD_GATEWAY, "InternalError"),
         };
-        // Only for requests that had no effect: given `Retry-After`, client-go repeats even a write.
+        // Only a request that had no effect gets `Retry-After`: given that, client-go repeats even a write.
         let retry_after = self.shed().map(Shed::retry_after);
         Status { retry_after, ..Status::new(code, reason, self.to_string()) }
     }

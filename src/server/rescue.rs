@@ -21,27 +21,30 @@ pub async fn rescue(
 ) -> Result<Served, Infallible> {
     let encoding = Encoding::for_errors(call.request.headers());
     let is_discovery = call.class == Class::Get && !call.for_object;
-    next.oneshot(call).await.or_else(|refusal| {
-        let status = refusal.status();
-        // client-go's discovery, which kubectl starts with, shows a 403's message only if it is plain text.
-        let (content_type, body) = if is_discovery && status.code == StatusCode::FORBIDDEN {
-            (HeaderValue::from_static(TEXT), format!("{refusal}\n").into())
-        } else {
-            let mut body = status.encode(encoding);
-            body.extend((encoding == Encoding::Json).then_some(b'\n'));
-            (encoding.content_type(false), body)
-        };
-        let mut response = Response::new(Body::full(body));
-        *response.status_mut() = status.code;
-        response.headers_mut().insert(header::CONTENT_TYPE, content_type);
-        response
-            .headers_mut()
-            .extend(status.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
-        if let Refusal::Rule(rule, _) = &refusal {
-            response.extensions_mut().insert(RuleUsed(rule.clone()));
+    let refusal = match next.oneshot(call).await {
+        Ok(served) => return Ok(served),
+        Err(refusal) => refusal,
+    };
+    let status = refusal.status();
+    // client-go's discovery, which kubectl starts with, shows a 403's message only if it is plain text.
+    let (content_type, body) = if is_discovery && status.code == StatusCode::FORBIDDEN {
+        (HeaderValue::from_static(TEXT), format!("{refusal}\n").into())
+    } else {
+        let mut body = status.encode(encoding);
+        if encoding == Encoding::Json {
+            body.push(b'\n');
         }
-        let outcome =
-            refusal.shed().map_or_else(|| Outcome::Refused(refusal.into()), Outcome::Shed);
-        Ok(Served(outcome, response))
-    })
+        (encoding.content_type(false), body)
+    };
+    let mut response = Response::new(Body::full(body));
+    *response.status_mut() = status.code;
+    response.headers_mut().insert(header::CONTENT_TYPE, content_type);
+    if let Some(seconds) = status.retry_after {
+        response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+    }
+    if let Refusal::Rule(rule, _) = &refusal {
+        response.extensions_mut().insert(RuleUsed(rule.clone()));
+    }
+    let outcome = refusal.shed().map_or_else(|| Outcome::Refused(refusal.into()), Outcome::Shed);
+    Ok(Served { outcome, response })
 }

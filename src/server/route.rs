@@ -43,14 +43,14 @@ impl Router {
         let why = match answer {
             Ok(response) => {
                 client.note_hit();
-                return Ok(Served(Outcome::Hit, response));
+                return Ok(Served { outcome: Outcome::Hit, response });
             }
             Err(Miss::Shed(why)) => return Err(why.into()),
             Err(Miss::Forward(why)) => why,
             Err(Miss::Resume(resume)) => return Box::pin(self.resume(admitted, *resume)).await,
         };
         let response = self.forwarding.forward(admitted, Preference::Any).await?;
-        Ok(Served(Outcome::Forwarded(why), response))
+        Ok(Served { outcome: Outcome::Forwarded(why), response })
     }
 
     /// The apiserver starts the watch, as its caller, and the mirror goes on with it.
@@ -59,13 +59,14 @@ impl Router {
         let apiserver = resume.apiserver();
         let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
         let response = self.forwarding.forward(admitted, preference).await?;
-        Ok(Served(Outcome::Forwarded(Bypass::Revision), resume.go_on_from(response)))
+        let response = resume.go_on_from(response);
+        Ok(Served { outcome: Outcome::Forwarded(Bypass::Revision), response })
     }
 
     /// The only way to a mirror: no cached byte leaves before the caller is authorised.
     async fn read_from_mirror(
         &self,
-        // Exclusive only because a request's body cannot be shared between threads.
+        // The borrow is exclusive only because a request's body cannot be shared between threads.
         call: &mut Call,
         Cacheable { read, identity, max_age, savings }: &Cacheable,
         caller: &Caller,

@@ -10,7 +10,7 @@ use crate::{api::request::Bypass, auth::Caller, mirror::Policy, reads::Savings};
 
 pub struct Screen {
     pub policy: Policy,
-    /// `--observe`
+    /// Whether `--observe` is given.
     pub observing: bool,
     pub off_switch: Arc<OffSwitch>,
 }

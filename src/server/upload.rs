@@ -21,7 +21,7 @@ const MAX_TIME: Duration = Duration::from_secs(60);
 
 pub struct Upload {
     pub body: Body,
-    /// If not, the body is the start that was read, followed by the rest as it comes.
+    /// If it is not complete, the body is the start that was read, followed by the rest as it comes.
     pub is_complete: bool,
     pub reservation: Option<Reservation>,
 }
@@ -38,13 +38,11 @@ impl Upload {
             };
             let Some(chunk) = chunk else { break };
             received.extend_from_slice(&chunk);
-            match (
-                buffers.for_upload(chunk.len()).filter(|_| received.len() <= MAX_BYTES),
-                &mut reservation,
-            ) {
-                (Some(more), Some(held)) => held.merge(more),
-                (Some(first), None) => reservation = Some(first),
-                (None, _) => return Ok(Self::partial(body, received, reservation)),
+            let room = buffers.for_upload(chunk.len()).filter(|_| received.len() <= MAX_BYTES);
+            let Some(room) = room else { return Ok(Self::partial(body, received, reservation)) };
+            match &mut reservation {
+                Some(held) => held.merge(room),
+                None => reservation = Some(room),
             }
         }
         Ok(Self { body: Body::full(received), is_complete: true, reservation })

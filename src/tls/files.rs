@@ -19,8 +19,10 @@ use rustls::{
 /// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    let utf16 = |rest: &[u8], read_unit: fn([u8; 2]) -> u16| {
+        let (pairs, _) = rest.as_chunks();
+        let units = Vec::from_iter(pairs.iter().copied().map(read_unit));
+        String::from_utf16(&units).ok()
     };
     let text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
@@ -96,9 +98,11 @@ pub fn write_private(path: &Path, contents: &str) -> Result<()> {
         file.sync_all()?;
         fs::rename(&temporary, path)
     };
-    write()
-        .inspect_err(|_| drop(fs::remove_file(&temporary)))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let written = write();
+    if written.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -113,5 +117,6 @@ pub fn install_provider() {
     provider
         .cipher_suites
         .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    drop(provider.install_default());
+    // This fails only if a default is installed already.
+    let _ = provider.install_default();
 }

@@ -78,15 +78,13 @@ impl Authority {
 
     fn new(pair: &CertifiedKey, key: &PrivateKeyDer<'_>, name: &str) -> Result<Self> {
         let der = pair.end_entity_cert()?;
-        ensure!(
-            parse_x509_certificate(der)?.1.is_ca(),
-            "{name} is not a CA's certificate; give the cluster's ca.crt"
-        );
+        let (_, parsed) = parse_x509_certificate(der)?;
+        ensure!(parsed.is_ca(), "{name} is not a CA's certificate; give the cluster's ca.crt");
         let expires = not_after(der).filter(|end| *end > SystemTime::now());
         Ok(Self {
             expires: expires.with_context(|| format!("{name} has expired; renew the CA"))?,
             issuer: Issuer::from_ca_cert_der(der, KeyPair::try_from(key)?)?,
-            // Not the text of the file, which may hold the key too.
+            // The file's own text will not do, because it may hold the key too.
             pem: to_pem(&pair.cert),
             is_root: is_signed_by(der, der),
         })
@@ -195,9 +193,9 @@ pub fn days_until(end: Option<SystemTime>) -> u64 {
 }
 
 pub fn covers(certificate: &CertificateDer<'_>, name: &str) -> bool {
-    let name = ServerName::try_from(name.replace('*', "any")).ok();
-    name.zip(ParsedCertificate::try_from(certificate).ok())
-        .is_some_and(|(name, parsed)| verify_server_name(&parsed, &name).is_ok())
+    let Ok(name) = ServerName::try_from(name.replace('*', "any")) else { return false };
+    let Ok(parsed) = ParsedCertificate::try_from(certificate) else { return false };
+    verify_server_name(&parsed, &name).is_ok()
 }
 
 pub fn names_in(certificate: &CertificateDer<'_>) -> Vec<String> {
@@ -217,17 +215,18 @@ pub fn names_in(certificate: &CertificateDer<'_>) -> Vec<String> {
 }
 
 fn is_signed_by(certificate: &CertificateDer<'_>, ca: &CertificateDer<'_>) -> bool {
-    let both = parse_x509_certificate(certificate).ok().zip(parse_x509_certificate(ca).ok());
-    both.is_some_and(|((_, certificate), (_, ca))| {
-        certificate.verify_signature(Some(ca.public_key())).is_ok()
-    })
+    let Ok((_, certificate)) = parse_x509_certificate(certificate) else { return false };
+    let Ok((_, ca)) = parse_x509_certificate(ca) else { return false };
+    certificate.verify_signature(Some(ca.public_key())).is_ok()
 }
 
 /// Two processes that start together must not each make a CA.
 fn lock(folder: &Path) -> Result<fs::File> {
     let open = || {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        fs::File::open(folder).and_then(|file| file.lock().map(|()| file))
+        let file = fs::File::open(folder)?;
+        file.lock()?;
+        std::io::Result::Ok(file)
     };
     open().map_err(|error| anyhow!("cannot use the folder {}: {error}", folder.display()))
 }

@@ -37,7 +37,7 @@ impl FrontProxyHeaders {
         }
     }
 
-    /// Whether a header could name a user. No caller's own may pass.
+    /// Whether a header could name a user. Such a header from a caller must not be passed on.
     pub(super) fn covers(&self, name: &HeaderName) -> bool {
         let name = name.as_str();
         [&self.user, &self.uid, &self.group].into_iter().flatten().any(|known| known == name)
@@ -48,9 +48,13 @@ impl FrontProxyHeaders {
     fn write(&self, headers: &mut HeaderMap, user: &UserInfo) -> Option<()> {
         let mut append = |name: &str, value: &str| {
             // HTTP trims a value, and ` admin` must not become `admin`.
-            let value =
-                HeaderValue::from_bytes(value.as_bytes()).ok().filter(|_| value == value.trim())?;
-            headers.try_append(HeaderName::try_from(name).ok()?, value).ok().map(drop)
+            if value != value.trim() {
+                return None;
+            }
+            let value = HeaderValue::from_bytes(value.as_bytes()).ok()?;
+            let name = HeaderName::try_from(name).ok()?;
+            headers.try_append(name, value).ok()?;
+            Some(())
         };
         append(self.user.first()?, &user.username)?;
         if let Some(name) = self.uid.first().filter(|_| !user.uid.is_empty()) {
@@ -119,7 +123,7 @@ impl Asserter {
             self.verify_front_proxy(&credentials, names).await?;
             names.write(headers, user)
         } else if headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
-            // They would be checked against our rights, not the caller's.
+            // The caller's own headers would be checked against our rights, not the caller's.
             return Err(ForwardError::CannotAssert("impersonation does not nest".into()));
         } else {
             credentials.authorize(headers).await?;
@@ -174,10 +178,9 @@ impl Asserter {
         let mut request = json_request(Method::POST, path, Some(&review))?;
         names.write(request.headers_mut(), &user);
         let exchange = async {
-            Answer::read(
-                self.endpoints.send(ConnectionKind::Asserted, Preference::Any, request).await?,
-            )
-            .await
+            let response =
+                self.endpoints.send(ConnectionKind::Asserted, Preference::Any, request).await?;
+            Answer::read(response).await
         };
         let answer = exchange.await.map_err(|error| SendError::not_sent(&error))?;
         if answer.status.is_server_error() || answer.status == StatusCode::TOO_MANY_REQUESTS {

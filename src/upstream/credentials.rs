@@ -62,7 +62,7 @@ pub struct Credentials {
     no_certificate: Arc<ClientConfig>,
     asserted: Arc<ClientConfig>,
     authorization: Option<AuthLayer>,
-    /// The kubeconfig's `as` and its kin.
+    /// It adds the headers for the kubeconfig's `as`, `as-groups` and the like.
     impersonation: ExtraHeadersLayer,
 }
 
@@ -85,7 +85,7 @@ impl Credentials {
         Ok(credentials)
     }
 
-    /// None of our own, for a server whose certificate one of `authorities` signed.
+    /// Presents nothing of our own, and trusts a server whose certificate one of `authorities` signed.
     pub fn trusting(server: Uri, authorities: &str) -> Result<Self> {
         let mut config = Config::new(server);
         config.root_cert =
@@ -100,7 +100,7 @@ impl Credentials {
             ensure!(supported, "`proxy-url` or HTTPS_PROXY: use an http:// or a socks5:// proxy");
         }
         read_user_files(&mut config.auth_info)?;
-        // Beside any of these, a plugin is not run.
+        // A plugin is not run if the user also has a token, a name or a provider.
         let AuthInfo { exec, token, username, auth_provider, .. } = &config.auth_info;
         if token.is_none() && username.is_none() && auth_provider.is_none() {
             exec.iter().try_for_each(kubeconfig::check_plugin)?;
@@ -148,7 +148,8 @@ impl Credentials {
     pub async fn sign(&self, headers: &mut HeaderMap) -> Result<(), SendError> {
         let echo = service_fn(|request: Request<()>| async { Ok::<_, Infallible>(request) });
         let Ok(request) = self.impersonation.layer(echo).oneshot(Request::new(())).await;
-        headers.extend(request.into_parts().0.headers);
+        let (head, ()) = request.into_parts();
+        headers.extend(head.headers);
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
         self.authorize(headers).await
     }
@@ -164,7 +165,8 @@ impl Credentials {
         // The error can quote the plugin's output.
         let signed =
             signed.await.map_err(|_| SendError::NotSent("the credential plugin failed".into()))?;
-        headers.extend(signed.into_body().into_parts().0.headers);
+        let (head, _) = signed.into_body().into_parts();
+        headers.extend(head.headers);
         Ok(())
     }
 }

@@ -72,14 +72,15 @@ impl Network for TlsOverTcp {
     ) -> BoxFuture<'a, Result<Transport, SendError>> {
         let Route { target, credentials, kind, .. } = route;
         Box::pin(async move {
-            // No buffer here: such a connection carries one request, and there may be thousands.
+            // An HTTP/1.1 connection gets no buffer: it carries one request, and there may be thousands.
             if !offer_http2 {
                 let tls = target.dial(credentials, *kind, &["http/1.1"]).await?;
                 return Ok(Transport { io: Box::new(tls), is_http2: false });
             }
             let buffered = |tcp| BufReader::with_capacity(READ_BUFFER, tcp);
             let tls = target.dial_over(credentials, *kind, &["h2", "http/1.1"], buffered).await?;
-            let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+            let (_, session) = tls.get_ref();
+            let is_http2 = session.alpn_protocol() == Some(b"h2");
             Ok(Transport { io: Box::new(tls), is_http2 })
         })
     }
@@ -130,10 +131,10 @@ impl Target {
             configure_socket(&tcp)?;
             let mut tls = credentials.tls(kind).clone();
             tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
-            let name = credentials
-                .server_name
-                .clone()
-                .map_or_else(|| ServerName::try_from(host.to_owned()), Ok)?;
+            let name = match &credentials.server_name {
+                Some(name) => name.clone(),
+                None => ServerName::try_from(host.to_owned())?,
+            };
             Ok::<_, BoxError>(TlsConnector::from(Arc::new(tls)).connect(name, wrap(tcp)).await?)
         };
         match timeout(CONNECT_TIMEOUT, connect).await {
@@ -146,8 +147,9 @@ impl Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.url.to_string().trim_end_matches('/'))?;
+        let (host, _) = self.host_and_port();
         match self.address.map(|address| address.ip().to_string()) {
-            Some(ip) if ip != self.host_and_port().0 => write!(f, " ({ip})"),
+            Some(ip) if ip != host => write!(f, " ({ip})"),
             _ => Ok(()),
         }
     }
@@ -168,14 +170,18 @@ fn connector() -> HttpConnector {
     connector
 }
 
+/// The user and the password in a URL.
+fn login_of(proxy: &Uri) -> Option<(String, String)> {
+    let (login, _) = proxy.authority()?.as_str().rsplit_once('@')?;
+    let (user, password) = login.split_once(':')?;
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    Some((decode(user), decode(password)))
+}
+
 /// Connects by way of the kubeconfig's `proxy-url`.
 async fn through(proxy: &Uri, destination: Uri) -> Result<TcpStream, BoxError> {
     let direct = connector();
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let login = proxy
-        .authority()
-        .and_then(|authority| authority.as_str().rsplit_once('@')?.0.split_once(':'));
-    let login = login.map(|(user, password)| (decode(user), decode(password)));
+    let login = login_of(proxy);
     let stream = if proxy.scheme_str() == Some("socks5") {
         let mut socks = SocksV5::new(proxy.clone(), direct);
         if let Some((user, password)) = login {
@@ -185,10 +191,8 @@ async fn through(proxy: &Uri, destination: Uri) -> Result<TcpStream, BoxError> {
     } else {
         let mut tunnel = Tunnel::new(proxy.clone(), direct);
         if let Some((user, password)) = login {
-            tunnel = tunnel.with_auth(
-                format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
-                    .parse()?,
-            );
+            let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
+            tunnel = tunnel.with_auth(format!("Basic {encoded}").parse()?);
         }
         tunnel.oneshot(destination).await?
     };

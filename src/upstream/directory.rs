@@ -48,7 +48,8 @@ impl Directory {
     pub fn read(path: &Path) -> Result<Self> {
         let parse = |text: String| {
             let directory: Self = serde_json::from_str(&text)?;
-            directory.targets().map(|_| directory)
+            directory.targets()?;
+            anyhow::Ok(directory)
         };
         parse(files::read_text(path)?).with_context(|| path.display().to_string())
     }

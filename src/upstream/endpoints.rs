@@ -20,7 +20,8 @@ use crate::http::Body;
 /// How long a request waits for the outcome of a health check when no endpoint is up.
 const MAX_CHECK_WAIT: Duration = Duration::from_secs(2);
 
-/// Beyond one for each endpoint. With `--goaway-chance`, one request can meet several GOAWAYs.
+/// A request gets this many attempts beyond one for each endpoint. With `--goaway-chance`,
+/// one request can meet several GOAWAYs.
 const RESENDS: usize = 8;
 
 /// Among the apiservers that are equally healthy, which to use if there is a choice.
@@ -44,7 +45,7 @@ impl Preference<'_> {
 pub struct Endpoints {
     connector: Connector,
     all: ArcSwap<Vec<Arc<Endpoint>>>,
-    /// That of the healthiest endpoint. Here `Up` means usable, so it is never `Unready`.
+    /// The health of the healthiest endpoint. Here `Up` means usable, so it is never `Unready`.
     health: watch::Sender<Health>,
     /// Sent whenever an endpoint's health is set.
     checked: watch::Sender<()>,
@@ -69,13 +70,14 @@ impl Endpoints {
     }
 
     pub async fn until(&self, health: Health) {
-        drop(self.health.subscribe().wait_for(|now| *now == health).await);
+        let _ = self.health.subscribe().wait_for(|now| *now == health).await;
     }
 
     /// Waits briefly for the endpoints that are being checked to turn out up or down.
     pub async fn until_checked(&self) {
         let mut health = self.health.subscribe();
-        drop(timeout(MAX_CHECK_WAIT, health.wait_for(|health| *health != Health::Checking)).await);
+        let _ =
+            timeout(MAX_CHECK_WAIT, health.wait_for(|health| *health != Health::Checking)).await;
     }
 
     pub fn reports(&self) -> Vec<Report> {
@@ -111,7 +113,10 @@ impl Endpoints {
                 },
                 Err(error) => error,
             };
-            attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
+            if attempts_left == 0 {
+                return Err(error);
+            }
+            attempts_left -= 1;
         }
     }
 
@@ -131,7 +136,10 @@ impl Endpoints {
                 }
                 Err(error) => {
                     self.recheck(&endpoint);
-                    attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
+                    if attempts_left == 0 {
+                        return Err(error);
+                    }
+                    attempts_left -= 1;
                 }
             }
         }
@@ -152,7 +160,7 @@ impl Endpoints {
             matches!(endpoint.health(), Health::Unready | Health::Down)
                 && self.all.load().iter().any(|other| other.health() == Health::Up)
         };
-        drop(self.checked.subscribe().wait_for(is_bettered).await);
+        let _ = self.checked.subscribe().wait_for(is_bettered).await;
     }
 
     pub(super) fn all(&self) -> Arc<Vec<Arc<Endpoint>>> {
@@ -218,9 +226,14 @@ impl Endpoints {
     fn publish_health(&self) {
         self.health.send_if_modified(|health| {
             let best = self.all.load().iter().map(|endpoint| endpoint.health()).min();
-            let best =
-                best.map_or(Health::Down, |best| if best.is_usable() { Health::Up } else { best });
-            std::mem::replace(health, best) != best
+            let best = match best {
+                Some(best) if best.is_usable() => Health::Up,
+                Some(best) => best,
+                None => Health::Down,
+            };
+            let has_changed = *health != best;
+            *health = best;
+            has_changed
         });
         self.checked.send_replace(());
     }
@@ -234,7 +247,7 @@ impl Endpoints {
             .ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
     }
 
-    /// Of the endpoints that are ready or, if none is, of those that still answer.
+    /// Chooses among the endpoints that are ready or, if none is, among those that still answer.
     fn least_loaded(&self, preference: Preference<'_>) -> Option<Arc<Endpoint>> {
         let all = self.all.load();
         let usable = all.iter().filter(|endpoint| endpoint.health().is_usable());

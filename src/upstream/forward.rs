@@ -72,9 +72,8 @@ impl Forwarder {
             Sender::Token | Sender::Unproven => ConnectionKind::NoCertificate,
             Sender::UnreviewedToken => ConnectionKind::Unreviewed,
             Sender::Certificate(user) => {
-                Box::pin(self.asserter.assert(headers, user, front_proxy.as_deref()))
-                    .await
-                    .map(|()| ConnectionKind::Asserted)?
+                Box::pin(self.asserter.assert(headers, user, front_proxy.as_deref())).await?;
+                ConnectionKind::Asserted
             }
         };
         // The apiserver closes an HTTP/2 connection after a 401 or an anonymous request.

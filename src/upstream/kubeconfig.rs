@@ -140,9 +140,9 @@ fn read(path: &Path) -> Result<Kubeconfig> {
         anchor(&mut cluster.certificate_authority);
     }
     for user in kubeconfig.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
-        [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]
-            .into_iter()
-            .for_each(anchor);
+        anchor(&mut user.client_certificate);
+        anchor(&mut user.client_key);
+        anchor(&mut user.token_file);
         if let Some(exec) = &mut user.exec
             && exec.command.as_ref().is_some_and(|command| command.contains('/'))
         {
@@ -152,7 +152,7 @@ fn read(path: &Path) -> Result<Kubeconfig> {
     Ok(kubeconfig)
 }
 
-/// kube would report only that some file is missing.
+/// Names a plugin that is not installed. kube would report only that some file is missing.
 pub fn check_plugin(plugin: &ExecConfig) -> Result<()> {
     let command = plugin.command.as_deref().context("the user's `exec` has no `command`")?;
     let own_path = plugin
@@ -180,7 +180,8 @@ fn check_inline_certificates(data: &str) -> Result<()> {
     let pem = BASE64_STANDARD
         .decode(data)
         .map_err(|_| anyhow!("not base64; encode the PEM with `base64 -w0`"))?;
-    files::parse_certificates(&String::from_utf8_lossy(&pem)).map(drop)
+    files::parse_certificates(&String::from_utf8_lossy(&pem))?;
+    Ok(())
 }
 
 /// A file's text as the value of a `-data` field.

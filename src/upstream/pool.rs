@@ -18,11 +18,13 @@ pub struct Pool {
 }
 
 /// The right to one stream on a connection.
-pub struct StreamSlot(Arc<Connection>);
+pub struct StreamSlot {
+    connection: Arc<Connection>,
+}
 
 impl StreamSlot {
     pub fn connection(&self) -> &Connection {
-        &self.0
+        &self.connection
     }
 }
 
@@ -44,7 +46,7 @@ impl Pool {
             }
             let connection = Arc::new(open().await?);
             self.connections.lock().push(connection.clone());
-            Ok(StreamSlot(connection))
+            Ok(StreamSlot { connection })
         })
         .await
     }
@@ -60,22 +62,26 @@ impl Pool {
 
     /// The connection is closing. Its open streams go on.
     pub fn remove(&self, slot: &StreamSlot) {
-        self.connections.lock().retain(|connection| !Arc::ptr_eq(connection, &slot.0));
+        self.connections.lock().retain(|connection| !Arc::ptr_eq(connection, &slot.connection));
     }
 
     /// Closes idle connections, except the first.
     pub fn shrink(&self) {
-        let mut first = true;
-        self.connections.lock().retain(|c| std::mem::take(&mut first) || Arc::strong_count(c) > 1);
+        let mut is_first = true;
+        self.connections.lock().retain(|connection| {
+            let is_kept = is_first || Arc::strong_count(connection) > 1;
+            is_first = false;
+            is_kept
+        });
     }
 
     fn free_slot(&self, credentials: &Arc<Credentials>) -> Option<StreamSlot> {
         let mut connections = self.connections.lock();
         connections.retain(|connection| connection.is_current(credentials));
-        connections
-            .iter()
-            .find(|c| Arc::strong_count(c) <= c.max_streams())
-            .cloned()
-            .map(StreamSlot)
+        let has_room = |connection: &&Arc<Connection>| {
+            Arc::strong_count(connection) <= connection.max_streams()
+        };
+        let connection = connections.iter().find(has_room)?.clone();
+        Some(StreamSlot { connection })
     }
 }

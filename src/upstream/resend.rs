@@ -5,26 +5,34 @@ use http::{Request, Response};
 use super::{Connection, SendError};
 use crate::http::Body;
 
-/// Empty once a request whose body is still arriving has been sent: that one cannot be copied.
-pub struct Resendable(Option<Request<Body>>);
+pub struct Resendable {
+    /// It is `None` once a request has been sent whose body was still arriving, and so had no copy.
+    request: Option<Request<Body>>,
+}
 
 impl Resendable {
     pub fn new(request: Request<Body>) -> Self {
-        Self(Some(request))
+        Self { request: Some(request) }
     }
 
     pub fn can_be_sent(&self) -> bool {
-        self.0.is_some()
+        self.request.is_some()
     }
 
     pub async fn send_on(&mut self, connection: &Connection) -> Result<Response<Body>, SendError> {
-        let request =
-            self.0.take().ok_or_else(|| SendError::MaybeSent("it was sent already".into()))?;
+        let request = self
+            .request
+            .take()
+            .ok_or_else(|| SendError::MaybeSent("it was sent already".into()))?;
         let (head, body) = request.into_parts();
-        self.0 = body.copy().map(|copy| Request::from_parts(head.clone(), copy));
-        connection.try_send(Request::from_parts(head, body)).await.map_err(|(error, unsent)| {
-            self.0 = self.0.take().or(unsent.map(|unsent| *unsent));
-            error
-        })
+        self.request = body.copy().map(|copy| Request::from_parts(head.clone(), copy));
+        let (error, unsent) = match connection.try_send(Request::from_parts(head, body)).await {
+            Ok(response) => return Ok(response),
+            Err(failure) => failure,
+        };
+        if self.request.is_none() {
+            self.request = unsent.map(|unsent| *unsent);
+        }
+        Err(error)
     }
 }

@@ -33,9 +33,11 @@ pub async fn check_fallback(
     };
     let server = Target::new(server.clone());
     let (host, _) = server.host_and_port();
-    let leaf = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let (_, session) = tls.get_ref();
+    let leaf = session.peer_certificates().and_then(<[_]>::first);
     if leaf.is_some_and(|leaf| pki::covers(leaf, host)) {
-        return sheet.pass(format!("agents can fall back to {apiserver}"));
+        sheet.pass(format!("agents can fall back to {apiserver}"));
+        return;
     }
     sheet.warn(
         format!("agents cannot fall back to {apiserver}, whose certificate does not name {host}"),
@@ -65,9 +67,11 @@ pub async fn check(args: &Args, sheet: &mut Sheet) -> Result<Option<Client>> {
             return Ok(None);
         }
     };
-    let chain = tls.get_ref().1.peer_certificates().unwrap_or_default();
+    let (_, session) = tls.get_ref();
+    let (host, _) = target.host_and_port();
+    let chain = session.peer_certificates().unwrap_or_default();
     let earlier_failures = sheet.failures();
-    check_chain(chain, target.host_and_port().0, &roots, sheet)?;
+    check_chain(chain, host, &roots, sheet)?;
     if sheet.failures() > earlier_failures {
         return Ok(None);
     }

@@ -139,7 +139,9 @@ async fn check_proxy(args: &Args, sheet: &mut Sheet) -> Result<()> {
     }
     let mut apiserver = None;
     for target in &targets {
-        apiserver = upstream::check_readiness(target, &credentials, sheet).await.or(apiserver);
+        if let Some(ready) = upstream::check_readiness(target, &credentials, sheet).await {
+            apiserver = Some(ready);
+        }
         // A relay has its own way back to the apiservers.
         if let Some(server) = args.server.as_ref().filter(|_| settings.directory.is_none()) {
             certificate::check_fallback(target, server, &credentials, sheet).await;

@@ -97,7 +97,7 @@ async fn enrolment(
     }))
 }
 
-/// A Deployment of ours, and what each of its running pods answers on the port of its probes.
+/// A Deployment of ours, and what each of its running pods answers on the port of its health checks.
 async fn deployed<T, F: Future<Output = Result<T>>>(
     installation: &Installation,
     name: &str,
