@@ -16,9 +16,9 @@ use crate::{
     reads::{Reads, Scans},
     rules::Rule,
     server::{
-        self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, Count, Forwarding,
-        Lifecycle, Limit, LoadedRules, Observer, OffSwitch, RequestMetrics, Router, Screen, Stack,
-        Steps, StopSignals,
+        self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, CountTraffic,
+        Forwarding, Lifecycle, Limit, LoadedRules, Observer, OffSwitch, RequestMetrics, Router,
+        Screen, Stack, Steps, StopSignals,
     },
     tls::{Certificate, Tls},
     traffic::Recent,
@@ -29,11 +29,11 @@ use crate::{
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
-pub struct Settings {
-    pub upstream: upstream::Settings,
-    pub auth: auth::Settings,
+pub struct ProxySettings {
+    pub upstream: upstream::UpstreamSettings,
+    pub auth: auth::AuthSettings,
     pub mirror: mirror::Settings,
-    pub clients: limit::Settings,
+    pub clients: limit::ClientSettings,
     pub rules: Vec<Arc<Rule>>,
     pub certificate: Certificate,
     pub certificate_for_relays: Option<Certificate>,
@@ -58,7 +58,7 @@ pub struct Settings {
 
 /// Serves until a signal comes and the connections have drained. `reload` runs beside that.
 pub async fn run<F: Future<Output = ()> + Send + 'static>(
-    settings: Settings,
+    settings: ProxySettings,
     reload: impl FnOnce(Parts) -> F,
 ) -> Result<()> {
     let credentials = Credentials::load(&settings.upstream.source)?;
@@ -115,7 +115,11 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(settings: &Settings, upstream: &Upstream, registry: &mut Registry) -> Result<Self> {
+    pub fn new(
+        settings: &ProxySettings,
+        upstream: &Upstream,
+        registry: &mut Registry,
+    ) -> Result<Self> {
         let Upstream { endpoints, own, asserter, forwarder, .. } = upstream.clone();
         let observing = settings.observe;
         let (authenticator, authorizer) =
@@ -166,7 +170,7 @@ impl App {
                 observing,
                 off_switch,
             }),
-            count: Arc::new(Count {
+            count: Arc::new(CountTraffic {
                 bytes,
                 recent: parts.recent.clone(),
                 observer: parts.observer.clone(),

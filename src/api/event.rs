@@ -123,7 +123,7 @@ fn parse_bookmark(encoding: Encoding, object: &[u8]) -> Result<Bookmark, Malform
             let metadata = protobuf::bytes(object, &[1])?;
             let mut keys = Vec::new();
             for field in protobuf::fields(metadata) {
-                if let protobuf::Field { number: 12, value: Value::Bytes(entry), .. } = field? {
+                if let protobuf::WireField { number: 12, value: Value::Bytes(entry), .. } = field? {
                     keys.push(json::utf8(protobuf::bytes(entry, &[1])?)?.into());
                 }
             }

@@ -50,7 +50,7 @@ impl<'a> Page<'a> {
         let text = |path: &[u64]| json::utf8(protobuf::bytes(envelope, path)?).map(String::from);
         let mut items = Vec::new();
         for field in protobuf::fields(protobuf::bytes(envelope, &[2])?) {
-            if let protobuf::Field { number: 2, value: Value::Bytes(item), .. } = field? {
+            if let protobuf::WireField { number: 2, value: Value::Bytes(item), .. } = field? {
                 items.push(item);
             }
         }

@@ -18,7 +18,7 @@ pub enum Value<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Field<'a> {
+pub struct WireField<'a> {
     pub number: u64,
     pub value: Value<'a>,
     /// The whole field, from its tag on.
@@ -26,7 +26,7 @@ pub struct Field<'a> {
 }
 
 /// The fields of a message, in order. It ends after the first error.
-pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, Malformed>> {
+pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<WireField<'_>, Malformed>> {
     std::iter::from_fn(move || {
         let message = std::mem::take(&mut rest);
         (!message.is_empty()).then(|| {
@@ -64,7 +64,7 @@ pub fn envelope(body: &[u8]) -> Result<&[u8], Malformed> {
     body.strip_prefix(MAGIC).ok_or(Malformed("protobuf: no magic number"))
 }
 
-fn read_field(message: &[u8]) -> Result<Field<'_>, Malformed> {
+fn read_field(message: &[u8]) -> Result<WireField<'_>, Malformed> {
     let mut rest = message;
     let tag = read_varint(&mut rest)?;
     let value = match tag & 7 {
@@ -83,7 +83,7 @@ fn read_field(message: &[u8]) -> Result<Field<'_>, Malformed> {
         }
         _ => return Err(Malformed("protobuf: unknown wire type")),
     };
-    Ok(Field { number: tag >> 3, value, encoded: &message[..message.len() - rest.len()] })
+    Ok(WireField { number: tag >> 3, value, encoded: &message[..message.len() - rest.len()] })
 }
 
 fn take<'a>(rest: &mut &'a [u8], len: u64) -> Result<&'a [u8], Malformed> {

@@ -40,7 +40,7 @@ impl Status {
     fn json(&self) -> Vec<u8> {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
-        struct Wire<'a> {
+        struct WireStatus<'a> {
             kind: &'a str,
             api_version: &'a str,
             metadata: serde_json::Value,
@@ -51,7 +51,7 @@ impl Status {
             details: Option<serde_json::Value>,
             code: u16,
         }
-        let wire = Wire {
+        let wire = WireStatus {
             kind: "Status",
             api_version: "v1",
             metadata: serde_json::json!({}),

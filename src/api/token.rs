@@ -16,7 +16,7 @@ pub struct ContinueToken {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Wire {
+struct WireToken {
     v: String,
     rv: i64,
     start: String,
@@ -30,7 +30,8 @@ impl ContinueToken {
     pub fn decode(text: &str) -> Option<Self> {
         let json = BASE64_URL_SAFE_NO_PAD.decode(text).ok()?;
         // serde would also read a struct from an array.
-        let wire: Wire = serde_json::from_slice(&json).ok().filter(|_| json.starts_with(b"{"))?;
+        let wire: WireToken =
+            serde_json::from_slice(&json).ok().filter(|_| json.starts_with(b"{"))?;
         // The watch cache of 1.34 writes a slash in front.
         let start = wire.start.strip_prefix('/').unwrap_or(&wire.start);
         let clean = start.split('/').all(|segment| !matches!(segment, "" | "." | ".."));

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Identity, MAX_READ_WAIT, Settings,
-    review::{Kind, ReviewError, Reviewer},
+    AuthSettings, Identity, MAX_READ_WAIT,
+    review::{ReviewError, ReviewKind, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
@@ -32,7 +32,7 @@ pub struct Authorizer {
 }
 
 impl Authorizer {
-    pub(super) fn new(settings: &Settings, reviewer: Arc<Reviewer>) -> Self {
+    pub(super) fn new(settings: &AuthSettings, reviewer: Arc<Reviewer>) -> Self {
         Self {
             reviewer,
             verdicts: ReviewCache::new(settings.authz_ttl, DENIAL_TTL, settings.grace),
@@ -67,7 +67,7 @@ impl Authorizer {
             let spec = question.spec();
             self.verdicts.review(key, async move {
                 let _permit = permit;
-                let grant = reviewer.ask(Kind::Access, spec).await?;
+                let grant = reviewer.ask(ReviewKind::Access, spec).await?;
                 Ok(grant.map(|_status| ()))
             })
         };

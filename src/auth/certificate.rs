@@ -25,11 +25,11 @@ const REJECTION_TTL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct PeerCertificate {
     chain: Vec<CertificateDer<'static>>,
-    verdict: Mutex<Option<Verdict>>,
+    verdict: Mutex<Option<CertificateVerdict>>,
 }
 
 #[derive(Debug)]
-struct Verdict {
+struct CertificateVerdict {
     trust: Weak<Trust>,
     until: SystemTime,
     identity: Option<Arc<Identity>>,
@@ -54,7 +54,7 @@ impl PeerCertificate {
                 .as_ref()
                 .and_then(|identity| identity.expires)
                 .unwrap_or(now + REJECTION_TTL);
-            Verdict { trust: Arc::downgrade(trust), until, identity }
+            CertificateVerdict { trust: Arc::downgrade(trust), until, identity }
         });
         verdict.identity.clone()
     }

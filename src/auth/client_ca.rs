@@ -23,7 +23,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::Settings;
+use super::AuthSettings;
 use crate::{
     file_follower::{FileFollower, FileNews},
     limit::Shed,
@@ -49,7 +49,7 @@ pub struct Trust {
 }
 
 #[derive(Clone, Debug)]
-enum State {
+enum ClientCaState {
     /// Upstream has not answered yet.
     Unknown,
     Missing,
@@ -63,22 +63,26 @@ pub struct ClientCa {
     /// The same ConfigMap names the front-proxy headers, which this needs.
     asserter: Arc<Asserter>,
     has_read: AtomicBool,
-    state: watch::Sender<State>,
+    state: watch::Sender<ClientCaState>,
 }
 
 impl ClientCa {
-    pub fn new(settings: &Settings, upstream: OwnClient, asserter: Arc<Asserter>) -> Result<Self> {
+    pub fn new(
+        settings: &AuthSettings,
+        upstream: OwnClient,
+        asserter: Arc<Asserter>,
+    ) -> Result<Self> {
         let client_ca = Self {
             file: settings.client_ca_file.clone(),
             reload_interval: settings.reload_interval,
             upstream,
             asserter,
             has_read: AtomicBool::new(false),
-            state: watch::Sender::new(State::Unknown),
+            state: watch::Sender::new(ClientCaState::Unknown),
         };
         if let Some(path) = &client_ca.file {
             client_ca.install(files::read_certificates(path).context("--client-ca-file")?);
-            let usable = matches!(*client_ca.state.borrow(), State::Known(_));
+            let usable = matches!(*client_ca.state.borrow(), ClientCaState::Known(_));
             anyhow::ensure!(
                 usable,
                 "--client-ca-file: every certificate in {} has expired; renew it",
@@ -89,15 +93,17 @@ impl ClientCa {
     }
 
     pub async fn trust(&self) -> Result<Option<Arc<Trust>>, Shed> {
-        if matches!(*self.state.borrow(), State::Unknown) && !self.upstream.endpoints.is_down() {
+        if matches!(*self.state.borrow(), ClientCaState::Unknown)
+            && !self.upstream.endpoints.is_down()
+        {
             let mut state = self.state.subscribe();
-            let is_known = |state: &State| !matches!(state, State::Unknown);
+            let is_known = |state: &ClientCaState| !matches!(state, ClientCaState::Unknown);
             let _ = timeout(MAX_WAIT, state.wait_for(is_known)).await;
         }
         match &*self.state.borrow() {
-            State::Known(trust) => Ok(Some(trust.clone())),
-            State::Missing => Ok(None),
-            State::Unknown => Err(Shed::Unreachable),
+            ClientCaState::Known(trust) => Ok(Some(trust.clone())),
+            ClientCaState::Missing => Ok(None),
+            ClientCaState::Unknown => Err(Shed::Unreachable),
         }
     }
 
@@ -164,8 +170,8 @@ impl ClientCa {
         roots.retain(|root| not_after(root).is_some_and(|end| end > SystemTime::now()));
         self.state.send_if_modified(|state| {
             match state {
-                State::Known(trust) if trust.roots == roots => return false,
-                State::Missing if roots.is_empty() => return false,
+                ClientCaState::Known(trust) if trust.roots == roots => return false,
+                ClientCaState::Missing if roots.is_empty() => return false,
                 _ => {}
             }
             let mut store = RootCertStore::empty();
@@ -174,8 +180,8 @@ impl ClientCa {
                 WebPkiClientVerifier::builder_with_provider(store.into(), files::provider())
                     .build();
             info!(certificates = roots.len(), "loaded the client CA");
-            *state = verifier.map_or(State::Missing, |verifier| {
-                State::Known(Arc::new(Trust { roots, verifier }))
+            *state = verifier.map_or(ClientCaState::Missing, |verifier| {
+                ClientCaState::Known(Arc::new(Trust { roots, verifier }))
             });
             true
         });

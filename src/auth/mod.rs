@@ -37,7 +37,7 @@ use crate::{
 const MAX_READ_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct AuthSettings {
     pub authn_ttl: Duration,
     pub authz_ttl: Duration,
     /// How long an expired review stays usable while upstream is unreachable.
@@ -60,7 +60,7 @@ pub enum AuthError {
 
 /// Both halves, which share one queue of reviews.
 pub fn new(
-    settings: Settings,
+    settings: AuthSettings,
     upstream: OwnClient,
     asserter: Arc<Asserter>,
     registry: &mut Registry,

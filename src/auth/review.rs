@@ -38,10 +38,10 @@ pub enum ReviewError {
 }
 
 /// `Some` is a grant, and `None` a refusal.
-pub type Outcome<V> = Result<Option<V>, ReviewError>;
+pub type ReviewOutcome<V> = Result<Option<V>, ReviewError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ReviewKind {
     /// A token that we have never accepted. These have their own queue, since anyone can fill it.
     NewToken,
     KnownToken,
@@ -76,12 +76,12 @@ impl Reviewer {
     }
 
     /// Returns the review's `status`, if it is a grant.
-    pub async fn ask(&self, kind: Kind, spec: Value) -> Outcome<Value> {
+    pub async fn ask(&self, kind: ReviewKind, spec: Value) -> ReviewOutcome<Value> {
         let (group, name, granted) = match kind {
-            Kind::NewToken | Kind::KnownToken => {
+            ReviewKind::NewToken | ReviewKind::KnownToken => {
                 ("authentication.k8s.io", "TokenReview", "authenticated")
             }
-            Kind::Access => ("authorization.k8s.io", "SubjectAccessReview", "allowed"),
+            ReviewKind::Access => ("authorization.k8s.io", "SubjectAccessReview", "allowed"),
         };
         let ask = async {
             let queue = &self.queues[kind as usize];

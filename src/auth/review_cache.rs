@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     Digest,
-    review::{Outcome, ReviewError},
+    review::{ReviewError, ReviewOutcome},
 };
 
 const MAX_GRANTS: NonZeroUsize = NonZeroUsize::new(500_000).unwrap();
@@ -50,7 +50,7 @@ struct Tables<V> {
     grants: LruCache<Digest, Grant<V>>,
     refusals: LruCache<Digest, Instant>,
     failures: LruCache<Digest, (ReviewError, Instant)>,
-    in_flight: HashMap<Digest, Shared<BoxFuture<'static, Outcome<V>>>>,
+    in_flight: HashMap<Digest, Shared<BoxFuture<'static, ReviewOutcome<V>>>>,
 }
 
 struct Grant<V> {
@@ -80,8 +80,8 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
     pub fn review(
         self: &Arc<Self>,
         key: Digest,
-        review: impl Future<Output = Outcome<V>> + Send + 'static,
-    ) -> BoxFuture<'static, Outcome<V>> {
+        review: impl Future<Output = ReviewOutcome<V>> + Send + 'static,
+    ) -> BoxFuture<'static, ReviewOutcome<V>> {
         let mut tables = self.tables.lock();
         let recent_failure =
             tables.failures.peek(&key).filter(|(_, at)| at.elapsed() < FAILURE_TTL).copied();
@@ -137,8 +137,8 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
     async fn record(
         self: Arc<Self>,
         key: Digest,
-        review: impl Future<Output = Outcome<V>>,
-    ) -> Outcome<V> {
+        review: impl Future<Output = ReviewOutcome<V>>,
+    ) -> ReviewOutcome<V> {
         let asked_at = Instant::now();
         let outcome = review.await;
         let mut tables = self.tables.lock();

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    AuthError, Caller, Digest, Identity, MAX_READ_WAIT, Settings,
-    review::{Kind, Outcome, ReviewError, Reviewer},
+    AuthError, AuthSettings, Caller, Digest, Identity, MAX_READ_WAIT,
+    review::{ReviewError, ReviewKind, ReviewOutcome, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
@@ -68,7 +68,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub fn new(settings: Settings, reviewer: Arc<Reviewer>) -> Self {
+    pub fn new(settings: AuthSettings, reviewer: Arc<Reviewer>) -> Self {
         let reviews = ReviewCache::new(settings.authn_ttl, REJECTION_TTL, settings.grace);
         Self { reviewer, reviews, shared_identities: Arc::new(settings.shared_identities) }
     }
@@ -88,7 +88,7 @@ impl Tokens {
             Known::Granted { value: identity, due_for_renewal } => {
                 if due_for_renewal {
                     // The review runs in a task of its own, and this caller does not wait for it.
-                    drop(self.review(key, token, Kind::KnownToken));
+                    drop(self.review(key, token, ReviewKind::KnownToken));
                 }
                 return Ok(Caller::Token { identity, on_grace: false });
             }
@@ -100,7 +100,7 @@ impl Tokens {
             }
             Known::Nothing => (None, false),
         };
-        let kind = if known.is_some() { Kind::KnownToken } else { Kind::NewToken };
+        let kind = if known.is_some() { ReviewKind::KnownToken } else { ReviewKind::NewToken };
         let review = self.review(key, token, kind);
         let wait = match (is_read, &known) {
             (true, _) => MAX_READ_WAIT,
@@ -125,8 +125,8 @@ impl Tokens {
         &self,
         key: Digest,
         token: &str,
-        kind: Kind,
-    ) -> BoxFuture<'static, Outcome<Arc<Identity>>> {
+        kind: ReviewKind,
+    ) -> BoxFuture<'static, ReviewOutcome<Arc<Identity>>> {
         // The review names no audiences, because naming any would accept tokens that were
         // meant for someone else.
         let spec = json!({ "token": token });

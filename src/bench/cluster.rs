@@ -8,7 +8,7 @@ use kube::Client;
 use serde_json::Value;
 
 use crate::upstream::{
-    Answer, Credentials, Target, client, credentials::Source, kubeconfig::Choice,
+    Answer, Credentials, Target, client, credentials::CredentialSource, kubeconfig::Choice,
 };
 
 pub struct Cluster {
@@ -18,7 +18,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(choice: &Choice) -> Result<Self> {
-        let source = Source { kubeconfig: choice.clone(), front_proxy: None };
+        let source = CredentialSource { kubeconfig: choice.clone(), front_proxy: None };
         let credentials = Arc::new(Credentials::load(&source)?);
         let server = Target::new(credentials.server.clone());
         let client = client::of_server(&server, credentials.clone()).await?;

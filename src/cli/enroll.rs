@@ -9,7 +9,7 @@ use super::flags::{parse_address, parse_namespaced, parse_period, parse_server};
 use super::logging::LogFlags;
 use crate::{
     enroll::{self, Installation, give_back},
-    upstream::{self, client, credentials::Source, kubeconfig::Choice},
+    upstream::{self, client, credentials::CredentialSource, kubeconfig::Choice},
 };
 
 /// How often the apiservers' health is checked.
@@ -57,8 +57,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let _ = args.log.start_logging();
-    let client = client::of_any_apiserver(upstream::Settings {
-        source: Source { kubeconfig: args.choice, front_proxy: None },
+    let client = client::of_any_apiserver(upstream::UpstreamSettings {
+        source: CredentialSource { kubeconfig: args.choice, front_proxy: None },
         urls: args.upstream,
         directory: args.upstream_file,
         probe_interval: PROBE_INTERVAL,

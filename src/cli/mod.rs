@@ -156,7 +156,7 @@ fn parse() -> Result<Cli> {
 
 /// The settings that `serve` makes of some flags.
 #[cfg(test)]
-pub fn serve_settings(flags: &str) -> Result<crate::app::Settings> {
+pub fn serve_settings(flags: &str) -> Result<crate::app::ProxySettings> {
     let words = ["kube-levee", "serve"].into_iter().chain(flags.split_whitespace());
     anyhow::Context::context(Cli::try_parse_from(words)?.flags(), "not `serve`")?.settings()
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use futures_util::future::join_all;
 
 use super::flags::Flags;
-use crate::upstream::{ConnectionKind, Credentials, Target, credentials::Source};
+use crate::upstream::{ConnectionKind, Credentials, Target, credentials::CredentialSource};
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -24,7 +24,7 @@ pub async fn run(Args { mut serve }: Args) -> Result<()> {
         return Ok(());
     }
 
-    let source = Source { front_proxy: None, ..settings.upstream.source };
+    let source = CredentialSource { front_proxy: None, ..settings.upstream.source };
     let credentials = Credentials::load(&source)?;
     let targets = Vec::from_iter(settings.upstream.urls.into_iter().map(Target::new));
     let dial = |target| Target::dial(target, &credentials, ConnectionKind::NoCertificate, &["h2"]);

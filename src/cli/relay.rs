@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::flags::{parse_address, parse_period};
 use super::logging::LogFlags;
-use crate::relay::{self, Settings};
+use crate::relay::{self, RelaySettings};
 
 /// A node has a few agents, and a few short-lived processes for each pod that is starting.
 const MAX_CONNECTIONS: usize = 2048;
@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> Result<()> {
     let descriptors = super::serve::raise_open_file_limit();
     // Each connection takes two descriptors. An eighth is kept for checks, probes and files.
     let max_connections = MAX_CONNECTIONS.min((descriptors - descriptors / 8) / 2);
-    relay::run(Settings {
+    relay::run(RelaySettings {
         listen,
         admin_listen,
         node_name,

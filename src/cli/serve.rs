@@ -17,7 +17,7 @@ use crate::{
     limit::{self, Limits},
     mirror::{self, Policy},
     tls::{Certificate, files, pki},
-    upstream::{self, credentials::Source, directory::Directory},
+    upstream::{self, credentials::CredentialSource, directory::Directory},
 };
 
 /// Kubernetes supports 5,000 nodes, and each runs two relays while they are being replaced.
@@ -48,7 +48,7 @@ pub async fn run(Args { check, flags }: Args) -> Result<()> {
 }
 
 /// It writes nothing and connects to nothing, so it also works where there is no cluster.
-fn check_files(settings: &app::Settings) -> Result<()> {
+fn check_files(settings: &app::ProxySettings) -> Result<()> {
     let source = &settings.upstream.source;
     if source.kubeconfig.kubeconfig.is_some() {
         source.kubeconfig.load()?;
@@ -68,18 +68,22 @@ fn check_files(settings: &app::Settings) -> Result<()> {
 }
 
 impl Flags {
-    pub(super) fn settings(&self) -> Result<app::Settings> {
+    pub(super) fn settings(&self) -> Result<app::ProxySettings> {
         // An eighth of the descriptors is kept from agents. Relays' checks may take half of that,
         // and the rest is for upstream, the admin port and files.
         let descriptors = raise_open_file_limit();
         let max_connections =
             (self.limits.max_connections as usize).min(descriptors - descriptors / 8);
         let max_checks = MAX_CHECKS.min(descriptors - descriptors / 16 - max_connections);
-        Ok(app::Settings {
+        Ok(app::ProxySettings {
             upstream: self.upstream_settings()?,
             auth: self.auth_settings(),
             mirror: self.mirror_settings(),
-            clients: if self.observe { limit::Settings::default() } else { self.limit_settings() },
+            clients: if self.observe {
+                limit::ClientSettings::default()
+            } else {
+                self.limit_settings()
+            },
             rules: self.rules.clone(),
             certificate: self.certificate()?,
             certificate_for_relays: self.serving.relay_tls_dir.as_ref().map(|folder| {
@@ -110,7 +114,7 @@ impl Flags {
         self.upstream.probe_interval.min(self.cache.max_staleness / 3)
     }
 
-    pub(super) fn upstream_settings(&self) -> Result<upstream::Settings> {
+    pub(super) fn upstream_settings(&self) -> Result<upstream::UpstreamSettings> {
         let front_proxy = pair(
             (&self.identity.proxy_client_cert_file, "--proxy-client-cert-file"),
             (&self.identity.proxy_client_key_file, "--proxy-client-key-file"),
@@ -118,8 +122,8 @@ impl Flags {
         if let Some(path) = &self.upstream.upstream_file {
             Directory::read(path).context("--upstream-file")?;
         }
-        Ok(upstream::Settings {
-            source: Source { kubeconfig: self.upstream.choice.clone(), front_proxy },
+        Ok(upstream::UpstreamSettings {
+            source: CredentialSource { kubeconfig: self.upstream.choice.clone(), front_proxy },
             urls: self.upstream.upstream.clone(),
             directory: self.upstream.upstream_file.clone(),
             probe_interval: self.probe_interval(),
@@ -127,8 +131,8 @@ impl Flags {
         })
     }
 
-    fn auth_settings(&self) -> auth::Settings {
-        auth::Settings {
+    fn auth_settings(&self) -> auth::AuthSettings {
+        auth::AuthSettings {
             authn_ttl: self.identity.authn_cache_ttl,
             authz_ttl: self.identity.authz_cache_ttl,
             grace: self.cache.max_staleness,
@@ -160,14 +164,14 @@ impl Flags {
         }
     }
 
-    pub(super) fn limit_settings(&self) -> limit::Settings {
+    pub(super) fn limit_settings(&self) -> limit::ClientSettings {
         let defaults = Limits {
             qps: self.limits.client_qps,
             burst: self.limits.client_burst,
             watches: self.limits.max_client_watches,
             connections: self.limits.max_client_connections,
         };
-        limit::Settings { defaults, users: self.user_limits.clone() }
+        limit::ClientSettings { defaults, users: self.user_limits.clone() }
     }
 
     fn certificate(&self) -> Result<Certificate> {

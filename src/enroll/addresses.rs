@@ -17,7 +17,7 @@ use super::{
 use crate::upstream::{
     ConnectionKind, Credentials,
     client::OrCannot,
-    directory::{Apiserver, Directory, Replica},
+    directory::{Directory, PublishedApiserver, Replica},
 };
 
 #[derive(Default)]
@@ -44,8 +44,9 @@ impl Addresses {
         let mut problem = None;
         if !settings.upstreams.is_empty() {
             let given = settings.upstreams.iter();
-            let given =
-                Vec::from_iter(given.map(|url| Apiserver { url: url.clone(), address: None }));
+            let given = Vec::from_iter(
+                given.map(|url| PublishedApiserver { url: url.clone(), address: None }),
+            );
             // A typo must not replace the addresses that every relay falls back to.
             if given != old {
                 problem = reach_any(&given, cluster_ca).await.err();
@@ -63,17 +64,18 @@ impl Addresses {
     async fn follow_the_service(
         &mut self,
         installation: &Installation,
-        published: Vec<Apiserver>,
+        published: Vec<PublishedApiserver>,
     ) -> Result<()> {
         if self.sightings.is_empty() {
             self.sightings.note(published, Instant::now());
         }
         let endpoints = endpoints_of(installation, "default", "kubernetes").await?;
-        let present = endpoints.into_iter().map(|ServiceEndpoint { address, .. }| Apiserver {
-            // Every apiserver's certificate has this name, while few have its address.
-            url: format!("https://kubernetes.default.svc:{}", address.port()),
-            address: Some(address),
-        });
+        let present =
+            endpoints.into_iter().map(|ServiceEndpoint { address, .. }| PublishedApiserver {
+                // Every apiserver's certificate has this name, while few have its address.
+                url: format!("https://kubernetes.default.svc:{}", address.port()),
+                address: Some(address),
+            });
         self.sightings.note(present, Instant::now());
         ensure!(
             !self.sightings.is_empty(),
@@ -84,8 +86,8 @@ impl Addresses {
 }
 
 /// Done as soon as one of them has completed a handshake. It sends no credential.
-async fn reach_any(apiservers: &[Apiserver], cluster_ca: &str) -> Result<()> {
-    let reach = async |apiserver: &Apiserver| {
+async fn reach_any(apiservers: &[PublishedApiserver], cluster_ca: &str) -> Result<()> {
+    let reach = async |apiserver: &PublishedApiserver| {
         let target = apiserver.target()?;
         let credentials = Credentials::trusting(target.url.clone(), cluster_ca)?;
         let dialled = target.dial(&credentials, ConnectionKind::NoCertificate, &["h2"]).await;

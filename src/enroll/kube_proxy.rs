@@ -107,13 +107,13 @@ struct ClientConnection {
 struct Kubeconfig {
     #[serde(rename = "current-context")]
     current_context: String,
-    contexts: Vec<Entry>,
-    clusters: Vec<Entry>,
-    users: Vec<Entry>,
+    contexts: Vec<KubeconfigEntry>,
+    clusters: Vec<KubeconfigEntry>,
+    users: Vec<KubeconfigEntry>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct KubeconfigEntry {
     name: String,
     #[serde(alias = "context", alias = "cluster", alias = "user")]
     keys: BTreeMap<String, serde_json::Value>,
@@ -122,7 +122,7 @@ struct Entry {
 impl Kubeconfig {
     fn uses_the_service_account(self) -> bool {
         let Some((cluster, user)) = self.current() else { return false };
-        let names_file = |entry: &Entry, key: &str, file: &str| {
+        let names_file = |entry: &KubeconfigEntry, key: &str, file: &str| {
             entry.keys.get(key).is_some_and(|path| *path == format!("{ACCOUNT_FOLDER}/{file}"))
         };
         names_file(cluster, "certificate-authority", "ca.crt")
@@ -132,7 +132,7 @@ impl Kubeconfig {
     }
 
     /// The cluster and the user of the current context.
-    fn current(&self) -> Option<(&Entry, &Entry)> {
+    fn current(&self) -> Option<(&KubeconfigEntry, &KubeconfigEntry)> {
         let context = self.contexts.iter().find(|entry| entry.name == self.current_context)?;
         let cluster = context.keys.get("cluster")?;
         let user = context.keys.get("user")?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::upstream::directory::Apiserver;
+use crate::upstream::directory::PublishedApiserver;
 
 /// An apiserver leaves its Service while it restarts, and kubelets take a minute or more to deliver a
 /// change. Were its address dropped at once, a rolling restart could leave readers with only a dead one.
@@ -12,7 +12,7 @@ pub const KEEP_DEPARTED: Duration = Duration::from_secs(900);
 
 /// When each apiserver was last seen.
 #[derive(Default)]
-pub struct Sightings(BTreeMap<Apiserver, Instant>);
+pub struct Sightings(BTreeMap<PublishedApiserver, Instant>);
 
 impl Sightings {
     pub fn is_empty(&self) -> bool {
@@ -20,14 +20,14 @@ impl Sightings {
     }
 
     /// An empty Service changes nothing, however long it stays so.
-    pub fn note(&mut self, present: impl IntoIterator<Item = Apiserver>, now: Instant) {
+    pub fn note(&mut self, present: impl IntoIterator<Item = PublishedApiserver>, now: Instant) {
         self.0.extend(present.into_iter().map(|apiserver| (apiserver, now)));
         if let Some(newest) = self.newest() {
             self.0.retain(|_, seen| newest - *seen < KEEP_DEPARTED);
         }
     }
 
-    pub fn all(&self) -> Vec<Apiserver> {
+    pub fn all(&self) -> Vec<PublishedApiserver> {
         self.0.keys().cloned().collect()
     }
 

@@ -37,11 +37,11 @@ const BYTES_PER_REQUEST: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ClientKey {
     pub user: String,
-    pub scope: Scope,
+    pub scope: ClientScope,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Scope {
+pub enum ClientScope {
     Node(String),
     /// The start of the credential's hash.
     Credential(u64),
@@ -50,29 +50,32 @@ pub enum Scope {
 
 impl ClientKey {
     pub fn of(user: &UserInfo, credential: u64) -> Self {
-        let scope =
-            user.node().map_or(Scope::Credential(credential), |node| Scope::Node(node.into()));
+        let scope = user
+            .node()
+            .map_or(ClientScope::Credential(credential), |node| ClientScope::Node(node.into()));
         Self { user: user.username.clone(), scope }
     }
 
     pub fn unproven(connection: u64) -> Self {
-        Self { user: String::new(), scope: Scope::Connection(connection) }
+        Self { user: String::new(), scope: ClientScope::Connection(connection) }
     }
 }
 
 impl fmt::Display for ClientKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.scope {
-            Scope::Node(node) => write!(f, "{} on {node}", self.user),
-            Scope::Credential(hash) => write!(f, "{} (credential {:08x})", self.user, hash >> 32),
-            Scope::Connection(id) => write!(f, "unauthenticated (connection {id})"),
+            ClientScope::Node(node) => write!(f, "{} on {node}", self.user),
+            ClientScope::Credential(hash) => {
+                write!(f, "{} (credential {:08x})", self.user, hash >> 32)
+            }
+            ClientScope::Connection(id) => write!(f, "unauthenticated (connection {id})"),
         }
     }
 }
 
 /// What a request takes from its client's bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cost {
+pub enum RequestCost {
     /// A read that a mirror may answer.
     Read,
     /// The rest, for such a read that turns out to be forwarded.
@@ -81,7 +84,7 @@ pub enum Cost {
     Forwarded,
 }
 
-impl Cost {
+impl RequestCost {
     /// One plain forwarded request.
     const UNIT: u32 = 10;
 
@@ -142,14 +145,17 @@ struct Buckets {
 impl Buckets {
     fn new(limits: Limits) -> Arc<Self> {
         let bucket = || {
-            Rate::new(limits.qps * f64::from(Cost::UNIT), limits.burst.saturating_mul(Cost::UNIT))
+            Rate::new(
+                limits.qps * f64::from(RequestCost::UNIT),
+                limits.burst.saturating_mul(RequestCost::UNIT),
+            )
         };
         Arc::new(Self { limits, usual: bucket(), urgent: bucket() })
     }
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Report {
+pub struct ClientReport {
     pub name: String,
     pub requests: u64,
     pub forwarded: u64,
@@ -194,12 +200,12 @@ impl Client {
 
     /// What a read that a mirror may answer pays on arrival. If it paid in parts while far over its
     /// rate, a client would spend everything on first parts, and get nothing.
-    pub fn cost_of_a_read(&self) -> Cost {
-        if self.prepays.load(Relaxed) { Cost::Forwarded } else { Cost::Read }
+    pub fn cost_of_a_read(&self) -> RequestCost {
+        if self.prepays.load(Relaxed) { RequestCost::Forwarded } else { RequestCost::Read }
     }
 
-    pub async fn charge(&self, class: Class, cost: Cost) -> Result<(), Shed> {
-        if cost != Cost::Surcharge {
+    pub async fn charge(&self, class: Class, cost: RequestCost) -> Result<(), Shed> {
+        if cost != RequestCost::Surcharge {
             self.requests.fetch_add(1, Relaxed);
         }
         self.recent_cost.fetch_add(cost.amount(class).into(), Relaxed);
@@ -209,7 +215,7 @@ impl Client {
             }
             _ => self.pay_with_debt(cost.amount(class)).await,
         };
-        if paid.is_err() && cost == Cost::Surcharge {
+        if paid.is_err() && cost == RequestCost::Surcharge {
             self.prepays.store(true, Relaxed);
         }
         paid
@@ -225,7 +231,7 @@ impl Client {
 
     /// Charges for a list from a mirror by what it took.
     pub fn note_work(&self, scanned: usize, bytes: usize) {
-        let unit = Cost::UNIT as usize;
+        let unit = RequestCost::UNIT as usize;
         let cost = scanned / (OBJECTS_PER_REQUEST / unit) + bytes / (BYTES_PER_REQUEST / unit);
         let cost = u32::try_from(cost).unwrap_or(u32::MAX);
         self.recent_cost.fetch_add(cost.into(), Relaxed);
@@ -301,8 +307,8 @@ impl Client {
         cost > 0 || self.watches.taken() + self.connections.taken() > 0
     }
 
-    pub(super) fn report(&self) -> Report {
-        Report {
+    pub(super) fn report(&self) -> ClientReport {
+        ClientReport {
             name: self.key.to_string(),
             requests: self.requests.load(Relaxed),
             forwarded: self.forwarded.load(Relaxed),

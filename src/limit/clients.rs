@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{
     Client, ClientKey, Limits,
-    client::{Report, Scope},
+    client::{ClientReport, ClientScope},
 };
 use crate::rules::Glob;
 
@@ -27,12 +27,12 @@ pub struct Quota {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct ClientSettings {
     pub defaults: Limits,
     pub users: Vec<(Glob, Quota)>,
 }
 
-impl Settings {
+impl ClientSettings {
     fn limits(&self, user: &str) -> Limits {
         // A user's own name beats any pattern, and a longer pattern beats a shorter one.
         let matching = self.users.iter().filter(|(pattern, _)| pattern.matches(user));
@@ -48,13 +48,13 @@ impl Settings {
 }
 
 pub struct Clients {
-    settings: ArcSwap<Settings>,
+    settings: ArcSwap<ClientSettings>,
     proven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
     unproven: Mutex<LruCache<Arc<ClientKey>, Arc<Client>>>,
 }
 
 impl Clients {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: ClientSettings) -> Self {
         let table = |size| Mutex::new(LruCache::sparse(size));
         Self {
             settings: ArcSwap::from_pointee(settings),
@@ -64,13 +64,16 @@ impl Clients {
     }
 
     pub fn get(&self, key: &Arc<ClientKey>) -> Arc<Client> {
-        let table =
-            if matches!(key.scope, Scope::Connection(_)) { &self.unproven } else { &self.proven };
+        let table = if matches!(key.scope, ClientScope::Connection(_)) {
+            &self.unproven
+        } else {
+            &self.proven
+        };
         let new = || Arc::new(Client::new(key.clone(), self.settings.load().limits(&key.user)));
         table.lock().get_or_insert(key.clone(), new).clone()
     }
 
-    pub fn reconfigure(&self, settings: Settings) {
+    pub fn reconfigure(&self, settings: ClientSettings) {
         self.settings.store(Arc::new(settings));
         for table in [&self.proven, &self.unproven] {
             let clients = Vec::from_iter(table.lock().iter().map(|(_, client)| client.clone()));
@@ -81,7 +84,7 @@ impl Clients {
     }
 
     /// The clients that have cost the most lately.
-    pub fn heaviest(&self, count: usize) -> Vec<Report> {
+    pub fn heaviest(&self, count: usize) -> Vec<ClientReport> {
         let mut clients = Vec::new();
         for table in [&self.proven, &self.unproven] {
             clients.extend(
@@ -109,7 +112,7 @@ mod tests {
         let users = [("a:*", 1), ("a:b*", 2), ("a:b", 3)].map(|(user, burst)| {
             (Glob(user.into()), Quota { burst: Some(burst), ..Quota::default() })
         });
-        let settings = Settings { defaults: Limits::default(), users: users.into() };
+        let settings = ClientSettings { defaults: Limits::default(), users: users.into() };
         assert_eq!(
             ["x", "a:x", "a:bc", "a:b"].map(|user| settings.limits(user).burst),
             [0, 1, 2, 3]

@@ -18,7 +18,7 @@ pub type Flow = Option<Arc<ClientKey>>;
 /// A user's lists, or its other requests: the nearest that we know to one of the apiserver's flows.
 type UserKey = (String, bool);
 
-pub struct Load {
+pub struct UpstreamLoad {
     pub limit: AdaptiveLimit,
     max: usize,
     pub in_flight: usize,
@@ -35,7 +35,7 @@ fn user_key(flow: &Flow, list: bool) -> UserKey {
     (flow.as_ref().map(|client| client.user.clone()).unwrap_or_default(), list)
 }
 
-impl Load {
+impl UpstreamLoad {
     pub fn new(max: usize) -> Self {
         Self {
             limit: AdaptiveLimit::new(max),

@@ -16,8 +16,8 @@ mod waits;
 pub use self::{
     adaptive::Signal,
     buffers::{Buffers, Reservation},
-    client::{Client, ClientKey, Cost, Limits},
-    clients::{Clients, Quota, Settings},
+    client::{Client, ClientKey, Limits, RequestCost},
+    clients::{ClientSettings, Clients, Quota},
     decaying::DecayingSum,
     rate::Rate,
     rule_limits::RuleLimits,

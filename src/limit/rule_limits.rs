@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, sync::Arc};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{ClientKey, Rate, Slot, Slots, client::Scope};
+use super::{ClientKey, Rate, Slot, Slots, client::ClientScope};
 use crate::rules::RuleLimit;
 
 /// An allowance that is forgotten starts afresh.
@@ -26,11 +26,11 @@ struct RuleAllowance {
     slots: Slots,
 }
 
-type Table = Mutex<LruCache<AllowanceKey, RuleAllowance>>;
+type AllowanceTable = Mutex<LruCache<AllowanceKey, RuleAllowance>>;
 
 pub struct RuleLimits {
-    proven: Table,
-    unproven: Table,
+    proven: AllowanceTable,
+    unproven: AllowanceTable,
 }
 
 impl Default for RuleLimits {
@@ -43,7 +43,7 @@ impl Default for RuleLimits {
 impl RuleLimits {
     /// `None` if the request is over the limit. It then uses up nothing.
     pub fn admit(&self, rule: u64, limit: RuleLimit, client: &Arc<ClientKey>) -> Option<Slot> {
-        let is_unproven = limit.per_client && matches!(client.scope, Scope::Connection(_));
+        let is_unproven = limit.per_client && matches!(client.scope, ClientScope::Connection(_));
         let table = if is_unproven { &self.unproven } else { &self.proven };
         let key = AllowanceKey { rule, client: limit.per_client.then(|| client.clone()) };
         let new = || RuleAllowance {

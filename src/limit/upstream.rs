@@ -11,9 +11,9 @@ use tokio::{
 use super::{
     Client, Shed,
     adaptive::Signal,
-    client::Scope,
+    client::ClientScope,
     fair_queue::FairQueue,
-    load::{Flow, Load},
+    load::{Flow, UpstreamLoad},
 };
 
 const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -27,11 +27,11 @@ const LIST_TURN: u32 = 5;
 
 #[derive(Clone)]
 pub struct UpstreamLimiter {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<LimiterState>>,
 }
 
-struct State {
-    load: Load,
+struct LimiterState {
+    load: UpstreamLoad,
     /// The second queue is for lists, and the first for all other requests.
     queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
     purged_at: Instant,
@@ -47,7 +47,7 @@ pub struct Permit {
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct LimiterReport {
     pub limit: usize,
     pub in_flight: usize,
     pub queued: usize,
@@ -55,8 +55,11 @@ pub struct Report {
 
 impl UpstreamLimiter {
     pub fn new(max: usize) -> Self {
-        let state =
-            State { load: Load::new(max), queues: Default::default(), purged_at: Instant::now() };
+        let state = LimiterState {
+            load: UpstreamLoad::new(max),
+            queues: Default::default(),
+            purged_at: Instant::now(),
+        };
         Self { state: Arc::new(Mutex::new(state)) }
     }
 
@@ -66,7 +69,8 @@ impl UpstreamLimiter {
     }
 
     pub async fn enter(&self, client: &Client, list: bool) -> Result<Permit, Shed> {
-        let flow = (!matches!(client.key.scope, Scope::Connection(_))).then(|| client.key.clone());
+        let flow =
+            (!matches!(client.key.scope, ClientScope::Connection(_))).then(|| client.key.clone());
         let mut granted = {
             let mut state = self.state.lock();
             let now = Instant::now();
@@ -92,10 +96,10 @@ impl UpstreamLimiter {
         }
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> LimiterReport {
         let mut state = self.state.lock();
         state.purge();
-        Report {
+        LimiterReport {
             limit: state.load.limit.get(Instant::now()),
             in_flight: state.load.in_flight,
             queued: state.queued(),
@@ -112,7 +116,7 @@ impl UpstreamLimiter {
     }
 }
 
-impl State {
+impl LimiterState {
     fn queued(&self) -> usize {
         self.queues.iter().map(FairQueue::len).sum()
     }
@@ -176,11 +180,11 @@ mod tests {
     use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 
     use super::*;
-    use crate::limit::{ClientKey, Clients, Settings};
+    use crate::limit::{ClientKey, ClientSettings, Clients};
 
     fn client(name: &str) -> Arc<Client> {
-        let clients = Clients::new(Settings::default());
-        clients.get(&Arc::new(ClientKey { user: name.into(), scope: Scope::Credential(0) }))
+        let clients = Clients::new(ClientSettings::default());
+        clients.get(&Arc::new(ClientKey { user: name.into(), scope: ClientScope::Credential(0) }))
     }
 
     /// The order in which queued requests get through a limiter of one. Capitals are lists.

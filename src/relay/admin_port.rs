@@ -7,16 +7,16 @@ use prometheus_client::registry::Registry;
 use serde_json::json;
 use tokio::{net::TcpListener, sync::watch};
 
-use super::{metrics::Metrics, mounts::OwnCertificate, router::Router};
+use super::{metrics::RelayMetrics, mounts::OwnCertificate, router::NodeRouter};
 use crate::http::{
     Body,
     simple::{TEXT, metrics_page, respond, serve_plain},
 };
 
 pub struct AdminPort {
-    pub router: Arc<Router>,
+    pub router: Arc<NodeRouter>,
     pub own: watch::Receiver<OwnCertificate>,
-    pub metrics: Metrics,
+    pub metrics: RelayMetrics,
     pub registry: Registry,
 }
 

@@ -14,12 +14,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 
 use super::{
-    Settings,
+    RelaySettings,
     complaints::Complaints,
-    metrics::Metrics,
+    metrics::RelayMetrics,
     mounts::OwnCertificate,
     peers::{HANDSHAKE_TIMEOUT, Secured},
-    router::{Passage, Router},
+    router::{NodeRouter, Passage},
 };
 use crate::{reads::MIN_WATCH_TIME, retry::Backoff};
 
@@ -35,22 +35,22 @@ const BUFFER_BYTES: usize = 16 << 10;
 type Activity = watch::Sender<()>;
 
 pub struct AgentPort {
-    router: Arc<Router>,
+    router: Arc<NodeRouter>,
     own: watch::Receiver<OwnCertificate>,
     return_time: Duration,
     places: Arc<Semaphore>,
     connections: TaskTracker,
     stopping: CancellationToken,
-    metrics: Metrics,
+    metrics: RelayMetrics,
     complaints: Complaints,
 }
 
 impl AgentPort {
     pub fn new(
-        settings: &Settings,
-        router: Arc<Router>,
+        settings: &RelaySettings,
+        router: Arc<NodeRouter>,
         own: watch::Receiver<OwnCertificate>,
-        metrics: Metrics,
+        metrics: RelayMetrics,
     ) -> Arc<Self> {
         Arc::new(Self {
             router,

@@ -23,7 +23,7 @@ use tracing::warn;
 
 use super::{
     complaints::Complaints,
-    metrics::{Metrics, Peer},
+    metrics::{PeerKind, RelayMetrics},
     peers::{Destination, HANDSHAKE_TIMEOUT, Peers, Secured, race, within},
 };
 use crate::{http::Body, upstream::Target};
@@ -60,12 +60,12 @@ pub struct Apiservers {
     records: watch::Sender<HashMap<Destination, Record>>,
     /// The last addresses of each name and port. They stand while DNS fails.
     resolved: Mutex<HashMap<(String, u16), Vec<SocketAddr>>>,
-    metrics: Metrics,
+    metrics: RelayMetrics,
     complaints: Complaints,
 }
 
 impl Apiservers {
-    pub fn new(metrics: Metrics) -> Self {
+    pub fn new(metrics: RelayMetrics) -> Self {
         Self {
             records: watch::Sender::default(),
             resolved: Mutex::default(),
@@ -125,7 +125,7 @@ impl Apiservers {
 
     async fn resolve(&self, peers: &Peers, target: &Target) -> Result<Vec<Destination>, String> {
         let (host, port) = target.host_and_port();
-        let at = |address| Destination { kind: Peer::Apiserver, name: host.into(), address };
+        let at = |address| Destination { kind: PeerKind::Apiserver, name: host.into(), address };
         if let Some(address) = target.address {
             return Ok(vec![at(address)]);
         }
@@ -217,7 +217,7 @@ impl Apiservers {
             if self.complaints.is_due(to.address) {
                 warn!(apiserver = %to.address, name = to.name, %error, "cannot connect");
             }
-            self.metrics.note_failure(Peer::Apiserver);
+            self.metrics.note_failure(PeerKind::Apiserver);
             self.note(to, Standing::Unreachable);
             format!("{}: {error}", to.address)
         })

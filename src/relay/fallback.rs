@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use super::{
     apiservers::Apiservers,
-    metrics::Metrics,
+    metrics::RelayMetrics,
     peers::{Peers, Secured, jittered},
 };
 use crate::retry::Backoff;
@@ -58,7 +58,7 @@ pub struct Fallback {
 }
 
 impl Fallback {
-    pub fn new(peers: watch::Receiver<Arc<Peers>>, metrics: Metrics) -> Self {
+    pub fn new(peers: watch::Receiver<Arc<Peers>>, metrics: RelayMetrics) -> Self {
         Self {
             peers,
             apiservers: Arc::new(Apiservers::new(metrics)),

@@ -9,13 +9,13 @@ type ByPeer<M> = Family<[(&'static str, &'static str); 1], M>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-pub enum Peer {
+pub enum PeerKind {
     Replica,
     Apiserver,
 }
 
 #[derive(Clone, Default)]
-pub struct Metrics {
+pub struct RelayMetrics {
     pub fallback: Gauge,
     pub can_fall_back: Gauge,
     connections: ByPeer<Gauge>,
@@ -25,10 +25,10 @@ pub struct Metrics {
 /// Counts one connection until it is dropped.
 pub struct Open(Gauge);
 
-impl Metrics {
+impl RelayMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         let metrics = Self::default();
-        for to in [Peer::Replica, Peer::Apiserver] {
+        for to in [PeerKind::Replica, PeerKind::Apiserver] {
             drop(metrics.open(to));
             drop(metrics.failures.get_or_create(&[("to", to.into())]));
         }
@@ -55,13 +55,13 @@ impl Metrics {
         metrics
     }
 
-    pub fn open(&self, to: Peer) -> Open {
+    pub fn open(&self, to: PeerKind) -> Open {
         let gauge = self.connections.get_or_create_owned(&[("to", to.into())]);
         gauge.inc();
         Open(gauge)
     }
 
-    pub fn note_failure(&self, to: Peer) {
+    pub fn note_failure(&self, to: PeerKind) {
         self.failures.get_or_create(&[("to", to.into())]).inc();
     }
 }

@@ -29,7 +29,8 @@ use tokio::{
 use tracing::info;
 
 use self::{
-    admin_port::AdminPort, agent_port::AgentPort, metrics::Metrics, mounts::Mounts, router::Router,
+    admin_port::AdminPort, agent_port::AgentPort, metrics::RelayMetrics, mounts::Mounts,
+    router::NodeRouter,
 };
 use crate::server::{self, StopSignals};
 
@@ -37,7 +38,7 @@ use crate::server::{self, StopSignals};
 const MAX_TIME_TO_TAKE_OVER: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct RelaySettings {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub node_name: String,
@@ -52,12 +53,13 @@ pub struct Settings {
 }
 
 /// Relays until a signal comes and every connection has had a quiet moment to end in.
-pub async fn run(settings: Settings) -> Result<()> {
+pub async fn run(settings: RelaySettings) -> Result<()> {
     let mounts = Mounts::load(settings.clone())?;
     let mut stop = StopSignals::listen()?;
     let mut registry = Registry::with_prefix("levee_relay");
-    let metrics = Metrics::new(&mut registry);
-    let router = Router::new(settings.node_name.clone(), mounts.peers.subscribe(), metrics.clone());
+    let metrics = RelayMetrics::new(&mut registry);
+    let router =
+        NodeRouter::new(settings.node_name.clone(), mounts.peers.subscribe(), metrics.clone());
     let router = Arc::new(router);
     let agents = AgentPort::new(&settings, router.clone(), mounts.own.subscribe(), metrics.clone());
     let admin =
@@ -92,7 +94,7 @@ pub async fn run(settings: Settings) -> Result<()> {
 
 /// Beside a working predecessor, we would take half of its new connections, and it would answer our
 /// health checks. So we must show that we work, or exit.
-async fn until_fit_to_take_over(listen: SocketAddr, router: &Router) -> Result<()> {
+async fn until_fit_to_take_over(listen: SocketAddr, router: &NodeRouter) -> Result<()> {
     let works = async {
         let has_predecessor = TcpStream::connect(listen).await.is_ok();
         while has_predecessor && !router.has_reached_anything() {

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 use x509_parser::{certificate::Validity, parse_x509_certificate, time::ASN1Time};
 
-use super::{Settings, complaints::Complaints, peers::Peers, sockets::Sockets};
+use super::{RelaySettings, complaints::Complaints, peers::Peers, sockets::Sockets};
 use crate::{
     file_follower::{FileDigests, FileFollower, FileNews},
     tls::{files, plain_server},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub struct Mounts {
-    settings: Settings,
+    settings: RelaySettings,
     pub peers: watch::Sender<Arc<Peers>>,
     pub own: watch::Sender<OwnCertificate>,
     first_read: FileDigests,
@@ -36,7 +36,7 @@ struct Contents {
 }
 
 impl Mounts {
-    pub fn load(settings: Settings) -> Result<Self> {
+    pub fn load(settings: RelaySettings) -> Result<Self> {
         let mut first_read = FileDigests::default();
         let Contents { peers, own } = Contents::read(&settings, &mut first_read)?;
         Ok(Self {
@@ -104,7 +104,7 @@ impl OwnCertificate {
 }
 
 impl Contents {
-    fn read(settings: &Settings, files_read: &mut FileDigests) -> Result<Self> {
+    fn read(settings: &RelaySettings, files_read: &mut FileDigests) -> Result<Self> {
         let endpoints = settings.directory.join(Directory::ENDPOINTS);
         let replica_ca = settings.directory.join(Directory::REPLICA_CA);
         let cluster_ca = settings.directory.join(Directory::CLUSTER_CA);

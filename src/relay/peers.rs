@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::{sleep, timeout};
 
-use super::metrics::Peer;
+use super::metrics::PeerKind;
 use crate::{
     tls::relay_link::REPLICA_NAME,
     upstream::{Io, Target, directory::Replica},
@@ -51,7 +51,7 @@ pub struct Secured {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
-    pub kind: Peer,
+    pub kind: PeerKind,
     /// Its certificate must have this name.
     pub name: String,
     pub address: SocketAddr,
@@ -59,7 +59,7 @@ pub struct Destination {
 
 impl Destination {
     pub fn of_replica(replica: &Replica) -> Self {
-        Self { kind: Peer::Replica, name: REPLICA_NAME.into(), address: replica.address }
+        Self { kind: PeerKind::Replica, name: REPLICA_NAME.into(), address: replica.address }
     }
 }
 
@@ -77,8 +77,8 @@ impl Peers {
     pub async fn connect(&self, to: &Destination, protocols: &[Vec<u8>]) -> io::Result<Secured> {
         let io = within(CONNECT_TIMEOUT, "connecting", self.dialer.open(to.address)).await?;
         let patience = match to.kind {
-            Peer::Replica => REPLICA_HANDSHAKE_TIMEOUT,
-            Peer::Apiserver => HANDSHAKE_TIMEOUT,
+            PeerKind::Replica => REPLICA_HANDSHAKE_TIMEOUT,
+            PeerKind::Apiserver => HANDSHAKE_TIMEOUT,
         };
         within(patience, "the TLS handshake", self.dialer.handshake(io, to, protocols)).await
     }

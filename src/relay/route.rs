@@ -14,7 +14,7 @@ const MAX_SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
 /// Each connection holds its route. So a replica's check is followed for as long as anything depends
 /// on that replica, even when new connections go elsewhere.
 #[derive(Default)]
-pub struct Route {
+pub struct NodeRoute {
     /// `None` leads to the apiservers.
     pub replica: Option<Replica>,
     pub fell_silent: CancellationToken,
@@ -22,7 +22,7 @@ pub struct Route {
     follower: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
-impl Route {
+impl NodeRoute {
     pub fn new(replica: Option<Replica>) -> Arc<Self> {
         Arc::new(Self { replica, ..Self::default() })
     }

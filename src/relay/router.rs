@@ -38,9 +38,9 @@ use tracing::{debug, info, warn};
 use super::{
     complaints::Complaints,
     fallback::Fallback,
-    metrics::{Metrics, Peer},
+    metrics::{PeerKind, RelayMetrics},
     peers::{Destination, Peers, Secured, jittered, race, within},
-    route::Route,
+    route::NodeRoute,
 };
 use crate::{
     retry::Backoff,
@@ -65,22 +65,22 @@ const TRIES_ON_REPLICAS: usize = 2;
 /// After a fallback, agents' connections have this long to show that it works before we try it ourselves.
 const TIME_FOR_AGENTS: Duration = Duration::from_secs(5);
 
-pub struct Router {
+pub struct NodeRouter {
     node_name: String,
     peers: watch::Receiver<Arc<Peers>>,
     pub fallback: Fallback,
     /// `None` until the first is made.
-    choice: watch::Sender<Option<Choice>>,
+    choice: watch::Sender<Option<RouteChoice>>,
     /// The replicas to which an agent's connection has failed.
     suspects: Mutex<BTreeSet<Replica>>,
     has_met_a_replica: AtomicBool,
-    metrics: Metrics,
+    metrics: RelayMetrics,
     complaints: Complaints,
 }
 
 #[derive(Clone)]
-struct Choice {
-    route: Arc<Route>,
+struct RouteChoice {
+    route: Arc<NodeRoute>,
     /// Once this is cancelled, new connections wait for the next choice. That spares the apiservers a herd.
     trust: CancellationToken,
 }
@@ -93,12 +93,16 @@ struct Checked {
 
 /// Where one connection has gone. It must be kept for as long as that connection lasts.
 pub struct Passage {
-    pub route: Arc<Route>,
-    pub leads_to: Peer,
+    pub route: Arc<NodeRoute>,
+    pub leads_to: PeerKind,
 }
 
-impl Router {
-    pub fn new(node_name: String, peers: watch::Receiver<Arc<Peers>>, metrics: Metrics) -> Self {
+impl NodeRouter {
+    pub fn new(
+        node_name: String,
+        peers: watch::Receiver<Arc<Peers>>,
+        metrics: RelayMetrics,
+    ) -> Self {
         Self {
             node_name,
             fallback: Fallback::new(peers.clone(), metrics.clone()),
@@ -137,7 +141,7 @@ impl Router {
     pub async fn connect(&self, protocols: &[Vec<u8>]) -> (Secured, Passage) {
         let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
-            let mut route_around = Route::detour();
+            let mut route_around = NodeRoute::detour();
             for _ in 0..TRIES_ON_REPLICAS {
                 let choice = self.trusted_choice().await;
                 let Some(replica) = &choice.route.replica else {
@@ -145,7 +149,7 @@ impl Router {
                     break;
                 };
                 if let Some(secured) = self.connect_to_chosen(&choice, replica, protocols).await {
-                    return (secured, Passage { route: choice.route, leads_to: Peer::Replica });
+                    return (secured, Passage { route: choice.route, leads_to: PeerKind::Replica });
                 }
             }
             if let Some((secured, leads_to)) = self.connect_to_anything(protocols).await {
@@ -157,7 +161,8 @@ impl Router {
 
     /// Done when a connection would now find a better way than the one that it took.
     pub async fn until_bettered(&self, passage: &Passage) {
-        let is_last_resort = passage.route.replica.is_none() && passage.leads_to == Peer::Replica;
+        let is_last_resort =
+            passage.route.replica.is_none() && passage.leads_to == PeerKind::Replica;
         tokio::select! {
             () = passage.route.was_bettered.cancelled() => {}
             () = self.fallback.until_it_works(), if is_last_resort => {}
@@ -169,7 +174,7 @@ impl Router {
         tokio::join!(self.keep_choosing(), self.fallback.run());
     }
 
-    async fn trusted_choice(&self) -> Choice {
+    async fn trusted_choice(&self) -> RouteChoice {
         let mut choices = self.choice.subscribe();
         loop {
             let choice = choices.borrow_and_update().clone();
@@ -183,7 +188,7 @@ impl Router {
     /// A failure makes the router choose again.
     async fn connect_to_chosen(
         &self,
-        choice: &Choice,
+        choice: &RouteChoice,
         replica: &Replica,
         protocols: &[Vec<u8>],
     ) -> Option<Secured> {
@@ -197,20 +202,20 @@ impl Router {
         if self.complaints.is_due(replica.address) {
             warn!(replica = replica.name, %error, "a connection to the replica failed; choosing again");
         }
-        self.metrics.note_failure(Peer::Replica);
+        self.metrics.note_failure(PeerKind::Replica);
         self.suspects.lock().insert(replica.clone());
         choice.trust.cancel();
         None
     }
 
-    async fn connect_to_anything(&self, protocols: &[Vec<u8>]) -> Option<(Secured, Peer)> {
+    async fn connect_to_anything(&self, protocols: &[Vec<u8>]) -> Option<(Secured, PeerKind)> {
         // Waiting for each apiserver to fail once more could use up the agent's patience.
         let is_known_to_fail = self.fallback.failure().is_some();
         if is_known_to_fail && let Some(secured) = self.connect_to_any_replica(protocols).await {
-            return Some((secured, Peer::Replica));
+            return Some((secured, PeerKind::Replica));
         }
         let secured = self.fallback.connect(protocols).await?;
-        Some((secured, Peer::Apiserver))
+        Some((secured, PeerKind::Apiserver))
     }
 
     /// A replica that is switched off, or still warming, forwards what it gets.
@@ -230,7 +235,7 @@ impl Router {
         let mut best = self.best_above(None).await;
         loop {
             let chosen = Instant::now();
-            let Choice { route, trust } = self.choose(best);
+            let RouteChoice { route, trust } = self.choose(best);
             best = tokio::select! {
                 better = self.until_better(&route) => {
                     route.was_bettered.cancel();
@@ -246,7 +251,7 @@ impl Router {
         }
     }
 
-    fn choose(&self, best: Option<Checked>) -> Choice {
+    fn choose(&self, best: Option<Checked>) -> RouteChoice {
         let replica = best.as_ref().map(|best| best.replica.clone());
         let last = self.choice.borrow().as_ref().map(|choice| choice.route.clone());
         let route = match last {
@@ -257,18 +262,18 @@ impl Router {
         if let Some(best) = best {
             route.follow(best.check, trust.clone());
         }
-        let choice = Choice { route, trust };
+        let choice = RouteChoice { route, trust };
         self.choice.send_replace(Some(choice.clone()));
         choice
     }
 
-    fn new_route(&self, replica: Option<Replica>) -> Arc<Route> {
+    fn new_route(&self, replica: Option<Replica>) -> Arc<NodeRoute> {
         match &replica {
             Some(Replica { name, address }) => info!(replica = name, %address, "using a replica"),
             None => warn!("no replica is ready; using the apiservers"),
         }
         self.metrics.fallback.set(replica.is_none().into());
-        Route::new(replica)
+        NodeRoute::new(replica)
     }
 
     /// Readiness now rests on the fallback alone, whose last trial may be minutes old. It never ends.
@@ -278,7 +283,7 @@ impl Router {
         pending().await
     }
 
-    async fn until_better(&self, route: &Route) -> Checked {
+    async fn until_better(&self, route: &NodeRoute) -> Checked {
         let mut peers = self.peers.clone();
         peers.mark_unchanged();
         let mut backoff = Backoff::new(FIRST_PAUSE, LAST_PAUSE);
@@ -322,7 +327,7 @@ impl Router {
         } else {
             debug!(replica = replica.name, %error, "a replica is not ready");
         }
-        self.metrics.note_failure(Peer::Replica);
+        self.metrics.note_failure(PeerKind::Replica);
         None
     }
 

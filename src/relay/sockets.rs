@@ -9,7 +9,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::TlsConnector;
 
 use super::{
-    metrics::Peer,
+    metrics::PeerKind,
     peers::{Destination, Dialer, Secured},
 };
 use crate::{
@@ -55,8 +55,8 @@ impl Dialer for Sockets {
     ) -> BoxFuture<'a, io::Result<Secured>> {
         Box::pin(async move {
             let mut config = match to.kind {
-                Peer::Replica => self.to_replicas.clone(),
-                Peer::Apiserver => self.to_apiservers.clone(),
+                PeerKind::Replica => self.to_replicas.clone(),
+                PeerKind::Apiserver => self.to_apiservers.clone(),
             };
             config.alpn_protocols = protocols.into();
             let name = ServerName::try_from(to.name.clone()).map_err(io::Error::other)?;

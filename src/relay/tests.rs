@@ -8,7 +8,7 @@ use futures_util::{FutureExt, future::join_all};
 use tokio::time::sleep;
 
 use self::script::{Conduct, Node, by_name};
-use super::{complaints::Complaints, metrics::Peer, router::ranked};
+use super::{complaints::Complaints, metrics::PeerKind, router::ranked};
 use crate::{
     testing::{millis, seconds, timed, until},
     upstream::directory::Replica,
@@ -212,7 +212,7 @@ async fn a_replica_that_fails_its_check_is_the_last_resort() {
     until("it knows", || node.router.fallback.failure().is_some()).await;
     let (reached, passage) = node.connect().await;
     assert_eq!(reached, node.replicas[1]);
-    assert_eq!(passage.leads_to, Peer::Replica);
+    assert_eq!(passage.leads_to, PeerKind::Replica);
     sleep(seconds(600)).await;
     assert!(node.router.until_bettered(&passage).now_or_never().is_none());
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tower::ServiceExt;
 
 use super::{
-    call::{Cacheable, Next, Outcome, RuleSlots, RuleUsed, Screened, Served},
+    call::{Cacheable, NextStep, RequestOutcome, RuleSlots, RuleUsed, Screened, Served},
     loaded_rules::{LoadedRules, RuleState},
     own_writes::{OwnWrites, WriteInFlight},
     refusal::Refusal,
@@ -47,7 +47,7 @@ impl ApplyRules {
     pub(super) async fn call(
         self: Arc<Self>,
         mut request: Screened,
-        next: impl Next<Screened>,
+        next: impl NextStep<Screened>,
     ) -> Result<Served, Refusal> {
         let Allowed { slots, on_a_hit, write } = self.apply(&mut request)?;
         let slots = (!slots.is_empty()).then(|| RuleSlots(slots.into()));
@@ -59,7 +59,7 @@ impl ApplyRules {
             write.finish(response.status().is_success());
         }
         let used_max_age = response.extensions_mut().remove::<WithinMaxAge>().is_some();
-        if outcome == Outcome::Hit {
+        if outcome == RequestOutcome::Hit {
             for (effect, state) in on_a_hit {
                 if effect == Effect::MaxAge && !used_max_age {
                     continue;

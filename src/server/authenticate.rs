@@ -6,7 +6,7 @@ use http::{Method, Request};
 use tower::ServiceExt;
 
 use super::{
-    call::{Authenticated, Call, Next, Served},
+    call::{Authenticated, Call, NextStep, Served},
     count::tally_of,
     refusal::{MAX_HEAD_BYTES, Refusal},
 };
@@ -28,7 +28,7 @@ impl Authenticate {
     pub(super) async fn call(
         self: Arc<Self>,
         call: Box<Call>,
-        next: impl Next<Authenticated>,
+        next: impl NextStep<Authenticated>,
     ) -> Result<Served, Refusal> {
         check_shape(&call.request)?;
         let peer = &call.peer;

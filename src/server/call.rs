@@ -11,7 +11,7 @@ use crate::{
     api::request::{self, Bypass, Class, OwnedRequestInfo, Read},
     auth::{Caller, Identity},
     http::Body,
-    limit::{Client, Cost, Shed, Slot},
+    limit::{Client, RequestCost, Shed, Slot},
     mirror::MaxAge,
     reads::Savings,
     rules::Rule,
@@ -63,20 +63,20 @@ pub struct Admitted {
     pub caller: Caller,
     pub cacheable: Result<Cacheable, Bypass>,
     pub client: Arc<Client>,
-    pub paid: Cost,
+    pub paid: RequestCost,
     /// Its place among its client's watches and streams. A tunnel keeps it after the response.
     pub slot: Option<Arc<Slot>>,
 }
 
 /// A response, and how it came about.
 pub struct Served {
-    pub outcome: Outcome,
+    pub outcome: RequestOutcome,
     pub response: Response<Body>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-pub enum Outcome {
+pub enum RequestOutcome {
     Hit,
     Forwarded(Bypass),
     Shed(Shed),
@@ -92,5 +92,5 @@ pub struct RuleUsed(pub Arc<Rule>);
 pub struct RuleSlots(#[expect(dead_code, reason = "they are only held")] pub Arc<[Slot]>);
 
 /// The rest of the stack, as a step sees it.
-pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
-impl<S: Service<R, Response = Served, Error = E>, R, E> Next<R, E> for S {}
+pub trait NextStep<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
+impl<S: Service<R, Response = Served, Error = E>, R, E> NextStep<R, E> for S {}

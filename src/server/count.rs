@@ -7,7 +7,7 @@ use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
 use super::{
-    call::{Next, Outcome, Screened, Served},
+    call::{NextStep, RequestOutcome, Screened, Served},
     observer::Observer,
     peer::Peer,
     refusal::Refusal,
@@ -20,7 +20,7 @@ use crate::{
     traffic::{Names, Recent, Tally},
 };
 
-pub struct Count {
+pub struct CountTraffic {
     pub recent: Arc<Recent>,
     /// It is one total, because compressed sizes by resource could tell a writer about
     /// others' objects.
@@ -29,11 +29,11 @@ pub struct Count {
     pub observer: Option<Arc<Observer>>,
 }
 
-impl Count {
+impl CountTraffic {
     pub(super) async fn call(
         self: Arc<Self>,
         request: Screened,
-        next: impl Next<Screened>,
+        next: impl NextStep<Screened>,
     ) -> Result<Served, Refusal> {
         let user = request.caller.last_known().map(|identity| &identity.user);
         let call = &request.call;
@@ -46,7 +46,7 @@ impl Count {
         std::mem::forget(unanswered);
         let Served { outcome, response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
-        if outcome == Outcome::Hit {
+        if outcome == RequestOutcome::Hit {
             tally.add(|counts| &counts.hits, 1);
         } else {
             tally.add(|counts| &counts.forwarded, 1);

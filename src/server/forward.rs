@@ -19,7 +19,7 @@ use crate::{
     api::request::Class,
     auth::{Authenticator, Caller},
     http::Body,
-    limit::{Buffers, Client, Cost, Permit, Shed, Signal, Slot, Slots, UpstreamLimiter},
+    limit::{Buffers, Client, Permit, RequestCost, Shed, Signal, Slot, Slots, UpstreamLimiter},
     upstream::{ForwardError, Forwarder, Preference, SendError},
 };
 
@@ -58,8 +58,8 @@ impl Forwarding {
         let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
         let mut request = call.request;
         let class = call.class;
-        if paid == Cost::Read {
-            client.charge(class, Cost::Surcharge).await?;
+        if paid == RequestCost::Read {
+            client.charge(class, RequestCost::Surcharge).await?;
         }
         client.note_forwarded();
 

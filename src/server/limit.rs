@@ -6,12 +6,12 @@ use tower::ServiceExt;
 
 use super::{
     Connections,
-    call::{Admitted, Next, Screened, Served},
+    call::{Admitted, NextStep, Screened, Served},
     refusal::Refusal,
 };
 use crate::{
     api::request::Class,
-    limit::{ClientKey, Clients, Cost},
+    limit::{ClientKey, Clients, RequestCost},
 };
 
 pub struct Limit {
@@ -23,7 +23,7 @@ impl Limit {
     pub(super) async fn call(
         self: Arc<Self>,
         Screened { call, caller, cacheable }: Screened,
-        next: impl Next<Admitted>,
+        next: impl NextStep<Admitted>,
     ) -> Result<Served, Refusal> {
         let client = match caller.client() {
             Some(key) => {
@@ -33,7 +33,7 @@ impl Limit {
             }
             None => self.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
         };
-        let paid = if cacheable.is_ok() { client.cost_of_a_read() } else { Cost::Forwarded };
+        let paid = if cacheable.is_ok() { client.cost_of_a_read() } else { RequestCost::Forwarded };
         client.charge(call.class, paid).await?;
         let stays_open = matches!(call.class, Class::Watch | Class::Stream);
         let slot = if stays_open { Some(Arc::new(client.open_watch()?)) } else { None };

@@ -46,7 +46,7 @@ pub struct RuleState {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct RuleReport {
     name: String,
     effect: &'static str,
     dry_run: bool,
@@ -72,11 +72,11 @@ impl LoadedRules {
         self.current.load_full()
     }
 
-    pub fn report(&self) -> Vec<Report> {
+    pub fn report(&self) -> Vec<RuleReport> {
         let mut reports = Vec::new();
         for state in &self.current().states {
             let effects = Effect::iter().filter(|effect| state.rule.has(*effect).is_some());
-            reports.extend(effects.map(|effect| Report {
+            reports.extend(effects.map(|effect| RuleReport {
                 name: state.rule.name.clone(),
                 effect: effect.into(),
                 dry_run: self.is_dry(&state.rule),
@@ -115,9 +115,9 @@ impl RuleState {
     }
 }
 
-type Series = (&'static str, &'static str, fn(&Report) -> Option<u64>);
+type RuleSeries = (&'static str, &'static str, fn(&RuleReport) -> Option<u64>);
 
-const SERIES: [Series; 3] = [
+const SERIES: [RuleSeries; 3] = [
     ("rule_matches", "Requests that a rule was applied to", |rule| Some(rule.matched)),
     ("rule_requests", "Requests that a rule changed", |rule| {
         (!rule.dry_run).then_some(rule.changed)

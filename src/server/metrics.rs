@@ -19,13 +19,13 @@ use tracing::{Level, debug, enabled};
 
 use super::{
     audit::{AUDIT_ID, audit_id},
-    call::{Call, Next, Outcome, RuleUsed, Served},
+    call::{Call, NextStep, RequestOutcome, RuleUsed, Served},
 };
 use crate::{api::request::Class, http::Body};
 
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
-impl Outcome {
+impl RequestOutcome {
     fn reason(self) -> &'static str {
         match self {
             Self::Hit => "",
@@ -53,7 +53,7 @@ struct Labels {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Count {
+pub struct OutcomeCount {
     outcome: &'static str,
     reason: &'static str,
     count: u64,
@@ -62,11 +62,11 @@ pub struct Count {
 pub struct RequestMetrics {
     requests: Family<Labels, Counter>,
     latency: Family<[(&'static str, &'static str); 1], Histogram>,
-    series: Mutex<BTreeMap<(Class, Outcome, StatusCode), Series>>,
+    series: Mutex<BTreeMap<(Class, RequestOutcome, StatusCode), RequestSeries>>,
 }
 
 /// All that one kind of answer needs, so that a request makes one look-up.
-struct Series {
+struct RequestSeries {
     count: Counter,
     latency: Histogram,
     cache_status: Option<HeaderValue>,
@@ -88,14 +88,14 @@ impl RequestMetrics {
     }
 
     /// The requests so far, by outcome and reason.
-    pub fn report(&self) -> Vec<Count> {
+    pub fn report(&self) -> Vec<OutcomeCount> {
         let mut counts = BTreeMap::new();
         for (&(_, outcome, _), series) in &*self.series.lock() {
             *counts.entry((outcome.into(), outcome.reason())).or_default() += series.count.get();
         }
         counts
             .into_iter()
-            .map(|((outcome, reason), count)| Count { outcome, reason, count })
+            .map(|((outcome, reason), count)| OutcomeCount { outcome, reason, count })
             .collect()
     }
 
@@ -103,7 +103,7 @@ impl RequestMetrics {
     fn record(
         &self,
         class: Class,
-        outcome: Outcome,
+        outcome: RequestOutcome,
         status: StatusCode,
         took: Duration,
     ) -> Option<HeaderValue> {
@@ -115,7 +115,7 @@ impl RequestMetrics {
                 reason: outcome.reason(),
                 code: status.as_u16(),
             };
-            Series {
+            RequestSeries {
                 count: self.requests.get_or_create_owned(&labels),
                 latency: self.latency.get_or_create_owned(&[("outcome", labels.outcome)]),
                 cache_status: outcome.cache_status(),
@@ -129,7 +129,7 @@ impl RequestMetrics {
     pub(super) async fn call(
         self: Arc<Self>,
         call: Box<Call>,
-        next: impl Next<Box<Call>, Infallible>,
+        next: impl NextStep<Box<Call>, Infallible>,
     ) -> Result<Response<Body>, Infallible> {
         let class = call.class;
         let arrived = call.arrived;

@@ -34,7 +34,7 @@ pub use self::{
     authenticate::Authenticate,
     connection::ConnectionServer,
     connections::Connections,
-    count::{Count, tally_of},
+    count::{CountTraffic, tally_of},
     forward::Forwarding,
     lifecycle::{Lifecycle, LifecycleState, StopSignals},
     limit::Limit,

@@ -25,13 +25,13 @@ use crate::{
 const REPORTED_ROWS: usize = 25;
 
 pub struct Observer {
-    state: Mutex<State>,
+    state: Mutex<ObserverState>,
     /// How many replicas observe this cluster, including this one.
     replicas: u32,
     hasher: RandomState,
 }
 
-struct State {
+struct ObserverState {
     model: Model,
     /// The open watches that a mirror would serve, by a hash of what they select.
     selections: HashMap<u64, Selection>,
@@ -75,17 +75,17 @@ enum Length {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct ObserverReport {
     absorbable: u64,
     work_seconds: f64,
     saved_work_seconds: f64,
     saved_work_percent: f64,
-    reads: Vec<Row>,
+    reads: Vec<ObservedRow>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
+struct ObservedRow {
     user: String,
     verb: String,
     resource: String,
@@ -98,7 +98,7 @@ struct Row {
 impl Observer {
     pub fn new(replicas: u32) -> Self {
         // The model weighs what this replica alone would ask for.
-        let state = State { model: Model::new(1), selections: HashMap::new() };
+        let state = ObserverState { model: Model::new(1), selections: HashMap::new() };
         Self { state: Mutex::new(state), replicas, hasher: RandomState::new() }
     }
 
@@ -136,7 +136,7 @@ impl Observer {
         }
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> ObserverReport {
         let model = &self.state.lock().model;
         let mut reads = BTreeMap::<_, Work>::new();
         for (kind, work) in model.rows().filter(|(kind, _)| matches!(&*kind.verb, "list" | "watch"))
@@ -145,8 +145,8 @@ impl Observer {
         }
         let mut reads = Vec::from_iter(reads);
         reads.sort_by_key(|(_, work)| Reverse(work.requests));
-        let reads =
-            reads.into_iter().take(REPORTED_ROWS).map(|((user, verb, resource), work)| Row {
+        let reads = reads.into_iter().take(REPORTED_ROWS).map(|((user, verb, resource), work)| {
+            ObservedRow {
                 user: user.clone(),
                 verb: verb.clone(),
                 resource: resource.clone(),
@@ -154,10 +154,11 @@ impl Observer {
                 absorbable: work.absorbed,
                 work_seconds: work.work_seconds,
                 saved_work_seconds: work.saved_work_seconds,
-            });
+            }
+        });
         let mut total = model.total(Instant::now());
         total.work_seconds += model.weigh_watched_writes(self.replicas);
-        Report {
+        ObserverReport {
             absorbable: total.absorbed,
             work_seconds: total.work_seconds,
             saved_work_seconds: total.saved_work_seconds,
@@ -178,7 +179,7 @@ impl Observed {
             self.row = Some((row, is_absorbed));
             if let Some(read) = self.read.as_deref().filter(|_| is_absorbed) {
                 let key = self.observer.hasher.hash_one(read.selection());
-                let State { model, selections } = &mut *self.observer.state.lock();
+                let ObserverState { model, selections } = &mut *self.observer.state.lock();
                 let writes = model.watched_writes(&read.resource);
                 let new = Selection { watches: 0, is_counted: false, writes };
                 selections.entry(key).or_insert(new).watches += 1;
@@ -194,7 +195,7 @@ impl Observed {
             return;
         };
         // The apiserver flushes each event, so a piece of a watch is taken for one.
-        let State { model, selections } = &mut *self.observer.state.lock();
+        let ObserverState { model, selections } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, data.len() as f64);
         let Some(selection) = self.selection.and_then(|key| selections.get_mut(&key)) else {
             return;

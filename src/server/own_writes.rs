@@ -20,11 +20,11 @@ const MIN_MEMORY: Duration = Duration::from_secs(10);
 pub struct OwnWrites {
     /// Two keys with one hash only make a read strict that need not have been.
     hasher: RandomState,
-    state: Mutex<State>,
+    state: Mutex<WriteTimes>,
 }
 
 #[derive(Default)]
-struct State {
+struct WriteTimes {
     finished: HashMap<u64, Instant>,
     /// Anyone may have written before this.
     forgotten_until: Option<Instant>,
@@ -59,7 +59,7 @@ impl OwnWrites {
             state.finished.retain(|_, at| now - *at <= MIN_MEMORY);
             state.forgotten_until = state.forgotten_until.max(now.checked_sub(MIN_MEMORY));
             if state.finished.len() > MAX_ENTRIES / 2 {
-                *state = State { finished: HashMap::new(), forgotten_until: Some(now) };
+                *state = WriteTimes { finished: HashMap::new(), forgotten_until: Some(now) };
             }
         }
         state.finished.insert(key, now);

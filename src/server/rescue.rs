@@ -6,7 +6,7 @@ use http::{HeaderValue, Response, StatusCode, header};
 use tower::ServiceExt;
 
 use super::{
-    call::{Call, Next, Outcome, RuleUsed, Served},
+    call::{Call, NextStep, RequestOutcome, RuleUsed, Served},
     refusal::Refusal,
 };
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 pub async fn rescue(
     (): (),
     call: Box<Call>,
-    next: impl Next<Box<Call>>,
+    next: impl NextStep<Box<Call>>,
 ) -> Result<Served, Infallible> {
     let encoding = Encoding::for_errors(call.request.headers());
     let is_discovery = call.class == Class::Get && !call.for_object;
@@ -45,6 +45,8 @@ pub async fn rescue(
     if let Refusal::Rule(rule, _) = &refusal {
         response.extensions_mut().insert(RuleUsed(rule.clone()));
     }
-    let outcome = refusal.shed().map_or_else(|| Outcome::Refused(refusal.into()), Outcome::Shed);
+    let outcome = refusal
+        .shed()
+        .map_or_else(|| RequestOutcome::Refused(refusal.into()), RequestOutcome::Shed);
     Ok(Served { outcome, response })
 }

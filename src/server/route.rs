@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{
     AuditLog, Forwarding,
-    call::{Admitted, Cacheable, Call, Outcome, Served},
+    call::{Admitted, Cacheable, Call, RequestOutcome, Served},
     peer::Peer,
     refusal::Refusal,
 };
@@ -43,14 +43,14 @@ impl Router {
         let why = match answer {
             Ok(response) => {
                 client.note_hit();
-                return Ok(Served { outcome: Outcome::Hit, response });
+                return Ok(Served { outcome: RequestOutcome::Hit, response });
             }
             Err(Miss::Shed(why)) => return Err(why.into()),
             Err(Miss::Forward(why)) => why,
             Err(Miss::Resume(resume)) => return Box::pin(self.resume(admitted, *resume)).await,
         };
         let response = self.forwarding.forward(admitted, Preference::Any).await?;
-        Ok(Served { outcome: Outcome::Forwarded(why), response })
+        Ok(Served { outcome: RequestOutcome::Forwarded(why), response })
     }
 
     /// The apiserver starts the watch, as its caller, and the mirror goes on with it.
@@ -60,7 +60,7 @@ impl Router {
         let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
         let response = self.forwarding.forward(admitted, preference).await?;
         let response = resume.go_on_from(response);
-        Ok(Served { outcome: Outcome::Forwarded(Bypass::Revision), response })
+        Ok(Served { outcome: RequestOutcome::Forwarded(Bypass::Revision), response })
     }
 
     /// The only way to a mirror: no cached byte leaves before the caller is authorised.

@@ -6,8 +6,8 @@ use http::{Request, Response};
 use tower::{ServiceBuilder, util::BoxCloneSyncService};
 
 use super::{
-    ApplyRules, Authenticate, Count, Limit, RequestMetrics, Router, Screen, call::Call, peer::Peer,
-    rescue::rescue, step::step,
+    ApplyRules, Authenticate, CountTraffic, Limit, RequestMetrics, Router, Screen, call::Call,
+    peer::Peer, rescue::rescue, step::step,
 };
 use crate::http::Body;
 
@@ -18,7 +18,7 @@ pub struct Steps {
     pub metrics: Arc<RequestMetrics>,
     pub authenticate: Arc<Authenticate>,
     pub screen: Arc<Screen>,
-    pub count: Arc<Count>,
+    pub count: Arc<CountTraffic>,
     pub rules: Arc<ApplyRules>,
     pub limit: Arc<Limit>,
     pub router: Arc<Router>,
@@ -33,7 +33,7 @@ impl Steps {
             .layer(step((), rescue)) // Every error below becomes a `Status` here.
             .layer(step(authenticate, Authenticate::call))
             .map_request(move |request| screen.call(request)) // A cached read costs its client less.
-            .layer(step(count, Count::call)) // Above the limits, to show who is refused.
+            .layer(step(count, CountTraffic::call)) // Above the limits, to show who is refused.
             .layer(step(rules, ApplyRules::call))
             .layer(step(limit, Limit::call)) // Keyed by identity, so it follows authentication.
             .service_fn(move |admitted| router.clone().call(admitted));

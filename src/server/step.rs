@@ -8,18 +8,18 @@ use tower::{Layer, Service, layer::layer_fn};
 pub fn step<T: Clone, F: Clone, S>(
     state: T,
     function: F,
-) -> impl Layer<S, Service = Step<T, F, S>> {
-    layer_fn(move |next| Step { state: state.clone(), function: function.clone(), next })
+) -> impl Layer<S, Service = StepService<T, F, S>> {
+    layer_fn(move |next| StepService { state: state.clone(), function: function.clone(), next })
 }
 
 #[derive(Clone)]
-pub struct Step<T, F, S> {
+pub struct StepService<T, F, S> {
     state: T,
     function: F,
     next: S,
 }
 
-impl<T, F, S, Request, Answer, Response, Error> Service<Request> for Step<T, F, S>
+impl<T, F, S, Request, Answer, Response, Error> Service<Request> for StepService<T, F, S>
 where
     T: Clone,
     F: Fn(T, Request, S) -> Answer,

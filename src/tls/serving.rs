@@ -60,7 +60,7 @@ impl Certificate {
 
 pub struct Tls {
     pub acceptor: TlsAcceptor,
-    certificates: Arc<Certificates>,
+    certificates: Arc<ServingCertificates>,
 }
 
 impl Tls {
@@ -68,7 +68,7 @@ impl Tls {
     pub fn new(usual: Certificate, for_relays: Option<Certificate>) -> Result<Self> {
         let usual = Current::load(usual)?;
         let for_relays = for_relays.map(Current::load).transpose()?;
-        let certificates = Arc::new(Certificates { usual, for_relays });
+        let certificates = Arc::new(ServingCertificates { usual, for_relays });
         let provider = files::provider();
         let verifier = Arc::new(AnyClient(provider.signature_verification_algorithms));
         let mut config = ServerConfig::builder_with_provider(provider)
@@ -94,18 +94,18 @@ impl Tls {
 }
 
 #[derive(Debug)]
-struct Certificates {
+struct ServingCertificates {
     usual: Current,
     for_relays: Option<Current>,
 }
 
-impl Certificates {
+impl ServingCertificates {
     fn all(&self) -> impl Iterator<Item = &Current> {
         [&self.usual].into_iter().chain(&self.for_relays)
     }
 }
 
-impl ResolvesServerCert for Certificates {
+impl ResolvesServerCert for ServingCertificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let for_relays =
             self.for_relays.as_ref().filter(|_| hello.server_name() == Some(REPLICA_NAME));

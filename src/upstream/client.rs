@@ -16,8 +16,8 @@ use tokio::{sync::Mutex, time::timeout};
 use tower::{BoxError, service_fn};
 
 use super::{
-    Answer, Connection, ConnectionKind, Credentials, OwnClient, SendError, Settings, Target,
-    TlsOverTcp, Upstream, connection::send_http1, credentials::Source, dial::Route,
+    Answer, Connection, ConnectionKind, Credentials, OwnClient, SendError, Target, TlsOverTcp,
+    Upstream, UpstreamSettings, connection::send_http1, credentials::CredentialSource, dial::Route,
     kubeconfig::Choice,
 };
 use crate::{http::Body, retry::Backoff};
@@ -31,7 +31,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 
 /// A client of whichever apiserver is ready: the kubeconfig's, or one that the settings name.
-pub fn of_any_apiserver(mut settings: Settings) -> Result<Client> {
+pub fn of_any_apiserver(mut settings: UpstreamSettings) -> Result<Client> {
     let credentials = Credentials::load(&settings.source)?;
     settings.urls.push(credentials.server.clone());
     let upstream = Upstream::new(settings, credentials, Arc::new(TlsOverTcp));
@@ -41,7 +41,7 @@ pub fn of_any_apiserver(mut settings: Settings) -> Result<Client> {
 
 /// A client of the kubeconfig's server.
 pub async fn of_kubeconfig(choice: &Choice) -> Result<Client> {
-    let source = Source { kubeconfig: choice.clone(), front_proxy: None };
+    let source = CredentialSource { kubeconfig: choice.clone(), front_proxy: None };
     let credentials = Arc::new(Credentials::load(&source)?);
     of_server(&Target::new(credentials.server.clone()), credentials).await
 }

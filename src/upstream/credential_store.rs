@@ -7,7 +7,7 @@ use http::StatusCode;
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
-use super::{Credentials, credentials::Source};
+use super::{Credentials, credentials::CredentialSource};
 use crate::{
     file_follower::{FileFollower, FileNews},
     retry::Backoff,
@@ -40,7 +40,7 @@ impl CredentialStore {
     }
 
     /// Looks at the credentials' files at each interval and after each 401, for ever.
-    pub async fn follow(&self, source: Source, interval: Duration) {
+    pub async fn follow(&self, source: CredentialSource, interval: Duration) {
         let follower = FileFollower::new(interval, move |files_read| {
             let credentials = Credentials::load(&source)?;
             *files_read = credentials.files_read.clone();

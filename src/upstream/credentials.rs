@@ -42,7 +42,7 @@ pub enum ConnectionKind {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Source {
+pub struct CredentialSource {
     pub kubeconfig: Choice,
     /// A certificate and key that the apiserver trusts to name users.
     pub front_proxy: Option<(PathBuf, PathBuf)>,
@@ -68,7 +68,7 @@ pub struct Credentials {
 
 impl Credentials {
     /// This may run a credential plugin, and block.
-    pub fn load(source: &Source) -> Result<Self> {
+    pub fn load(source: &CredentialSource) -> Result<Self> {
         let Loaded { config, origin, files_read } = source.kubeconfig.load()?;
         let mut credentials = Self::new(config, files_read).context(origin.clone())?;
         credentials.origin = origin;

@@ -14,7 +14,7 @@ use crate::tls::files;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Directory {
     pub replicas: Vec<Replica>,
-    pub apiservers: Vec<Apiserver>,
+    pub apiservers: Vec<PublishedApiserver>,
     /// Those of the apiservers that have left their Service, perhaps only to restart.
     #[serde(default)]
     pub departed: Vec<SocketAddr>,
@@ -31,7 +31,7 @@ pub struct Replica {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Apiserver {
+pub struct PublishedApiserver {
     /// Its certificate must have this host.
     pub url: String,
     /// Without it, the host is resolved.
@@ -55,11 +55,11 @@ impl Directory {
     }
 
     pub fn targets(&self) -> Result<Vec<Target>> {
-        self.apiservers.iter().map(Apiserver::target).collect()
+        self.apiservers.iter().map(PublishedApiserver::target).collect()
     }
 }
 
-impl Apiserver {
+impl PublishedApiserver {
     pub fn target(&self) -> Result<Target> {
         let url = self.url.parse().with_context(|| format!("`url` {:?}", self.url))?;
         Ok(Target { url, address: self.address })

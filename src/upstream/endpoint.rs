@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{ConnectionKind, SendError, Target, pool::Pool};
+use super::{ConnectionKind, SendError, Target, pool::ConnectionPool};
 
 #[derive(
     Clone,
@@ -66,7 +66,7 @@ pub(super) struct Endpoint {
     checkup: Mutex<Checkup>,
     /// Its reference count is the load.
     load: Arc<()>,
-    pools: [Pool; 4],
+    pools: [ConnectionPool; 4],
     /// Asks its health checker to check it now.
     pub recheck: Notify,
     /// Cancelled when its address is no longer among the upstreams.
@@ -80,7 +80,7 @@ pub(super) struct Load {
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct EndpointReport {
     pub name: String,
     pub state: Health,
     pub in_flight: usize,
@@ -113,7 +113,7 @@ impl Endpoint {
     pub fn set_health(&self, checkup: Checkup) -> Health {
         if !checkup.health.is_usable() {
             // Open streams go on, but the pooled connections may be as dead as the connection that just failed.
-            self.pools.iter().for_each(Pool::clear);
+            self.pools.iter().for_each(ConnectionPool::clear);
         }
         let previous = std::mem::replace(&mut *self.checkup.lock(), checkup);
         previous.health
@@ -127,18 +127,18 @@ impl Endpoint {
         Arc::strong_count(&self.load) - 1
     }
 
-    pub fn pool(&self, kind: ConnectionKind) -> &Pool {
+    pub fn pool(&self, kind: ConnectionKind) -> &ConnectionPool {
         &self.pools[kind as usize]
     }
 
     pub fn shrink_pools(&self) {
-        self.pools.iter().for_each(Pool::shrink);
+        self.pools.iter().for_each(ConnectionPool::shrink);
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> EndpointReport {
         let Checkup { health, problem, is_untrusted } = self.checkup.lock().clone();
-        let connections = self.pools.iter().map(Pool::len).sum();
-        Report {
+        let connections = self.pools.iter().map(ConnectionPool::len).sum();
+        EndpointReport {
             name: self.target.to_string(),
             state: health,
             in_flight: self.in_flight(),

@@ -11,7 +11,7 @@ use super::{
     Connection, ConnectionKind, Health, SendError, Target,
     connection::send_http1_on,
     connector::Connector,
-    endpoint::{Checkup, Endpoint, Report},
+    endpoint::{Checkup, Endpoint, EndpointReport},
     readiness::read_readyz,
     resend::Resendable,
 };
@@ -80,7 +80,7 @@ impl Endpoints {
             timeout(MAX_CHECK_WAIT, health.wait_for(|health| *health != Health::Checking)).await;
     }
 
-    pub fn reports(&self) -> Vec<Report> {
+    pub fn reports(&self) -> Vec<EndpointReport> {
         self.all.load().iter().map(|endpoint| endpoint.report()).collect()
     }
 

@@ -46,8 +46,8 @@ pub use self::{
 use self::{connector::Connector, credential_store::CredentialStore, health::HealthChecker};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
-    pub source: credentials::Source,
+pub struct UpstreamSettings {
+    pub source: credentials::CredentialSource,
     /// With neither of these, the kubeconfig's server is used.
     pub urls: Vec<Uri>,
     pub directory: Option<PathBuf>,
@@ -66,14 +66,19 @@ pub struct Upstream {
     pub forwarder: Forwarder,
     credentials: Arc<CredentialStore>,
     health_checker: HealthChecker,
-    source: credentials::Source,
+    source: credentials::CredentialSource,
     reload_interval: Duration,
 }
 
 impl Upstream {
     /// Nothing is dialled until [`Self::run`].
-    pub fn new(settings: Settings, credentials: Credentials, network: Arc<dyn Network>) -> Self {
-        let Settings { source, urls, directory, probe_interval, reload_interval } = settings;
+    pub fn new(
+        settings: UpstreamSettings,
+        credentials: Credentials,
+        network: Arc<dyn Network>,
+    ) -> Self {
+        let UpstreamSettings { source, urls, directory, probe_interval, reload_interval } =
+            settings;
         let credentials = Arc::new(CredentialStore::new(credentials));
         let connector = Connector::new(network, credentials.clone(), probe_interval);
         let endpoints = Arc::new(Endpoints::new(connector.clone()));

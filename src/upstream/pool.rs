@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{Connection, Credentials, SendError};
 
 #[derive(Default)]
-pub struct Pool {
+pub struct ConnectionPool {
     /// The reference count of each, less the pool's own, is its number of streams.
     connections: Mutex<Vec<Arc<Connection>>>,
     /// Requests that all find the pool full share one new connection.
@@ -28,7 +28,7 @@ impl StreamSlot {
     }
 }
 
-impl Pool {
+impl ConnectionPool {
     /// A stream on a connection that has the current credentials. If all are full, `open` adds one.
     pub async fn slot<F: Future<Output = Result<Connection, SendError>>>(
         &self,

@@ -74,8 +74,10 @@ pub async fn run(installation: &Installation, time_limit: Duration) -> Result<()
     let mut waits_for = String::from("an apiserver");
     let ending = timeout(time_limit, until_given_back(installation, &mut waits_for)).await;
     match ending {
-        Ok(Ending::GivenBack) => remove_relays(installation).await,
-        Ok(Ending::CalledOff) => bail!("the give-back was called off, so nothing was removed"),
+        Ok(GiveBackEnding::GivenBack) => remove_relays(installation).await,
+        Ok(GiveBackEnding::CalledOff) => {
+            bail!("the give-back was called off, so nothing was removed")
+        }
         Err(_) => bail!(
             "not every agent has been given back in {time_limit:?}, so nothing was removed, and the \
              relays go on working.\n\
@@ -89,12 +91,12 @@ pub async fn run(installation: &Installation, time_limit: Duration) -> Result<()
     }
 }
 
-enum Ending {
+enum GiveBackEnding {
     GivenBack,
     CalledOff,
 }
 
-async fn until_given_back(installation: &Installation, waits_for: &mut String) -> Ending {
+async fn until_given_back(installation: &Installation, waits_for: &mut String) -> GiveBackEnding {
     let fleet = WatchedFleet::start(installation);
     let mut replacer = Replacer::new(installation, &fleet);
     let mut backoff = Backoff::new(STEP_INTERVAL, 2 * STEP_INTERVAL);
@@ -109,7 +111,7 @@ async fn until_given_back(installation: &Installation, waits_for: &mut String) -
         let step = async {
             let published = installation.published().await?;
             if published.as_ref().is_some_and(|published| !is_giving_back(published)) {
-                return Ok(Some(Ending::CalledOff));
+                return Ok(Some(GiveBackEnding::CalledOff));
             }
             if let Some(left) = replacer.step(published).await? {
                 *waits_for = left;
@@ -118,7 +120,7 @@ async fn until_given_back(installation: &Installation, waits_for: &mut String) -
             *waits_for = "pods that were being enrolled as it began".into();
             let is_done =
                 Instant::now() > no_more_enrolments && none_is_enrolled(installation).await?;
-            anyhow::Ok(is_done.then_some(Ending::GivenBack))
+            anyhow::Ok(is_done.then_some(GiveBackEnding::GivenBack))
         };
         match step.await {
             Ok(Some(ending)) => return ending,

@@ -14,7 +14,7 @@ use crate::{
         sightings::{KEEP_DEPARTED, Sightings},
     },
     tls::pki::LIFETIME,
-    upstream::directory::Apiserver,
+    upstream::directory::PublishedApiserver,
 };
 
 #[test]
@@ -55,8 +55,10 @@ fn of_two_installations_only_the_older_starts_its_relays() {
 fn an_apiserver_that_leaves_its_service_is_published_for_a_while() {
     let mut sightings = Sightings::default();
     let start = Instant::now();
-    let apiserver =
-        |&port| Apiserver { url: String::new(), address: Some(([127, 0, 0, 1], port).into()) };
+    let apiserver = |&port| PublishedApiserver {
+        url: String::new(),
+        address: Some(([127, 0, 0, 1], port).into()),
+    };
     let minute = Duration::from_secs(60);
     for (after, present, published, departed) in [
         (Duration::ZERO, &[1, 2][..], &[1, 2][..], &[][..]),

@@ -12,9 +12,9 @@ use tokio::{
 
 use crate::{
     relay::{
-        metrics::Metrics,
+        metrics::RelayMetrics,
         peers::{Destination, Dialer, HANDSHAKE_TIMEOUT, Peers, Secured},
-        router::{Passage, Router, ranked},
+        router::{NodeRouter, Passage, ranked},
     },
     testing::seconds,
     tls::relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
@@ -128,7 +128,7 @@ impl Dialer for Arc<Script> {
 
 /// One node's router, and its peers.
 pub struct Node {
-    pub router: Arc<Router>,
+    pub router: Arc<NodeRouter>,
     pub script: Arc<Script>,
     /// In this node's order of preference.
     pub replicas: Vec<SocketAddr>,
@@ -154,7 +154,11 @@ impl Node {
             dialer: Arc::new(script.clone()),
         }));
         Self {
-            router: Arc::new(Router::new("node".into(), published.subscribe(), Metrics::default())),
+            router: Arc::new(NodeRouter::new(
+                "node".into(),
+                published.subscribe(),
+                RelayMetrics::default(),
+            )),
             script,
             replicas: ranked("node", &replicas).iter().map(|replica| replica.address).collect(),
             apiservers,
