@@ -8,12 +8,22 @@ use super::values::patterns;
 use crate::api::{request::RequestInfo, resource::Pattern};
 
 /// What a rule can see of a request.
-#[derive(Clone, Copy, Debug, Default, Hash)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes<'a> {
     pub user: &'a str,
     pub groups: &'a [String],
     pub user_agent: &'a [u8],
     pub info: RequestInfo<'a>,
+}
+
+impl Attributes<'_> {
+    /// The attributes in which [`Matcher::telltale_texts`] can be found.
+    pub fn searchable_texts(&self) -> impl Iterator<Item = &[u8]> {
+        let groups = self.groups.iter().map(String::as_bytes);
+        [self.user_agent, self.user.as_bytes(), self.info.namespace.as_bytes()]
+            .into_iter()
+            .chain(groups)
+    }
 }
 
 /// Every list that is not empty must have an entry that matches.
@@ -36,6 +46,13 @@ pub struct Matcher {
 }
 
 impl Matcher {
+    /// Texts of which every request that matches has at least one, if there are such texts.
+    pub fn telltale_texts(&self) -> Option<Vec<&str>> {
+        let keys = [&self.user_agents, &self.users, &self.namespaces, &self.groups];
+        let mut given = keys.into_iter().filter(|globs| !globs.is_empty());
+        given.find_map(|globs| globs.iter().map(Glob::longest_literal).collect())
+    }
+
     pub fn matches_verb(&self, verb: &str) -> bool {
         any(&self.verbs, |glob| glob.matches(verb))
     }
@@ -68,6 +85,10 @@ impl FromStr for Glob {
 }
 
 impl Glob {
+    fn longest_literal(&self) -> Option<&str> {
+        self.0.split('*').filter(|part| !part.is_empty()).max_by_key(|part| part.len())
+    }
+
     pub fn matches(&self, text: impl AsRef<[u8]>) -> bool {
         let mut parts = self.0.as_bytes().split(|byte| *byte == b'*');
         let text = text.as_ref();

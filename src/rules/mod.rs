@@ -3,32 +3,23 @@
 //! A rule may only tighten a limit or weaken the caller's own answers, never grant anything, because
 //! a User-Agent is the caller's to choose.
 
+mod index;
 mod matcher;
 mod parse;
 #[cfg(test)]
 mod tests;
 pub mod values;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    num::NonZeroUsize,
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use lru::LruCache;
-use parking_lot::Mutex;
 use strum::IntoEnumIterator;
 
-use self::matcher::Matcher;
+use self::{index::RuleIndex, matcher::Matcher};
 pub use self::{
     matcher::{Attributes, Glob},
     parse::parse,
 };
 use crate::api::noise::Noise;
-
-/// Callers choose some attributes, so there is a limit on the kinds of request that are remembered.
-const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
 #[derive(Debug, PartialEq)]
 pub struct Rule {
@@ -85,53 +76,36 @@ impl Rule {
 
 /// What applies to one request, each with the position of its rule. For each effect, that is the first
 /// matching rule that has it, after any dry runs that come before that rule.
-pub type Effects = Arc<[(Effect, usize)]>;
+pub type Effects = Vec<(Effect, usize)>;
 
 #[derive(Debug)]
 pub struct Rules {
     rules: Vec<Arc<Rule>>,
-    /// By a secret 128-bit hash of the attributes, so that a request's cost does not grow with the
-    /// number of rules, nor an entry with the length of a User-Agent.
-    remembered: Mutex<LruCache<[u64; 2], Effects>>,
-    hashers: [RandomState; 2],
+    index: RuleIndex,
 }
 
 impl Rules {
     pub fn new(rules: Vec<Arc<Rule>>) -> Self {
-        Self {
-            rules,
-            remembered: Mutex::new(LruCache::sparse(MAX_REMEMBERED)),
-            hashers: Default::default(),
-        }
+        let index = RuleIndex::new(rules.iter().map(|rule| &rule.matcher));
+        Self { rules, index }
     }
 
     pub fn effects_on(&self, request: &Attributes<'_>) -> Effects {
-        if self.rules.is_empty() {
-            return Effects::default();
-        }
-        let key = self.hashers.each_ref().map(|hasher| hasher.hash_one(request));
-        if let Some(effects) = self.remembered.lock().get(&key) {
-            return effects.clone();
-        }
-        let effects = self.work_out(request);
-        self.remembered.lock().put(key, effects.clone());
-        effects
-    }
-
-    fn work_out(&self, request: &Attributes<'_>) -> Effects {
-        let matching = Vec::from_iter(
-            self.rules.iter().enumerate().filter(|(_, rule)| rule.matcher.matches(request)),
-        );
+        let mut matching = self.index.candidates(request);
+        matching.retain(|&position| self.rules[position].matcher.matches(request));
         let mut effects = Vec::new();
         for effect in Effect::iter() {
-            for (at, rule) in &matching {
+            for &position in &matching {
+                let rule = &self.rules[position];
                 let Some(is_on) = rule.has(effect) else { continue };
-                effects.extend(is_on.then_some((effect, *at)));
+                if is_on {
+                    effects.push((effect, position));
+                }
                 if !rule.dry_run {
                     break;
                 }
             }
         }
-        effects.into()
+        effects
     }
 }

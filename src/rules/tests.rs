@@ -63,9 +63,7 @@ fn every_key_must_hold_by_any_of_its_values() {
         ("resources: ['blocks.a.io/*']", LIST, false),
     ] {
         let rules = rules(&format!("- {{name: r, max-age: 1s, match: {{{conditions}}}}}")).unwrap();
-        for _then_remembered in 0..2 {
-            assert_eq!(!rules.effects_on(&request).is_empty(), expected, "{conditions}");
-        }
+        assert_eq!(!rules.effects_on(&request).is_empty(), expected, "{conditions}");
     }
 }
 

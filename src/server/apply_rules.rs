@@ -93,7 +93,7 @@ impl ApplyRules {
         let set = self.rules.current();
         let resource = (info.api_group, info.resource);
         let mut allowed = Allowed::default();
-        for &(effect, at) in &*set.rules.effects_on(&attributes) {
+        for (effect, at) in set.rules.effects_on(&attributes) {
             let state = &set.states[at];
             let rule = &state.rule;
             let is_dry = self.rules.is_dry(rule);
