@@ -121,7 +121,7 @@ async fn check_installations(args: &Args, sheet: &mut Sheet) -> Result<bool> {
     let ports = if is_in_our_pod { PodPorts::Direct } else { PodPorts::Forwarded(client) };
     for installation in &installations {
         if installations.len() > 1 {
-            println!("{}/{}:", installation.namespace, installation.name);
+            sheet::print_line(format_args!("{}/{}:", installation.namespace, installation.name));
         }
         sheet.add(&survey::examine(installation, &ports).await?.all);
     }

@@ -1,6 +1,9 @@
 //! Printing findings as they come.
 
-use std::fmt::Display;
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use anyhow::{Result, ensure};
 
@@ -13,7 +16,7 @@ pub struct Sheet {
 
 impl Sheet {
     pub fn pass(&self, what: impl Display) {
-        println!("ok    {}", harmless(&what.to_string()));
+        print_line(format_args!("ok    {}", harmless(&what.to_string())));
     }
 
     pub fn warn(&self, what: impl Display, remedy: impl Display) {
@@ -46,6 +49,11 @@ impl Sheet {
 }
 
 fn print_with_remedy(level: &str, what: impl Display, remedy: impl Display) {
-    println!("{level}  {}", harmless(&what.to_string()));
-    println!("      -> {}", harmless(&remedy.to_string()));
+    print_line(format_args!("{level}  {}", harmless(&what.to_string())));
+    print_line(format_args!("      -> {}", harmless(&remedy.to_string())));
+}
+
+/// `println!` would panic once a reader such as `head` has gone. The exit status still gives the verdict.
+pub fn print_line(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
 }
