@@ -5,29 +5,40 @@ use std::time::Duration;
 use kube_levee::bench::{Kind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
 
 use crate::{
-    harness::fixtures::PROXIES,
+    fewer_bytes::RULES,
+    harness::{fixtures::PROXIES, proxy::program},
     lab::{Lab, cpu_each, middle, runs},
+    real_objects,
     watches::STEADY,
 };
 
 pub async fn run() {
     let others = std::env::var("LEVEE_BENCH_BASELINE").expect("set LEVEE_BENCH_BASELINE");
+    let programs =
+        Vec::from_iter(std::iter::once(program()).chain(others.split(',').map(String::from)));
     let mut lab = Lab::start(STEADY.agents).await;
-    let objects = lab.fixture.populate(Kind::Custom, 2133).await.unwrap();
-    let mut builds = vec![lab.proxy("").await];
-    for program in others.split(',') {
-        let setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
-        let proxy = setup.start("").await.ready().await;
-        let side = lab.side(program, proxy.address, proxy.process.id());
-        builds.push((proxy, side));
-    }
-    let sides = Vec::from_iter(builds.iter().map(|(_, side)| side));
+    let custom = lab.fixture.populate(Kind::Custom, 2133).await.unwrap();
+    let pods = real_objects::pods(&lab, 500).await;
+    let rule = format!("rules: [{{name: r, match: {{users: '*'}}, {RULES}}}]");
+    let with_rules = format!("--config {}", lab.plane.folder.write("rule.yaml", rule));
 
-    let watches = FanOut { duration: Duration::from_secs(2), ..STEADY };
-    in_turns(&sides, async |side| watches.run(&lab.fixture, side, &objects).await).await;
-    for gzip in [true, false] {
-        let lists = ListStorm { agents: 300, gzip, ..ListStorm::default() };
-        in_turns(&sides, async |side| lists.run(&lab.fixture, side, &objects).await).await;
+    for (what, flags, objects) in [("No rules", "", custom), ("Fewer bytes", &with_rules, pods)] {
+        println!("== {what}");
+        let mut builds = Vec::new();
+        for program in &programs {
+            let setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
+            let proxy = setup.start(flags).await.ready().await;
+            let side = lab.side(program, proxy.address, proxy.process.id());
+            builds.push((proxy, side));
+        }
+        let sides = Vec::from_iter(builds.iter().map(|(_, side)| side));
+
+        let watches = FanOut { duration: Duration::from_secs(2), ..STEADY };
+        in_turns(&sides, async |side| watches.run(&lab.fixture, side, &objects).await).await;
+        for gzip in [true, false] {
+            let lists = ListStorm { agents: 300, gzip, ..ListStorm::default() };
+            in_turns(&sides, async |side| lists.run(&lab.fixture, side, &objects).await).await;
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const PODS: usize = 2000;
-const RULES: &str = "compress-watches: true, omit: [managed-fields], skip-updates: [node-heartbeats, pod-container-status]";
+pub const RULES: &str = "compress-watches: true, omit: [managed-fields], skip-updates: [node-heartbeats, pod-container-status]";
 
 /// One without rules, and one with them.
 async fn proxies(lab: &Lab, flags: &str) -> ([Proxy; 2], [Side; 2]) {

@@ -13,6 +13,7 @@ mod baseline;
 mod consistent;
 mod demo;
 mod fewer_bytes;
+mod filling;
 mod footprint;
 mod forwarding;
 mod isolation;
@@ -81,6 +82,7 @@ async fn main() {
         "lost-etcd" => isolation::lost_etcd,
         "broken-crds" => isolation::broken_crds,
         "verification" => staying_right::verification,
+        "filling" => filling::under_writes,
         "moving" => staying_right::moving_agents,
         "rules" => operating::rules_and_counting,
         "predictions" => operating::predictions,

@@ -18,7 +18,7 @@ pub enum Value<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Field<'a> {
+pub struct WireField<'a> {
     pub number: u64,
     pub value: Value<'a>,
     /// The whole field, from its tag on.
@@ -26,7 +26,7 @@ pub struct Field<'a> {
 }
 
 /// The fields of a message, in order. It ends after the first error.
-pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, Malformed>> {
+pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<WireField<'_>, Malformed>> {
     std::iter::from_fn(move || {
         let message = std::mem::take(&mut rest);
         (!message.is_empty()).then(|| {
@@ -64,17 +64,26 @@ pub fn envelope(body: &[u8]) -> Result<&[u8], Malformed> {
     body.strip_prefix(MAGIC).ok_or(Malformed("protobuf: no magic number"))
 }
 
-fn read_field(message: &[u8]) -> Result<Field<'_>, Malformed> {
+fn read_field(message: &[u8]) -> Result<WireField<'_>, Malformed> {
     let mut rest = message;
     let tag = read_varint(&mut rest)?;
     let value = match tag & 7 {
         0 => Value::Varint(read_varint(&mut rest)?),
-        1 => take(&mut rest, 8).map(|_| Value::Fixed)?,
-        2 => read_varint(&mut rest).and_then(|len| take(&mut rest, len)).map(Value::Bytes)?,
-        5 => take(&mut rest, 4).map(|_| Value::Fixed)?,
+        1 => {
+            take(&mut rest, 8)?;
+            Value::Fixed
+        }
+        2 => {
+            let len = read_varint(&mut rest)?;
+            Value::Bytes(take(&mut rest, len)?)
+        }
+        5 => {
+            take(&mut rest, 4)?;
+            Value::Fixed
+        }
         _ => return Err(Malformed("protobuf: unknown wire type")),
     };
-    Ok(Field { number: tag >> 3, value, encoded: &message[..message.len() - rest.len()] })
+    Ok(WireField { number: tag >> 3, value, encoded: &message[..message.len() - rest.len()] })
 }
 
 fn take<'a>(rest: &mut &'a [u8], len: u64) -> Result<&'a [u8], Malformed> {
@@ -130,7 +139,10 @@ impl Put for Vec<u8> {
 
 /// The encoded size of a field numbered below 16 that holds `len` bytes.
 pub fn field_len(len: usize) -> usize {
-    1 + (len | 1).ilog2() as usize / 7 + 1 + len
+    let tag_len = 1;
+    // A varint holds seven bits in each byte.
+    let prefix_len = (len | 1).ilog2() as usize / 7 + 1;
+    tag_len + prefix_len + len
 }
 
 /// The encoded size of a body whose message has `len` bytes.

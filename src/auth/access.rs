@@ -7,22 +7,28 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Identity, MAX_READ_WAIT, Settings,
-    review::{Kind, ReviewError, Reviewer},
+    AuthSettings, Identity, MAX_READ_WAIT,
+    review::{ReviewError, ReviewKind, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
-use crate::{api::request::Read, limit::Client};
+use crate::{
+    api::{
+        options::{Freshness, Verb},
+        request::Read,
+    },
+    limit::Client,
+};
 
-/// As in the kubelet.
+/// The kubelet remembers a denial for as long.
 const DENIAL_TTL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Allowed,
-    /// By a review that has expired, while upstream cannot be asked.
+    /// A review that has expired allows it, while upstream cannot be asked.
     AllowedOnGrace,
-    /// Not known to be allowed. The apiserver words the denial, and audits it.
+    /// It is not known to be allowed. The apiserver words the denial, and audits it.
     Denied,
 }
 
@@ -32,7 +38,7 @@ pub struct Authorizer {
 }
 
 impl Authorizer {
-    pub(super) fn new(settings: &Settings, reviewer: Arc<Reviewer>) -> Self {
+    pub(super) fn new(settings: &AuthSettings, reviewer: Arc<Reviewer>) -> Self {
         Self {
             reviewer,
             verdicts: ReviewCache::new(settings.authz_ttl, DENIAL_TTL, settings.grace),
@@ -46,7 +52,7 @@ impl Authorizer {
 
     pub async fn authorize(&self, identity: &Identity, client: &Client, read: &Read) -> Access {
         // Who may read all of a resource may read any part, so one verdict covers every selector.
-        let broad = Question { identity, read, exact: false };
+        let broad = AccessQuestion { identity, read, verb: read.verb(), exact: false };
         let options = &read.options;
         let narrows = read.namespace.is_some()
             || !options.label_selector.is_empty()
@@ -54,25 +60,32 @@ impl Authorizer {
         let deadline = Instant::now() + MAX_READ_WAIT;
         match self.decide(broad, client, deadline).await {
             Access::Denied if narrows || identity.shared => {
-                self.decide(Question { exact: true, ..broad }, client, deadline).await
+                self.decide(AccessQuestion { exact: true, ..broad }, client, deadline).await
             }
             access => access,
         }
     }
 
-    async fn decide(&self, question: Question<'_>, client: &Client, deadline: Instant) -> Access {
+    async fn decide(
+        &self,
+        question: AccessQuestion<'_>,
+        client: &Client,
+        deadline: Instant,
+    ) -> Access {
         let key = question.key();
         let review = |permit| {
             let reviewer = self.reviewer.clone();
             let spec = question.spec();
             self.verdicts.review(key, async move {
                 let _permit = permit;
-                Ok(reviewer.ask(Kind::Access, spec).await?.map(drop))
+                let grant = reviewer.ask(ReviewKind::Access, spec).await?;
+                Ok(grant.map(|_status| ()))
             })
         };
         let within_grace = match self.verdicts.get(&key) {
             Known::Granted { due_for_renewal, .. } => {
                 if due_for_renewal && let Some(permit) = client.review_permit().now_or_never() {
+                    // The review runs in a task of its own, and this caller does not wait for it.
                     drop(review(permit));
                 }
                 return Access::Allowed;
@@ -81,34 +94,52 @@ impl Authorizer {
             Known::Lapsed { within_grace, .. } => within_grace,
             Known::Nothing => false,
         };
-        let outcome = timeout_at(deadline, async { review(client.review_permit().await).await });
+        let outcome = timeout_at(deadline, async {
+            let permit = client.review_permit().await;
+            review(permit).await
+        });
         match outcome.await.unwrap_or(Err(ReviewError::Busy)) {
             Ok(Some(())) => Access::Allowed,
-            Err(_)
-                if within_grace && question.identity.has_grace(self.reviewer.upstream_health()) =>
-            {
-                Access::AllowedOnGrace
+            Ok(None) => Access::Denied,
+            Err(_) => {
+                let was_allowed = within_grace || self.may_watch_the_same(question);
+                let has_grace = question.identity.has_grace(self.reviewer.upstream_health());
+                if was_allowed && has_grace { Access::AllowedOnGrace } else { Access::Denied }
             }
-            Ok(None) | Err(_) => Access::Denied,
+        }
+    }
+
+    /// An informer that starts with streaming lists is only ever reviewed for `watch`, but in an outage
+    /// it falls back to a list at `0`. That holds just the objects that its watch from `0` would be sent.
+    fn may_watch_the_same(&self, question: AccessQuestion<'_>) -> bool {
+        let Verb::List(list) = &question.read.options.verb else { return false };
+        if list.freshness != Freshness::Any {
+            return false;
+        }
+        match self.verdicts.get(&AccessQuestion { verb: "watch", ..question }.key()) {
+            Known::Granted { .. } => true,
+            Known::Lapsed { within_grace, .. } => within_grace,
+            Known::Refused | Known::Nothing => false,
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Question<'a> {
+struct AccessQuestion<'a> {
     identity: &'a Identity,
     read: &'a Read,
-    /// About this very request, rather than the whole resource.
+    verb: &'a str,
+    /// Whether it is about this very request, rather than the whole resource.
     exact: bool,
 }
 
-impl Question<'_> {
+impl AccessQuestion<'_> {
     /// What is asked, besides who asks. Both the review and its cache key are made from this.
     fn attributes(&self) -> [(&'static str, &str); 8] {
         let Read { resource, namespace, options, .. } = self.read;
         let if_exact = |value| if self.exact { value } else { "" };
         [
-            ("verb", self.read.verb()),
+            ("verb", self.verb),
             ("group", &resource.group),
             ("version", &resource.version),
             ("resource", &resource.plural),

@@ -25,11 +25,11 @@ const REJECTION_TTL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct PeerCertificate {
     chain: Vec<CertificateDer<'static>>,
-    verdict: Mutex<Option<Verdict>>,
+    verdict: Mutex<Option<CertificateVerdict>>,
 }
 
 #[derive(Debug)]
-struct Verdict {
+struct CertificateVerdict {
     trust: Weak<Trust>,
     until: SystemTime,
     identity: Option<Arc<Identity>>,
@@ -40,7 +40,8 @@ impl PeerCertificate {
         Self { chain, verdict: Mutex::default() }
     }
 
-    /// Verified again when the CA changes or the certificate expires, even on an open connection.
+    /// The chain is verified again when the CA changes or the certificate expires, even on an open
+    /// connection.
     pub(super) fn identity(&self, trust: &Arc<Trust>) -> Option<Arc<Identity>> {
         let mut verdict = self.verdict.lock();
         let now = SystemTime::now();
@@ -53,7 +54,7 @@ impl PeerCertificate {
                 .as_ref()
                 .and_then(|identity| identity.expires)
                 .unwrap_or(now + REJECTION_TTL);
-            Verdict { trust: Arc::downgrade(trust), until, identity }
+            CertificateVerdict { trust: Arc::downgrade(trust), until, identity }
         });
         verdict.identity.clone()
     }

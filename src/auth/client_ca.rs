@@ -23,15 +23,24 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::Settings;
+use super::AuthSettings;
 use crate::{
+    file_follower::{FileFollower, FileNews},
     limit::Shed,
+    retry::Backoff,
     tls::{files, pki::not_after},
     upstream::{Asserter, FrontProxyHeaders, OwnClient},
 };
 
 const CONFIG_MAP: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+
+/// The pauses between reads of the ConfigMap while upstream gives no verdict.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_millis(700);
+
+/// How long a certificate caller waits for the first read of the ConfigMap.
+const MAX_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub struct Trust {
@@ -40,7 +49,7 @@ pub struct Trust {
 }
 
 #[derive(Clone, Debug)]
-enum State {
+enum ClientCaState {
     /// Upstream has not answered yet.
     Unknown,
     Missing,
@@ -54,22 +63,26 @@ pub struct ClientCa {
     /// The same ConfigMap names the front-proxy headers, which this needs.
     asserter: Arc<Asserter>,
     has_read: AtomicBool,
-    state: watch::Sender<State>,
+    state: watch::Sender<ClientCaState>,
 }
 
 impl ClientCa {
-    pub fn new(settings: &Settings, upstream: OwnClient, asserter: Arc<Asserter>) -> Result<Self> {
+    pub fn new(
+        settings: &AuthSettings,
+        upstream: OwnClient,
+        asserter: Arc<Asserter>,
+    ) -> Result<Self> {
         let client_ca = Self {
             file: settings.client_ca_file.clone(),
             reload_interval: settings.reload_interval,
             upstream,
             asserter,
             has_read: AtomicBool::new(false),
-            state: watch::Sender::new(State::Unknown),
+            state: watch::Sender::new(ClientCaState::Unknown),
         };
         if let Some(path) = &client_ca.file {
             client_ca.install(files::read_certificates(path).context("--client-ca-file")?);
-            let usable = matches!(*client_ca.state.borrow(), State::Known(_));
+            let usable = matches!(*client_ca.state.borrow(), ClientCaState::Known(_));
             anyhow::ensure!(
                 usable,
                 "--client-ca-file: every certificate in {} has expired; renew it",
@@ -80,34 +93,51 @@ impl ClientCa {
     }
 
     pub async fn trust(&self) -> Result<Option<Arc<Trust>>, Shed> {
-        if matches!(*self.state.borrow(), State::Unknown) && !self.upstream.endpoints.is_down() {
+        if matches!(*self.state.borrow(), ClientCaState::Unknown)
+            && !self.upstream.endpoints.is_down()
+        {
             let mut state = self.state.subscribe();
-            drop(
-                timeout(
-                    Duration::from_secs(3),
-                    state.wait_for(|state| !matches!(state, State::Unknown)),
-                )
-                .await,
-            );
+            let is_known = |state: &ClientCaState| !matches!(state, ClientCaState::Unknown);
+            let _ = timeout(MAX_WAIT, state.wait_for(is_known)).await;
         }
         match &*self.state.borrow() {
-            State::Known(trust) => Ok(Some(trust.clone())),
-            State::Missing => Ok(None),
-            State::Unknown => Err(Shed::Unreachable),
+            ClientCaState::Known(trust) => Ok(Some(trust.clone())),
+            ClientCaState::Missing => Ok(None),
+            ClientCaState::Unknown => Err(Shed::Unreachable),
         }
     }
 
+    /// It never ends.
     pub async fn follow(&self) {
-        let interval = self.reload_interval;
+        tokio::join!(self.follow_file(), self.follow_config_map());
+    }
+
+    async fn follow_file(&self) {
+        let Some(path) = self.file.clone() else { return };
+        let mut follower = FileFollower::new(self.reload_interval, move |files_read| {
+            // Installing the roots again drops those that have expired meanwhile.
+            files_read.add_the_time();
+            files::read_certificates(&path)
+        });
         loop {
-            if let Some(path) = self.file.clone() {
-                match files::off_thread(move || files::read_certificates(&path)).await {
-                    Ok(roots) => self.install(roots),
-                    Err(error) => warn!("keeping the old client CA: {error:#}"),
-                }
+            match follower.next_look().await {
+                FileNews::Loaded(roots) => self.install(roots),
+                FileNews::Broken(problem) => warn!("keeping the old client CA: {problem}"),
+                FileNews::Nothing => {}
             }
-            let waiting = !self.read_config_map().await;
-            sleep(if waiting { interval.min(Duration::from_millis(500)) } else { interval }).await;
+        }
+    }
+
+    async fn follow_config_map(&self) {
+        let interval = self.reload_interval;
+        let mut backoff = Backoff::new(FIRST_RETRY.min(interval), LAST_RETRY.min(interval));
+        loop {
+            if self.read_config_map().await {
+                backoff.reset();
+                sleep(interval).await;
+            } else {
+                backoff.pause().await;
+            }
         }
     }
 
@@ -140,8 +170,8 @@ impl ClientCa {
         roots.retain(|root| not_after(root).is_some_and(|end| end > SystemTime::now()));
         self.state.send_if_modified(|state| {
             match state {
-                State::Known(trust) if trust.roots == roots => return false,
-                State::Missing if roots.is_empty() => return false,
+                ClientCaState::Known(trust) if trust.roots == roots => return false,
+                ClientCaState::Missing if roots.is_empty() => return false,
                 _ => {}
             }
             let mut store = RootCertStore::empty();
@@ -150,8 +180,8 @@ impl ClientCa {
                 WebPkiClientVerifier::builder_with_provider(store.into(), files::provider())
                     .build();
             info!(certificates = roots.len(), "loaded the client CA");
-            *state = verifier.map_or(State::Missing, |verifier| {
-                State::Known(Arc::new(Trust { roots, verifier }))
+            *state = verifier.map_or(ClientCaState::Missing, |verifier| {
+                ClientCaState::Known(Arc::new(Trust { roots, verifier }))
             });
             true
         });

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    AuthError, Caller, Digest, Identity, MAX_READ_WAIT, Settings,
-    review::{Kind, Outcome, ReviewError, Reviewer},
+    AuthError, AuthSettings, Caller, Digest, Identity, MAX_READ_WAIT,
+    review::{ReviewError, ReviewKind, ReviewOutcome, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
@@ -24,7 +24,7 @@ use crate::{
     upstream::Health,
 };
 
-/// Short, because a new token can reach an apiserver before its account does.
+/// A rejection is soon forgotten, because a new token can reach an apiserver before its account does.
 const REJECTION_TTL: Duration = Duration::from_secs(1);
 
 /// For a request that is forwarded anyway, a review only says whose limits apply.
@@ -33,20 +33,22 @@ const MAX_OTHER_WAIT: Duration = Duration::from_secs(2);
 /// How fast one connection may present tokens that we have never accepted. It is per connection
 /// because, behind a balancer that translates addresses, every agent has the same one.
 #[derive(Debug)]
-pub struct ReviewAllowance(Option<Rate>);
+pub struct ReviewAllowance {
+    rate: Option<Rate>,
+}
 
 impl Default for ReviewAllowance {
     fn default() -> Self {
         const PER_SECOND: f64 = 5.0;
         // kube-controller-manager starts with a token for each of its controllers.
         const BURST: u32 = 64;
-        Self(Rate::new(PER_SECOND, BURST))
+        Self { rate: Rate::new(PER_SECOND, BURST) }
     }
 }
 
 impl ReviewAllowance {
     fn take(&self) -> bool {
-        self.0.as_ref().is_none_or(|rate| rate.take(1).is_ok())
+        self.rate.as_ref().is_none_or(|rate| rate.take(1).is_ok())
     }
 }
 
@@ -66,7 +68,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub fn new(settings: Settings, reviewer: Arc<Reviewer>) -> Self {
+    pub fn new(settings: AuthSettings, reviewer: Arc<Reviewer>) -> Self {
         let reviews = ReviewCache::new(settings.authn_ttl, REJECTION_TTL, settings.grace);
         Self { reviewer, reviews, shared_identities: Arc::new(settings.shared_identities) }
     }
@@ -85,7 +87,8 @@ impl Tokens {
             }
             Known::Granted { value: identity, due_for_renewal } => {
                 if due_for_renewal {
-                    drop(self.review(key, token, Kind::KnownToken));
+                    // The review runs in a task of its own, and this caller does not wait for it.
+                    drop(self.review(key, token, ReviewKind::KnownToken));
                 }
                 return Ok(Caller::Token { identity, on_grace: false });
             }
@@ -97,11 +100,8 @@ impl Tokens {
             }
             Known::Nothing => (None, false),
         };
-        let review = self.review(
-            key,
-            token,
-            if known.is_some() { Kind::KnownToken } else { Kind::NewToken },
-        );
+        let kind = if known.is_some() { ReviewKind::KnownToken } else { ReviewKind::NewToken };
+        let review = self.review(key, token, kind);
         let wait = match (is_read, &known) {
             (true, _) => MAX_READ_WAIT,
             (false, None) => MAX_OTHER_WAIT,
@@ -125,9 +125,10 @@ impl Tokens {
         &self,
         key: Digest,
         token: &str,
-        kind: Kind,
-    ) -> BoxFuture<'static, Outcome<Arc<Identity>>> {
-        // No audiences: naming any would accept tokens that were meant for someone else.
+        kind: ReviewKind,
+    ) -> BoxFuture<'static, ReviewOutcome<Arc<Identity>>> {
+        // The review names no audiences, because naming any would accept tokens that were
+        // meant for someone else.
         let spec = json!({ "token": token });
         let expires = expiry(token);
         let reviewer = self.reviewer.clone();

@@ -31,7 +31,7 @@ pub use self::{
     extent::Extent,
     feed::Interest,
     feeds::WatcherId,
-    gap::{NetChanges, Encoder, Gap},
+    gap::{Encoder, Gap, NetChanges},
     index::{BuiltIndex, MissingIndex},
     listing::{Listing, Paging},
     retained::{Baseline, RetainedSnapshot},

@@ -17,7 +17,7 @@ use crate::{
     limit::{self, Limits},
     mirror::{MirrorSettings, Policy},
     tls::{Certificate, files, pki},
-    upstream::{self, credentials::Source, directory::Directory},
+    upstream::{self, credentials::CredentialSource, directory::Directory},
 };
 
 /// Kubernetes supports 5,000 nodes, and each runs two relays while they are being replaced.
@@ -38,11 +38,8 @@ pub async fn run(Args { check, flags }: Args) -> Result<()> {
     let settings = flags.settings()?;
     if check {
         check_files(&settings)?;
-        return Ok(writeln!(
-            io::stdout(),
-            "The settings are valid, with {} rules.",
-            settings.rules.len()
-        )?);
+        writeln!(io::stdout(), "The settings are valid, with {} rules.", settings.rules.len())?;
+        return Ok(());
     }
     // From now on, SIGHUP no longer ends the process.
     let hangups = signal(SignalKind::hangup())?;
@@ -51,7 +48,7 @@ pub async fn run(Args { check, flags }: Args) -> Result<()> {
 }
 
 /// It writes nothing and connects to nothing, so it also works where there is no cluster.
-fn check_files(settings: &app::Settings) -> Result<()> {
+fn check_files(settings: &app::ProxySettings) -> Result<()> {
     let source = &settings.upstream.source;
     if source.kubeconfig.kubeconfig.is_some() {
         source.kubeconfig.load()?;
@@ -64,23 +61,29 @@ fn check_files(settings: &app::Settings) -> Result<()> {
     if let Some((certificate, key)) = &source.front_proxy {
         files::read_key_pair(certificate, key).context("--proxy-client-cert-file")?;
     }
-    let client_ca = settings.auth.client_ca_file.as_deref();
-    client_ca.map(files::read_certificates).transpose().context("--client-ca-file").map(drop)
+    if let Some(path) = &settings.auth.client_ca_file {
+        files::read_certificates(path).context("--client-ca-file")?;
+    }
+    Ok(())
 }
 
 impl Flags {
-    pub(super) fn settings(&self) -> Result<app::Settings> {
+    pub(super) fn settings(&self) -> Result<app::ProxySettings> {
         // An eighth of the descriptors is kept from agents. Relays' checks may take half of that,
         // and the rest is for upstream, the admin port and files.
         let descriptors = raise_open_file_limit();
         let max_connections =
             (self.limits.max_connections as usize).min(descriptors - descriptors / 8);
         let max_checks = MAX_CHECKS.min(descriptors - descriptors / 16 - max_connections);
-        Ok(app::Settings {
+        Ok(app::ProxySettings {
             upstream: self.upstream_settings()?,
             auth: self.auth_settings(),
             mirror: self.mirror_settings(),
-            clients: if self.observe { limit::Settings::default() } else { self.limit_settings() },
+            clients: if self.observe {
+                limit::ClientSettings::default()
+            } else {
+                self.limit_settings()
+            },
             rules: self.rules.clone(),
             certificate: self.certificate()?,
             certificate_for_relays: self.serving.relay_tls_dir.as_ref().map(|folder| {
@@ -111,19 +114,16 @@ impl Flags {
         self.upstream.probe_interval.min(self.cache.max_staleness / 3)
     }
 
-    pub(super) fn upstream_settings(&self) -> Result<upstream::Settings> {
+    pub(super) fn upstream_settings(&self) -> Result<upstream::UpstreamSettings> {
         let front_proxy = pair(
             (&self.identity.proxy_client_cert_file, "--proxy-client-cert-file"),
             (&self.identity.proxy_client_key_file, "--proxy-client-key-file"),
         )?;
-        self.upstream
-            .upstream_file
-            .as_deref()
-            .map(Directory::read)
-            .transpose()
-            .context("--upstream-file")?;
-        Ok(upstream::Settings {
-            source: Source { kubeconfig: self.upstream.choice.clone(), front_proxy },
+        if let Some(path) = &self.upstream.upstream_file {
+            Directory::read(path).context("--upstream-file")?;
+        }
+        Ok(upstream::UpstreamSettings {
+            source: CredentialSource { kubeconfig: self.upstream.choice.clone(), front_proxy },
             urls: self.upstream.upstream.clone(),
             directory: self.upstream.upstream_file.clone(),
             probe_interval: self.probe_interval(),
@@ -131,8 +131,8 @@ impl Flags {
         })
     }
 
-    fn auth_settings(&self) -> auth::Settings {
-        auth::Settings {
+    fn auth_settings(&self) -> auth::AuthSettings {
+        auth::AuthSettings {
             authn_ttl: self.identity.authn_cache_ttl,
             authz_ttl: self.identity.authz_cache_ttl,
             grace: self.cache.max_staleness,
@@ -163,14 +163,14 @@ impl Flags {
         }
     }
 
-    pub(super) fn limit_settings(&self) -> limit::Settings {
+    pub(super) fn limit_settings(&self) -> limit::ClientSettings {
         let defaults = Limits {
             qps: self.limits.client_qps,
             burst: self.limits.client_burst,
             watches: self.limits.max_client_watches,
             connections: self.limits.max_client_connections,
         };
-        limit::Settings { defaults, users: self.user_limits.clone() }
+        limit::ClientSettings { defaults, users: self.user_limits.clone() }
     }
 
     fn certificate(&self) -> Result<Certificate> {
@@ -184,9 +184,9 @@ impl Flags {
         }
         let mut names = ["localhost", "127.0.0.1", "::1"].map(String::from).to_vec();
         names.extend(pki::parse_name(&rustix::system::uname().nodename().to_string_lossy()));
-        names.extend(
-            Some(serving.listen.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string()),
-        );
+        if !serving.listen.ip().is_unspecified() {
+            names.push(serving.listen.ip().to_string());
+        }
         names.extend_from_slice(&serving.tls_san);
         Ok(Certificate::Generated {
             folder: serving.state_dir.clone().map_or_else(pki::default_state_dir, Ok)?,
@@ -198,10 +198,12 @@ impl Flags {
 type FileFlag<'a> = (&'a Option<PathBuf>, &'static str);
 
 fn pair(certificate: FileFlag<'_>, key: FileFlag<'_>) -> Result<Option<(PathBuf, PathBuf)>> {
-    match (certificate.0, key.0) {
+    let (certificate, certificate_flag) = certificate;
+    let (key, key_flag) = key;
+    match (certificate, key) {
         (Some(certificate), Some(key)) => Ok(Some((certificate.clone(), key.clone()))),
         (None, None) => Ok(None),
-        _ => bail!("{} and {} go together; give both or neither", certificate.1, key.1),
+        _ => bail!("{certificate_flag} and {key_flag} go together; give both or neither"),
     }
 }
 

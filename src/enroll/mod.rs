@@ -55,7 +55,7 @@ pub use self::{
     pod_ports::PodPorts,
     state::{PodState, port_of},
 };
-use crate::server::StopSignals;
+use crate::{retry::Backoff, server::StopSignals};
 
 /// Less than the chart's minReadySeconds, after which the predecessor is stopped.
 const MAX_TIME_TO_TAKE_OVER: Duration = Duration::from_secs(6);
@@ -73,12 +73,17 @@ pub async fn run(installation: Installation, listen: SocketAddr, interval: Durat
 
     let publish = async {
         let mut publisher = Publisher::new(&installation);
+        // A new installation's objects appear within moments, and its relays wait for us.
+        let mut backoff = Backoff::new(interval / 10, interval / 5);
         loop {
             let published = publish_once(&mut publisher, &fleet, &health, &port).await;
             health.note("publish certificates and addresses", published.err());
-            // A new installation's objects appear within moments, and its relays wait for us.
             let has_worked = health.certificates.load().is_some();
-            sleep(if has_worked { interval } else { interval / 5 }).await;
+            if has_worked {
+                sleep(interval).await;
+            } else {
+                backoff.pause().await;
+            }
         }
     };
     let serve = async {
@@ -110,7 +115,7 @@ async fn publish_once(
     published.problem.map_or(Ok(()), Err)
 }
 
-/// Our predecessor may have the port, if only one node can hold us. It then answers our probes, and
+/// Our predecessor may have the port, if only one node can hold us. It then answers our health checks, and
 /// will be stopped on the strength of that. So we must show that we work, or exit.
 async fn take_port(address: SocketAddr, health: &EnrollHealth) -> Result<TcpListener> {
     if let Some(listener) = bind_if_free(address).await? {

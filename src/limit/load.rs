@@ -18,7 +18,7 @@ pub type Flow = Option<Arc<ClientKey>>;
 /// A user's lists, or its other requests: the nearest that we know to one of the apiserver's flows.
 type UserKey = (String, bool);
 
-pub struct Load {
+pub struct UpstreamLoad {
     pub limit: AdaptiveLimit,
     max: usize,
     pub in_flight: usize,
@@ -35,7 +35,7 @@ fn user_key(flow: &Flow, list: bool) -> UserKey {
     (flow.as_ref().map(|client| client.user.clone()).unwrap_or_default(), list)
 }
 
-impl Load {
+impl UpstreamLoad {
     pub fn new(max: usize) -> Self {
         Self {
             limit: AdaptiveLimit::new(max),
@@ -49,13 +49,13 @@ impl Load {
         }
     }
 
-    /// Lists may have three quarters of the places.
+    /// Whether any place is free. Lists may have three quarters of the places.
     pub fn has_place(&self, list: bool, now: Instant) -> bool {
         let limit = self.limit.get(now);
         self.in_flight < limit && (!list || self.lists < most_of(limit))
     }
 
-    /// One client may have half of them, and all the clients of one user three quarters.
+    /// One client may have half of the places, and all the clients of one user three quarters.
     pub fn admits(&self, flow: &Flow, list: bool, now: Instant) -> bool {
         let limit = self.limit.get(now);
         if !self.has_place(list, now) || self.held_by(flow) >= limit.div_ceil(2) {

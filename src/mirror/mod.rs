@@ -21,10 +21,10 @@ mod entry;
 mod failure;
 mod fill;
 mod key;
-mod open_listings;
 mod live;
 mod machine;
 mod metrics;
+mod open_listings;
 mod pages;
 mod policy;
 mod requests;
@@ -45,9 +45,9 @@ pub use self::{
     costs::{Costs, PROOF},
     entry::MirrorStatus,
     key::MirrorKey,
-    open_listings::{OpenListing, TooSlow},
     live::{FreshList, FreshRead, Live, Proof},
     machine::MaxAge,
+    open_listings::{OpenListing, TooSlow},
     policy::Policy,
     resumes::{HeldChanges, NoNetChanges},
     settings::MirrorSettings,

@@ -58,7 +58,8 @@ pub enum NoNetChanges {
 impl Resumes {
     pub(super) fn new(max_lasting: usize) -> Self {
         let listing_seconds = DecayingSum::new(LISTING_HORIZON, Instant::now());
-        let net_changes = Arc::new(sync::Mutex::new(KnownChanges { from: HashMap::new(), listing_seconds }));
+        let net_changes =
+            Arc::new(sync::Mutex::new(KnownChanges { from: HashMap::new(), listing_seconds }));
         Self { lasting: Slots::new(max_lasting), stuck: Mutex::default(), net_changes }
     }
 

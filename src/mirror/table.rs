@@ -24,8 +24,8 @@ use super::{
     entry::{Mirror, MirrorStatus},
     failure::Failure,
     key::MirrorKey,
-    open_listings::OpenListing,
     live::{FreshRead, Live, Message, Proof},
+    open_listings::OpenListing,
     pages::read_store,
     resumes::{HeldChanges, NoNetChanges},
     settings::MirrorSettings,
@@ -34,7 +34,7 @@ use super::{
 };
 use crate::{
     api::{Revision, selector::Selector},
-    cache::{NetChanges, Listing, Segments},
+    cache::{Listing, NetChanges, Segments},
     limit::{Client, Shed, Slot},
     retry::Backoff,
     upstream::{Health, OwnClient, Preference},

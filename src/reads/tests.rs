@@ -126,6 +126,8 @@ async fn assert_syncs_by_list_and_watch(proxy: &Proxy) {
 async fn with_no_apiserver_a_streaming_list_is_told_to_fall_back_to_a_list() {
     let (_, apiserver, proxy) = Cluster::with_mirror("").await;
     let never_listed = proxy.as_user("never-listed");
+    let never_read = proxy.as_user("never-read");
+    never_read.get("/apis/a.test/v1/gadgets?resourceVersion=0").await.hit();
     for agent in [&proxy, &never_listed] {
         assert_eq!(start_streaming_list(agent).await, (200, "hit".into(), false));
     }
@@ -140,8 +142,12 @@ async fn with_no_apiserver_a_streaming_list_is_told_to_fall_back_to_a_list() {
     for path in [WIDGETS.to_owned(), format!("{WIDGETS}?watch=true")] {
         assert_eq!(proxy.get(&path).await.outcome(), (429, "unreachable"));
     }
-    // A remembered review of `watch` does not allow a list.
-    assert_eq!(never_listed.get(ANY).await.outcome(), (429, "unreachable"));
+    // A remembered review of `watch` allows the list that holds what a watch would, and no other.
+    assert_syncs_by_list_and_watch(&never_listed).await;
+    let exact = format!("{WIDGETS}?resourceVersion=101&resourceVersionMatch=Exact");
+    assert_eq!(proxy.get(&exact).await.hit(), ["a"]);
+    assert_eq!(never_listed.get(&exact).await.outcome(), (429, "unreachable"));
+    assert_eq!(never_read.get(ANY).await.outcome(), (429, "unreachable"));
 }
 
 /// A mirror that is behind etcd, and whose probes meet `fault`.

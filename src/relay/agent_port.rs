@@ -14,21 +14,19 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 
 use super::{
-    Settings,
+    RelaySettings,
     complaints::Complaints,
-    metrics::Metrics,
+    metrics::RelayMetrics,
     mounts::OwnCertificate,
     peers::{HANDSHAKE_TIMEOUT, Secured},
-    router::{Passage, Router},
+    router::{NodeRouter, Passage},
 };
-use crate::reads::MIN_WATCH_TIME;
+use crate::{reads::MIN_WATCH_TIME, retry::Backoff};
 
 const MAX_WAIT_FOR_QUIET: Duration = Duration::from_secs(10);
 
 /// A watch gets a bookmark every minute, so a connection that is quiet for this long is likely leaked.
 const IDLE_TIME: Duration = Duration::from_secs(90);
-
-const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(50);
 
 /// One TLS record.
 const BUFFER_BYTES: usize = 16 << 10;
@@ -37,22 +35,22 @@ const BUFFER_BYTES: usize = 16 << 10;
 type Activity = watch::Sender<()>;
 
 pub struct AgentPort {
-    router: Arc<Router>,
+    router: Arc<NodeRouter>,
     own: watch::Receiver<OwnCertificate>,
     return_time: Duration,
     places: Arc<Semaphore>,
     connections: TaskTracker,
     stopping: CancellationToken,
-    metrics: Metrics,
+    metrics: RelayMetrics,
     complaints: Complaints,
 }
 
 impl AgentPort {
     pub fn new(
-        settings: &Settings,
-        router: Arc<Router>,
+        settings: &RelaySettings,
+        router: Arc<NodeRouter>,
         own: watch::Receiver<OwnCertificate>,
-        metrics: Metrics,
+        metrics: RelayMetrics,
     ) -> Arc<Self> {
         Arc::new(Self {
             router,
@@ -68,6 +66,7 @@ impl AgentPort {
 
     /// Serves until the future is dropped. Open connections go on after that.
     pub async fn accept(self: &Arc<Self>, listener: &TcpListener) {
+        let mut backoff = Backoff::for_accepting();
         loop {
             if self.places.available_permits() == 0 && self.complaints.is_due("full") {
                 warn!(
@@ -77,12 +76,15 @@ impl AgentPort {
             }
             let place = self.places.clone().acquire_owned().await.ok();
             match listener.accept().await {
-                Ok((tcp, _)) => self.spawn(tcp, place),
+                Ok((tcp, _)) => {
+                    backoff.reset();
+                    self.spawn(tcp, place);
+                }
                 Err(error) => {
                     if self.complaints.is_due("accept") {
                         warn!(%error, "cannot accept connections");
                     }
-                    sleep(PAUSE_AFTER_ACCEPT_ERROR).await;
+                    backoff.pause().await;
                 }
             }
         }

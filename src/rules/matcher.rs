@@ -1,11 +1,14 @@
 //! The `match` of a rule.
 
-use std::str::FromStr;
+use std::{convert::Infallible, str::FromStr};
 
+use serde::Deserialize;
+
+use super::values::patterns;
 use crate::api::{request::RequestInfo, resource::Pattern};
 
 /// What a rule can see of a request.
-#[derive(Clone, Copy, Debug, Default, Hash)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes<'a> {
     pub user: &'a str,
     pub groups: &'a [String],
@@ -13,23 +16,49 @@ pub struct Attributes<'a> {
     pub info: RequestInfo<'a>,
 }
 
+impl Attributes<'_> {
+    /// The attributes in which [`Matcher::telltale_texts`] can be found.
+    pub fn searchable_texts(&self) -> impl Iterator<Item = &[u8]> {
+        let groups = self.groups.iter().map(String::as_bytes);
+        [self.user_agent, self.user.as_bytes(), self.info.namespace.as_bytes()]
+            .into_iter()
+            .chain(groups)
+    }
+}
+
 /// Every list that is not empty must have an entry that matches.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(expecting = "a map such as `{users: [a], verbs: [list]}`")]
 pub struct Matcher {
+    #[serde(deserialize_with = "patterns")]
     pub users: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub groups: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub user_agents: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub verbs: Vec<Glob>,
+    #[serde(deserialize_with = "patterns")]
     pub resources: Vec<ResourcePattern>,
+    #[serde(deserialize_with = "patterns")]
     pub namespaces: Vec<Glob>,
 }
 
 impl Matcher {
+    /// Texts of which every request that matches has at least one, if there are such texts.
+    pub fn telltale_texts(&self) -> Option<Vec<&str>> {
+        let keys = [&self.user_agents, &self.users, &self.namespaces, &self.groups];
+        let mut given = keys.into_iter().filter(|globs| !globs.is_empty());
+        given.find_map(|globs| globs.iter().map(Glob::longest_literal).collect())
+    }
+
+    pub fn matches_verb(&self, verb: &str) -> bool {
+        any(&self.verbs, |glob| glob.matches(verb))
+    }
+
     pub fn matches(&self, request: &Attributes<'_>) -> bool {
-        fn any<T>(entries: &[T], matches: impl Fn(&T) -> bool) -> bool {
-            entries.is_empty() || entries.iter().any(matches)
-        }
-        any(&self.verbs, |verb| verb.matches(request.info.verb))
+        self.matches_verb(request.info.verb)
             && any(&self.resources, |resource| resource.matches(&request.info))
             && any(&self.namespaces, |namespace| namespace.matches(request.info.namespace))
             && any(&self.users, |user| user.matches(request.user))
@@ -38,20 +67,39 @@ impl Matcher {
     }
 }
 
+/// A key that the rule does not give matches every request.
+fn any<T>(entries: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    entries.is_empty() || entries.iter().any(matches)
+}
+
 /// Text in which each `*` stands for any run of characters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Glob(pub String);
 
+impl FromStr for Glob {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(text.into()))
+    }
+}
+
 impl Glob {
+    fn longest_literal(&self) -> Option<&str> {
+        self.0.split('*').filter(|part| !part.is_empty()).max_by_key(|part| part.len())
+    }
+
     pub fn matches(&self, text: impl AsRef<[u8]>) -> bool {
         let mut parts = self.0.as_bytes().split(|byte| *byte == b'*');
         let text = text.as_ref();
-        let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
+        let first = parts.next().unwrap_or_default();
+        let Some(mut rest) = text.strip_prefix(first) else { return false };
         let Some(last) = parts.next_back() else { return rest.is_empty() };
-        let rest = parts.try_fold(rest, |rest, part| {
-            rest.get(memchr::memmem::find(rest, part)? + part.len()..)
-        });
-        rest.is_some_and(|rest| rest.ends_with(last))
+        for part in parts {
+            let Some(start) = memchr::memmem::find(rest, part) else { return false };
+            rest = &rest[start + part.len()..];
+        }
+        rest.ends_with(last)
     }
 }
 
@@ -85,10 +133,10 @@ impl ResourcePattern {
                 !request.resource.is_empty() && (group.is_empty() || group == request.api_group)
             }
         };
-        resource
-            && match (&self.subresource, request.subresource) {
-                (Some(glob), name) => !name.is_empty() && glob.matches(name),
-                (None, name) => name.is_empty() || plural.is_none(),
-            }
+        let subresource = match &self.subresource {
+            Some(glob) => !request.subresource.is_empty() && glob.matches(request.subresource),
+            None => request.subresource.is_empty() || plural.is_none(),
+        };
+        resource && subresource
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tower::ServiceExt;
 
 use super::{
-    call::{Cacheable, Next, Outcome, RuleSlots, RuleUsed, Screened, Served},
+    call::{Cacheable, NextStep, RequestOutcome, RuleSlots, RuleUsed, Screened, Served},
     loaded_rules::{LoadedRules, RuleState},
     own_writes::{OwnWrites, WriteInFlight},
     refusal::Refusal,
@@ -14,7 +14,7 @@ use crate::{
     api::{
         noise::Noise,
         options::Verb,
-        request::{Class, Read, RequestInfo, decoded_path, user_agent},
+        request::{Class, Read, user_agent},
     },
     limit::{ClientKey, RuleLimits, Shed, Slot},
     mirror::MaxAge,
@@ -25,7 +25,7 @@ use crate::{
 pub struct ApplyRules {
     rules: LoadedRules,
     limits: RuleLimits,
-    /// Kept with or without a `max-age`, since a reload may bring one.
+    /// They are kept even if no rule has a `max-age`, since a reload may bring one.
     own_writes: OwnWrites,
 }
 
@@ -47,27 +47,31 @@ impl ApplyRules {
     pub(super) async fn call(
         self: Arc<Self>,
         mut request: Screened,
-        next: impl Next<Screened>,
+        next: impl NextStep<Screened>,
     ) -> Result<Served, Refusal> {
         let Allowed { slots, on_a_hit, write } = self.apply(&mut request)?;
         let slots = (!slots.is_empty()).then(|| RuleSlots(slots.into()));
         if let Some(slots) = slots.as_ref().filter(|_| request.call.class == Class::Stream) {
             request.call.request.extensions_mut().insert(slots.clone());
         }
-        let Served(outcome, mut response) = next.oneshot(request).await?;
+        let Served { outcome, mut response } = next.oneshot(request).await?;
         if let Some(write) = write {
             write.finish(response.status().is_success());
         }
         let used_max_age = response.extensions_mut().remove::<WithinMaxAge>().is_some();
-        for (effect, state) in on_a_hit.into_iter().filter(|_| outcome == Outcome::Hit) {
-            if effect != Effect::MaxAge || used_max_age {
+        if outcome == RequestOutcome::Hit {
+            for (effect, state) in on_a_hit {
+                if effect == Effect::MaxAge && !used_max_age {
+                    continue;
+                }
                 state.note_changed(effect);
                 if !self.rules.is_dry(&state.rule) {
                     response.extensions_mut().get_or_insert(RuleUsed(state.rule.clone()));
                 }
             }
         }
-        Ok(Served(outcome, response.map(|body| body.holding_any(slots))))
+        let response = response.map(|body| body.holding_any(slots));
+        Ok(Served { outcome, response })
     }
 
     fn apply(
@@ -76,8 +80,7 @@ impl ApplyRules {
     ) -> Result<Allowed<'_>, Refusal> {
         let request = &call.request;
         let user = caller.last_known().map(|identity| &identity.user);
-        let path = decoded_path(request.uri());
-        let info = RequestInfo::of(request.method(), request.uri(), &path);
+        let info = call.info.get();
         let attributes = Attributes {
             user: user.map_or("", |user| &user.username),
             groups: user.map_or(&[], |user| &user.groups),
@@ -90,9 +93,9 @@ impl ApplyRules {
         let set = self.rules.current();
         let resource = (info.api_group, info.resource);
         let mut allowed = Allowed::default();
-        for &(effect, at) in &*set.rules.effects_on(&attributes) {
+        for (effect, at) in set.rules.effects_on(&attributes) {
             let state = &set.states[at];
-            let rule = &set.states[at].rule;
+            let rule = &state.rule;
             let is_dry = self.rules.is_dry(rule);
             state.note_matched(effect);
             let why = match effect {
@@ -131,9 +134,9 @@ impl ApplyRules {
                 return Err(Refusal::Rule(rule.clone(), why));
             }
         }
-        allowed.write = info
-            .is_write()
-            .then(|| self.own_writes.begin(caller.client().map(|client| &**client), resource));
+        if info.is_write() {
+            allowed.write = Some(self.own_writes.begin(caller.client().map(Arc::as_ref), resource));
+        }
         Ok(allowed)
     }
 }

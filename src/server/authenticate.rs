@@ -6,7 +6,7 @@ use http::{Method, Request};
 use tower::ServiceExt;
 
 use super::{
-    call::{Authenticated, Call, Next, Served},
+    call::{Authenticated, Call, NextStep, Served},
     count::tally_of,
     refusal::{MAX_HEAD_BYTES, Refusal},
 };
@@ -20,7 +20,7 @@ pub struct Authenticate {
     pub authenticator: Arc<Authenticator>,
     /// Those whom we refuse here would not be counted otherwise.
     pub recent: Arc<Recent>,
-    /// `--observe`
+    /// Whether `--observe` is given.
     pub observing: bool,
 }
 
@@ -28,7 +28,7 @@ impl Authenticate {
     pub(super) async fn call(
         self: Arc<Self>,
         call: Box<Call>,
-        next: impl Next<Authenticated>,
+        next: impl NextStep<Authenticated>,
     ) -> Result<Served, Refusal> {
         check_shape(&call.request)?;
         let peer = &call.peer;
@@ -39,11 +39,14 @@ impl Authenticate {
             .authenticate(certificate, headers, &peer.review_allowance, call.read.is_ok())
             .await;
         let caller = match caller {
+            Ok(caller) => caller,
             // An observer refuses nothing that the apiserver can judge for itself.
             Err(_) if self.observing && certificate.is_none() => Caller::Unproven,
-            caller => caller.inspect_err(|_| {
-                tally_of(&self.recent, &call.request, peer, None).add(|counts| &counts.shed, 1)
-            })?,
+            Err(error) => {
+                let tally = tally_of(&self.recent, &call.info.get(), headers, peer, None);
+                tally.add(|counts| &counts.shed, 1);
+                return Err(error.into());
+            }
         };
         next.oneshot(Authenticated { call, caller }).await
     }

@@ -8,10 +8,10 @@ use tower::Service;
 
 use super::{peer::Peer, refusal::Refusal};
 use crate::{
-    api::request::{self, Bypass, Class, Read},
+    api::request::{self, Bypass, Class, OwnedRequestInfo, Read},
     auth::{Caller, Identity},
     http::Body,
-    limit::{Client, Cost, Shed, Slot},
+    limit::{Client, RequestCost, Shed, Slot},
     mirror::MaxAge,
     reads::Savings,
     rules::Rule,
@@ -25,13 +25,14 @@ pub struct Call {
     pub class: Class,
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
+    pub info: OwnedRequestInfo,
 }
 
 impl Call {
     pub fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Self> {
-        let request::Classified { class, for_object, read } =
+        let request::Classified { class, for_object, read, info } =
             request::classify(request.method(), request.uri(), request.headers());
-        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read })
+        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read, info })
     }
 }
 
@@ -43,7 +44,7 @@ pub struct Authenticated {
 pub struct Screened {
     pub call: Box<Call>,
     pub caller: Caller,
-    /// An error if the request can be seen on arrival to be one to forward.
+    /// It is an error if the request can be seen on arrival to be one to forward.
     pub cacheable: Result<Cacheable, Bypass>,
 }
 
@@ -51,7 +52,7 @@ pub struct Screened {
 pub struct Cacheable {
     pub read: Arc<Read>,
     pub identity: Arc<Identity>,
-    /// If a rule allows an older answer.
+    /// It is set if a rule allows an older answer.
     pub max_age: Option<MaxAge>,
     pub savings: Savings,
 }
@@ -62,17 +63,20 @@ pub struct Admitted {
     pub caller: Caller,
     pub cacheable: Result<Cacheable, Bypass>,
     pub client: Arc<Client>,
-    pub paid: Cost,
+    pub paid: RequestCost,
     /// Its place among its client's watches and streams. A tunnel keeps it after the response.
     pub slot: Option<Arc<Slot>>,
 }
 
 /// A response, and how it came about.
-pub struct Served(pub Outcome, pub Response<Body>);
+pub struct Served {
+    pub outcome: RequestOutcome,
+    pub response: Response<Body>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
-pub enum Outcome {
+pub enum RequestOutcome {
     Hit,
     Forwarded(Bypass),
     Shed(Shed),
@@ -88,5 +92,5 @@ pub struct RuleUsed(pub Arc<Rule>);
 pub struct RuleSlots(#[expect(dead_code, reason = "they are only held")] pub Arc<[Slot]>);
 
 /// The rest of the stack, as a step sees it.
-pub trait Next<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
-impl<S: Service<R, Response = Served, Error = E>, R, E> Next<R, E> for S {}
+pub trait NextStep<R, E = Refusal>: Service<R, Response = Served, Error = E> {}
+impl<S: Service<R, Response = Served, Error = E>, R, E> NextStep<R, E> for S {}

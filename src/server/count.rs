@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use http::Request;
+use http::HeaderMap;
 use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
 use super::{
-    call::{Next, Outcome, Screened, Served},
+    call::{NextStep, RequestOutcome, Screened, Served},
     observer::Observer,
     peer::Peer,
     refusal::Refusal,
@@ -15,68 +15,77 @@ use super::{
 use crate::{
     api::{
         identity::UserInfo,
-        request::{RequestInfo, decoded_path, user_agent},
+        request::{RequestInfo, user_agent},
     },
     traffic::{Names, Recent, Tally},
 };
 
-pub struct Count {
+pub struct CountTraffic {
     pub recent: Arc<Recent>,
-    /// One total, because compressed sizes by resource could tell a writer about others' objects.
+    /// It is one total, because compressed sizes by resource could tell a writer about
+    /// others' objects.
     pub bytes: Counter,
-    /// Only with `--observe`.
+    /// There is one only with `--observe`.
     pub observer: Option<Arc<Observer>>,
 }
 
-impl Count {
+impl CountTraffic {
     pub(super) async fn call(
         self: Arc<Self>,
         request: Screened,
-        next: impl Next<Screened>,
+        next: impl NextStep<Screened>,
     ) -> Result<Served, Refusal> {
         let user = request.caller.last_known().map(|identity| &identity.user);
-        let tally = tally_of(&self.recent, &request.call.request, &request.call.peer, user);
+        let call = &request.call;
+        let tally =
+            tally_of(&self.recent, &call.info.get(), call.request.headers(), &call.peer, user);
         let observed = self.observer.as_ref().map(|observer| observer.begin(&request));
-        let unanswered = Unanswered(&tally);
+        let unanswered = Unanswered { tally: &tally };
         let served = next.oneshot(request).await;
+        // The caller has waited for its answer, so the guard must not count a hang-up.
         std::mem::forget(unanswered);
-        let Served(outcome, response) =
+        let Served { outcome, response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
-        tally.add(
-            |counts| if outcome == Outcome::Hit { &counts.hits } else { &counts.forwarded },
-            1,
-        );
+        if outcome == RequestOutcome::Hit {
+            tally.add(|counts| &counts.hits, 1);
+        } else {
+            tally.add(|counts| &counts.forwarded, 1);
+        }
         let mut observed = observed.map(|observed| observed.answered(&response));
         let on_data = move |data: &[u8]| {
             self.bytes.inc_by(data.len() as u64);
             tally.add(|counts| &counts.bytes, data.len());
-            observed.iter_mut().for_each(|observed| observed.note_data(data));
+            if let Some(observed) = &mut observed {
+                observed.note_data(data);
+            }
         };
-        Ok(Served(outcome, response.map(|body| body.measured(on_data))))
+        let response = response.map(|body| body.measured(on_data));
+        Ok(Served { outcome, response })
     }
 }
 
 /// A caller who hangs up has mostly waited for a slow apiserver, and that is when it must be seen.
-struct Unanswered<'a>(&'a Tally);
+struct Unanswered<'a> {
+    tally: &'a Tally,
+}
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
-        self.0.add(|counts| &counts.forwarded, 1);
+        self.tally.add(|counts| &counts.forwarded, 1);
     }
 }
 
-pub fn tally_of<B>(
+pub fn tally_of(
     recent: &Recent,
-    request: &Request<B>,
+    info: &RequestInfo<'_>,
+    headers: &HeaderMap,
     peer: &Peer,
     user: Option<&UserInfo>,
 ) -> Tally {
-    let path = decoded_path(request.uri());
-    let info = RequestInfo::of(request.method(), request.uri(), &path);
     let name = user.map_or("", |user| &user.username);
     let node = user.and_then(UserInfo::node).or_else(|| name.strip_prefix("system:node:"));
     let node = node.or_else(|| peer.ip.as_ref()?.to_str().ok()).unwrap_or_default();
-    recent.tally(Names::of(name, user_agent(request.headers()), &info), node)
+    recent.tally(Names::of(name, user_agent(headers), info), node)
 }
 
 #[cfg(test)]

@@ -19,13 +19,13 @@ use tracing::{Level, debug, enabled};
 
 use super::{
     audit::{AUDIT_ID, audit_id},
-    call::{Call, Next, Outcome, RuleUsed, Served},
+    call::{Call, NextStep, RequestOutcome, RuleUsed, Served},
 };
 use crate::{api::request::Class, http::Body};
 
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
-impl Outcome {
+impl RequestOutcome {
     fn reason(self) -> &'static str {
         match self {
             Self::Hit => "",
@@ -35,7 +35,7 @@ impl Outcome {
         }
     }
 
-    /// RFC 9211.
+    /// The `Cache-Status` header, as RFC 9211 defines it.
     fn cache_status(self) -> Option<HeaderValue> {
         match self {
             Self::Hit => Some(HeaderValue::from_static("kube-levee; hit")),
@@ -53,7 +53,7 @@ struct Labels {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Count {
+pub struct OutcomeCount {
     outcome: &'static str,
     reason: &'static str,
     count: u64,
@@ -62,11 +62,11 @@ pub struct Count {
 pub struct RequestMetrics {
     requests: Family<Labels, Counter>,
     latency: Family<[(&'static str, &'static str); 1], Histogram>,
-    series: Mutex<BTreeMap<(Class, Outcome, StatusCode), Series>>,
+    series: Mutex<BTreeMap<(Class, RequestOutcome, StatusCode), RequestSeries>>,
 }
 
 /// All that one kind of answer needs, so that a request makes one look-up.
-struct Series {
+struct RequestSeries {
     count: Counter,
     latency: Histogram,
     cache_status: Option<HeaderValue>,
@@ -87,15 +87,15 @@ impl RequestMetrics {
         Self { requests, latency, series: Mutex::default() }
     }
 
-    /// By outcome and reason.
-    pub fn report(&self) -> Vec<Count> {
+    /// The requests so far, by outcome and reason.
+    pub fn report(&self) -> Vec<OutcomeCount> {
         let mut counts = BTreeMap::new();
         for (&(_, outcome, _), series) in &*self.series.lock() {
             *counts.entry((outcome.into(), outcome.reason())).or_default() += series.count.get();
         }
         counts
             .into_iter()
-            .map(|((outcome, reason), count)| Count { outcome, reason, count })
+            .map(|((outcome, reason), count)| OutcomeCount { outcome, reason, count })
             .collect()
     }
 
@@ -103,7 +103,7 @@ impl RequestMetrics {
     fn record(
         &self,
         class: Class,
-        outcome: Outcome,
+        outcome: RequestOutcome,
         status: StatusCode,
         took: Duration,
     ) -> Option<HeaderValue> {
@@ -115,7 +115,7 @@ impl RequestMetrics {
                 reason: outcome.reason(),
                 code: status.as_u16(),
             };
-            Series {
+            RequestSeries {
                 count: self.requests.get_or_create_owned(&labels),
                 latency: self.latency.get_or_create_owned(&[("outcome", labels.outcome)]),
                 cache_status: outcome.cache_status(),
@@ -129,17 +129,17 @@ impl RequestMetrics {
     pub(super) async fn call(
         self: Arc<Self>,
         call: Box<Call>,
-        next: impl Next<Box<Call>, Infallible>,
+        next: impl NextStep<Box<Call>, Infallible>,
     ) -> Result<Response<Body>, Infallible> {
         let class = call.class;
         let arrived = call.arrived;
         let peer = call.peer.address;
         let uri = enabled!(Level::DEBUG).then(|| call.request.uri().clone());
         let callers_id = call.request.headers().get(AUDIT_ID).cloned();
-        let Served(outcome, mut response) = next.oneshot(call).await?;
+        let Served { outcome, mut response } = next.oneshot(call).await?;
 
-        let cache_status = self.record(class, outcome, response.status(), arrived.elapsed());
-        // Only the path: the query of an `exec` holds its command line.
+        let mut cache_status = self.record(class, outcome, response.status(), arrived.elapsed());
+        // Only the path is logged, because the query of an `exec` holds its command line.
         debug!(
             %peer,
             path = ?uri.as_ref().map_or("", Uri::path),
@@ -150,19 +150,16 @@ impl RequestMetrics {
             "request"
         );
 
-        let cache_status = match (cache_status, response.extensions_mut().remove()) {
-            (Some(status), Some(RuleUsed(rule))) => {
-                [status.as_bytes(), b"; rule=\"", rule.name.as_bytes(), b"\""]
-                    .concat()
-                    .try_into()
-                    .ok()
-            }
-            (status, _) => status,
-        };
+        if let Some(RuleUsed(rule)) = response.extensions_mut().remove()
+            && let Some(status) = &cache_status
+        {
+            let with_rule = [status.as_bytes(), b"; rule=\"", rule.name.as_bytes(), b"\""].concat();
+            cache_status = with_rule.try_into().ok();
+        }
         if let Some(cache_status) = cache_status {
             response.headers_mut().append(CACHE_STATUS, cache_status);
         }
-        // It never repeats, so it is kept out of HPACK's table.
+        // An audit ID never repeats, so it is kept out of HPACK's table.
         audit_id(&mut response, callers_id).set_sensitive(true);
         Ok(response)
     }

@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Method, Response, StatusCode, Uri, header};
+use http::{HeaderValue, Method, Response, StatusCode, header};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
+    api::request::{Bypass, Class, OwnedRequestInfo, Read},
     auth::{Caller, Identity},
     http::Body,
     traffic::{Model, Request, Route, RowId, Work},
@@ -25,15 +25,15 @@ use crate::{
 const REPORTED_ROWS: usize = 25;
 
 pub struct Observer {
-    state: Mutex<State>,
-    /// How many observe this cluster, with this one.
+    state: Mutex<ObserverState>,
+    /// How many replicas observe this cluster, including this one.
     replicas: u32,
     hasher: RandomState,
 }
 
-struct State {
+struct ObserverState {
     model: Model,
-    /// Of the open watches that a mirror would serve, by a hash of what they select.
+    /// The open watches that a mirror would serve, by a hash of what they select.
     selections: HashMap<u64, Selection>,
 }
 
@@ -49,7 +49,8 @@ struct Selection {
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
 pub struct Observed {
     observer: Arc<Observer>,
-    head: (Method, Uri, Option<HeaderValue>),
+    info: OwnedRequestInfo,
+    user_agent: Option<HeaderValue>,
     identity: Option<Arc<Identity>>,
     read: Option<Arc<Read>>,
     is_cacheable: bool,
@@ -65,7 +66,7 @@ pub struct Observed {
     counts: bool,
 }
 
-/// Of a body before any compression.
+/// The length of a body before any compression.
 enum Length {
     Plain(usize),
     /// The last four bytes so far. A gzip stream ends with its inflated length.
@@ -74,17 +75,17 @@ enum Length {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct ObserverReport {
     absorbable: u64,
     work_seconds: f64,
     saved_work_seconds: f64,
     saved_work_percent: f64,
-    reads: Vec<Row>,
+    reads: Vec<ObservedRow>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
+struct ObservedRow {
     user: String,
     verb: String,
     resource: String,
@@ -97,7 +98,7 @@ struct Row {
 impl Observer {
     pub fn new(replicas: u32) -> Self {
         // The model weighs what this replica alone would ask for.
-        let state = State { model: Model::new(1), selections: HashMap::new() };
+        let state = ObserverState { model: Model::new(1), selections: HashMap::new() };
         Self { state: Mutex::new(state), replicas, hasher: RandomState::new() }
     }
 
@@ -105,14 +106,10 @@ impl Observer {
         self: &Arc<Self>,
         Screened { call, caller, cacheable }: &Screened,
     ) -> Box<Observed> {
-        let request = &call.request;
         Box::new(Observed {
             observer: self.clone(),
-            head: (
-                request.method().clone(),
-                request.uri().clone(),
-                request.headers().get(header::USER_AGENT).cloned(),
-            ),
+            info: call.info.clone(),
+            user_agent: call.request.headers().get(header::USER_AGENT).cloned(),
             identity: caller.identity().cloned(),
             read: call.read.clone().ok(),
             is_cacheable: matches!(cacheable, Err(Bypass::Observe)),
@@ -139,7 +136,7 @@ impl Observer {
         }
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> ObserverReport {
         let model = &self.state.lock().model;
         let mut reads = BTreeMap::<_, Work>::new();
         for (kind, work) in model.rows().filter(|(kind, _)| matches!(&*kind.verb, "list" | "watch"))
@@ -148,8 +145,8 @@ impl Observer {
         }
         let mut reads = Vec::from_iter(reads);
         reads.sort_by_key(|(_, work)| Reverse(work.requests));
-        let reads =
-            reads.into_iter().take(REPORTED_ROWS).map(|((user, verb, resource), work)| Row {
+        let reads = reads.into_iter().take(REPORTED_ROWS).map(|((user, verb, resource), work)| {
+            ObservedRow {
                 user: user.clone(),
                 verb: verb.clone(),
                 resource: resource.clone(),
@@ -157,10 +154,11 @@ impl Observer {
                 absorbable: work.absorbed,
                 work_seconds: work.work_seconds,
                 saved_work_seconds: work.saved_work_seconds,
-            });
+            }
+        });
         let mut total = model.total(Instant::now());
         total.work_seconds += model.weigh_watched_writes(self.replicas);
-        Report {
+        ObserverReport {
             absorbable: total.absorbed,
             work_seconds: total.work_seconds,
             saved_work_seconds: total.saved_work_seconds,
@@ -177,11 +175,11 @@ impl Observed {
             self.length = Length::Gzip(0);
         }
         if self.stays_open {
-            let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
-            self.row = Some(row);
+            let (row, is_absorbed) = self.tell_model(Duration::ZERO);
+            self.row = Some((row, is_absorbed));
             if let Some(read) = self.read.as_deref().filter(|_| is_absorbed) {
                 let key = self.observer.hasher.hash_one(read.selection());
-                let State { model, selections } = &mut *self.observer.state.lock();
+                let ObserverState { model, selections } = &mut *self.observer.state.lock();
                 let writes = model.watched_writes(&read.resource);
                 let new = Selection { watches: 0, is_counted: false, writes };
                 selections.entry(key).or_insert(new).watches += 1;
@@ -192,9 +190,12 @@ impl Observed {
     }
 
     pub fn note_data(&mut self, data: &[u8]) {
-        let Some(row) = self.row else { return self.length.add(data) };
+        let Some(row) = self.row else {
+            self.length.add(data);
+            return;
+        };
         // The apiserver flushes each event, so a piece of a watch is taken for one.
-        let State { model, selections } = &mut *self.observer.state.lock();
+        let ObserverState { model, selections } = &mut *self.observer.state.lock();
         model.note_events(row, 1.0, data.len() as f64);
         let Some(selection) = self.selection.and_then(|key| selections.get_mut(&key)) else {
             return;
@@ -215,14 +216,12 @@ impl Observed {
     }
 
     fn tell_model(&self, took: Duration) -> (RowId, bool) {
-        let (method, uri, user_agent) = &self.head;
-        let path = decoded_path(&self.head.1);
         let identity = self.identity.as_ref();
         let succeeded = self.status.is_some_and(|status| status.is_success());
         self.observer.state.lock().model.note_request(&Request {
             user: identity.map_or("", |identity| &identity.user.username),
-            user_agent: user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
-            info: RequestInfo::of(method, uri, &path),
+            user_agent: self.user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
+            info: self.info.get(),
             read: self.read.as_deref().filter(|_| succeeded),
             route: if self.is_cacheable && succeeded { Route::Cacheable } else { Route::Forwarded },
             token: identity
@@ -265,7 +264,9 @@ impl Drop for Observed {
                     selection.watches -= 1;
                     selection.is_counted &= !self.counts;
                 }
-                _ => drop(selections.remove(key)),
+                _ => {
+                    selections.remove(key);
+                }
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());

@@ -20,11 +20,11 @@ const MIN_MEMORY: Duration = Duration::from_secs(10);
 pub struct OwnWrites {
     /// Two keys with one hash only make a read strict that need not have been.
     hasher: RandomState,
-    state: Mutex<State>,
+    state: Mutex<WriteTimes>,
 }
 
 #[derive(Default)]
-struct State {
+struct WriteTimes {
     finished: HashMap<u64, Instant>,
     /// Anyone may have written before this.
     forgotten_until: Option<Instant>,
@@ -51,7 +51,7 @@ impl OwnWrites {
         self.hasher.hash_one((client, resource))
     }
 
-    /// The write has just finished, or may have.
+    /// Records a write that has just finished, or whose caller has stopped waiting for it.
     fn record(&self, key: u64) {
         let mut state = self.state.lock();
         let now = Instant::now();
@@ -59,7 +59,7 @@ impl OwnWrites {
             state.finished.retain(|_, at| now - *at <= MIN_MEMORY);
             state.forgotten_until = state.forgotten_until.max(now.checked_sub(MIN_MEMORY));
             if state.finished.len() > MAX_ENTRIES / 2 {
-                *state = State { finished: HashMap::new(), forgotten_until: Some(now) };
+                *state = WriteTimes { finished: HashMap::new(), forgotten_until: Some(now) };
             }
         }
         state.finished.insert(key, now);
@@ -68,10 +68,8 @@ impl OwnWrites {
     pub fn last(&self, client: &ClientKey, resource: GroupResource<'_>) -> Option<Instant> {
         let keys = [Some(client), None].map(|client| self.key(client, resource));
         let state = self.state.lock();
-        keys.iter()
-            .filter_map(|key| state.finished.get(key).copied())
-            .max()
-            .max(state.forgotten_until)
+        let remembered = keys.iter().filter_map(|key| state.finished.get(key).copied()).max();
+        remembered.max(state.forgotten_until)
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{
     AuditLog, Forwarding,
-    call::{Admitted, Cacheable, Call, Outcome, Served},
+    call::{Admitted, Cacheable, Call, RequestOutcome, Served},
     peer::Peer,
     refusal::Refusal,
 };
@@ -43,7 +43,7 @@ impl Router {
         let why = match answer {
             Ok(response) => {
                 client.note_hit();
-                return Ok(Served(Outcome::Hit, response));
+                return Ok(Served { outcome: RequestOutcome::Hit, response });
             }
             Err(Miss::Shed(why)) => return Err(why.into()),
             Err(Miss::Forward(why)) => why,
@@ -51,7 +51,7 @@ impl Router {
             Err(Miss::Replay(replay)) => return Box::pin(self.replay(admitted, *replay)).await,
         };
         let response = self.forwarding.forward(admitted, Preference::Any).await?;
-        Ok(Served(Outcome::Forwarded(why), response))
+        Ok(Served { outcome: RequestOutcome::Forwarded(why), response })
     }
 
     /// The apiserver starts the watch, as its caller, and the mirror goes on with it.
@@ -60,13 +60,14 @@ impl Router {
         let apiserver = replay.apiserver();
         let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
         let response = self.forwarding.forward(admitted, preference).await?;
-        Ok(Served(Outcome::Forwarded(Bypass::Revision), replay.go_on_from(response)))
+        let response = replay.go_on_from(response);
+        Ok(Served { outcome: RequestOutcome::Forwarded(Bypass::Revision), response })
     }
 
     /// The only way to a mirror: no cached byte leaves before the caller is authorised.
     async fn read_from_mirror(
         &self,
-        // Exclusive only because a request's body cannot be shared between threads.
+        // The borrow is exclusive only because a request's body cannot be shared between threads.
         call: &mut Call,
         Cacheable { read, identity, max_age, savings }: &Cacheable,
         caller: &Caller,

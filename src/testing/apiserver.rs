@@ -26,6 +26,8 @@ pub enum Asked {
     AccessReview,
     Discovery,
     Probe,
+    /// How far its watch cache has got.
+    WatchCache,
     /// The whole collection: a fill, or an earlier state.
     List,
     /// The metadata of the whole collection.

@@ -79,6 +79,7 @@ impl Call {
             "readyz" => Asked::Readyz,
             "tokenreviews" => Asked::TokenReview,
             "subjectaccessreviews" => Asked::AccessReview,
+            _ if query.ends_with("kube-levee-probe&resourceVersion=0") => Asked::WatchCache,
             _ if query.contains("kube-levee-probe") && query.contains('&') => Asked::Discovery,
             _ if query.contains("kube-levee-probe") => Asked::Probe,
             _ if query.contains("watch") && accept.contains("Metadata") => Asked::Witness,

@@ -1,11 +1,10 @@
-//! Reading credentials from files, and noticing when they are replaced.
+//! Reading credentials from files, and writing them.
 
 use std::{
     fs,
-    hash::{DefaultHasher, Hash, Hasher},
     io::Write,
     os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
@@ -17,40 +16,13 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-/// The contents of some files at one moment. Contents, because the kubelet swaps a symlink above
-/// them, which changes neither their names nor, reliably, their times.
-#[derive(Clone, Debug, Default)]
-pub struct FileDigests(Vec<(PathBuf, u64)>);
-
-impl FileDigests {
-    /// Call this before reading the file, so that a change between the two is seen next time.
-    pub fn add(&mut self, path: &Path) {
-        self.0.push((path.into(), digest(path)));
-    }
-
-    pub fn is_current(&self) -> bool {
-        self.0.iter().all(|(path, seen)| digest(path) == *seen)
-    }
-}
-
-fn digest(path: &Path) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    fs::read(path).ok().hash(&mut hasher);
-    hasher.finish()
-}
-
-/// Runs `read` where a slow disk cannot hold up any request.
-pub async fn off_thread<T: Send + 'static>(
-    read: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(read).await?
-}
-
 /// Reads text as editors save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    let utf16 = |rest: &[u8], read_unit: fn([u8; 2]) -> u16| {
+        let (pairs, _) = rest.as_chunks();
+        let units = Vec::from_iter(pairs.iter().copied().map(read_unit));
+        String::from_utf16(&units).ok()
     };
     let text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
@@ -126,9 +98,11 @@ pub fn write_private(path: &Path, contents: &str) -> Result<()> {
         file.sync_all()?;
         fs::rename(&temporary, path)
     };
-    write()
-        .inspect_err(|_| drop(fs::remove_file(&temporary)))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let written = write();
+    if written.is_err() {
+        let _ = fs::remove_file(&temporary);
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -143,5 +117,6 @@ pub fn install_provider() {
     provider
         .cipher_suites
         .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    drop(provider.install_default());
+    // This fails only if a default is installed already.
+    let _ = provider.install_default();
 }

@@ -12,27 +12,26 @@ use k8s_openapi::api::{
     core::v1::ServiceAccount,
 };
 use kube::{Api, Client, api::PostParams};
-use tokio::{
-    sync::Mutex,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Mutex, time::timeout};
 use tower::{BoxError, service_fn};
 
 use super::{
-    Answer, Connection, ConnectionKind, Credentials, OwnClient, SendError, Settings, Target,
-    TlsOverTcp, Upstream, connection::send_http1, credentials::Source, dial::Route,
+    Answer, Connection, ConnectionKind, Credentials, OwnClient, SendError, Target, TlsOverTcp,
+    Upstream, UpstreamSettings, connection::send_http1, credentials::CredentialSource, dial::Route,
     kubeconfig::Choice,
 };
-use crate::http::Body;
+use crate::{http::Body, retry::Backoff};
 
 /// How long the headers of an answer may take, as in the apiserver.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How often a request is sent again after a 429, as in client-go.
 const MAX_RETRIES: usize = 10;
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(2);
 
 /// A client of whichever apiserver is ready: the kubeconfig's, or one that the settings name.
-pub fn of_any_apiserver(mut settings: Settings) -> Result<Client> {
+pub fn of_any_apiserver(mut settings: UpstreamSettings) -> Result<Client> {
     let credentials = Credentials::load(&settings.source)?;
     settings.urls.push(credentials.server.clone());
     let upstream = Upstream::new(settings, credentials, Arc::new(TlsOverTcp));
@@ -42,7 +41,7 @@ pub fn of_any_apiserver(mut settings: Settings) -> Result<Client> {
 
 /// A client of the kubeconfig's server.
 pub async fn of_kubeconfig(choice: &Choice) -> Result<Client> {
-    let source = Source { kubeconfig: choice.clone(), front_proxy: None };
+    let source = CredentialSource { kubeconfig: choice.clone(), front_proxy: None };
     let credentials = Arc::new(Credentials::load(&source)?);
     of_server(&Target::new(credentials.server.clone()), credentials).await
 }
@@ -128,6 +127,7 @@ impl Servers {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
         let mut retries = 0;
+        let mut backoff = Backoff::new(FIRST_RETRY, LAST_RETRY);
         loop {
             let request = Request::from_parts(head.clone(), Body::full(body.clone()));
             let response = timeout(TIMEOUT, self.send_once(request)).await;
@@ -136,7 +136,7 @@ impl Servers {
                 return Ok(response);
             }
             retries += 1;
-            sleep(Duration::from_secs(1)).await;
+            backoff.pause().await;
         }
     }
 

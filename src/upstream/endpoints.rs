@@ -11,8 +11,8 @@ use super::{
     Connection, ConnectionKind, Health, SendError, Target,
     connection::send_http1_on,
     connector::Connector,
-    endpoint::{Endpoint, Report},
-    readiness::Readiness,
+    endpoint::{Checkup, Endpoint, EndpointReport},
+    readiness::read_readyz,
     resend::Resendable,
 };
 use crate::http::Body;
@@ -20,7 +20,8 @@ use crate::http::Body;
 /// How long a request waits for the outcome of a health check when no endpoint is up.
 const MAX_CHECK_WAIT: Duration = Duration::from_secs(2);
 
-/// Beyond one for each endpoint. With `--goaway-chance`, one request can meet several GOAWAYs.
+/// A request gets this many attempts beyond one for each endpoint. With `--goaway-chance`,
+/// one request can meet several GOAWAYs.
 pub(super) const RESENDS: usize = 8;
 
 /// Among the apiservers that are equally healthy, which to use if there is a choice.
@@ -44,7 +45,7 @@ impl Preference<'_> {
 pub struct Endpoints {
     connector: Connector,
     all: ArcSwap<Vec<Arc<Endpoint>>>,
-    /// That of the healthiest endpoint. Here `Up` means usable, so it is never `Unready`.
+    /// The health of the healthiest endpoint. Here `Up` means usable, so it is never `Unready`.
     health: watch::Sender<Health>,
     /// Sent whenever an endpoint's health is set.
     checked: watch::Sender<()>,
@@ -69,16 +70,17 @@ impl Endpoints {
     }
 
     pub async fn until(&self, health: Health) {
-        drop(self.health.subscribe().wait_for(|now| *now == health).await);
+        let _ = self.health.subscribe().wait_for(|now| *now == health).await;
     }
 
     /// Waits briefly for the endpoints that are being checked to turn out up or down.
     pub async fn until_checked(&self) {
         let mut health = self.health.subscribe();
-        drop(timeout(MAX_CHECK_WAIT, health.wait_for(|health| *health != Health::Checking)).await);
+        let _ =
+            timeout(MAX_CHECK_WAIT, health.wait_for(|health| *health != Health::Checking)).await;
     }
 
-    pub fn reports(&self) -> Vec<Report> {
+    pub fn reports(&self) -> Vec<EndpointReport> {
         self.all.load().iter().map(|endpoint| endpoint.report()).collect()
     }
 
@@ -101,7 +103,9 @@ impl Endpoints {
                     Ok(response) => {
                         return Ok(response.map(|body| body.holding((slot, endpoint.load()))));
                     }
-                    Err(error @ SendError::NotSent(_)) if request.can_be_sent() => {
+                    Err(error @ (SendError::NotSent(_) | SendError::Untrusted(_)))
+                        if request.can_be_sent() =>
+                    {
                         endpoint.pool(kind).remove(&slot);
                         error
                     }
@@ -109,7 +113,10 @@ impl Endpoints {
                 },
                 Err(error) => error,
             };
-            attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
+            if attempts_left == 0 {
+                return Err(error);
+            }
+            attempts_left -= 1;
         }
     }
 
@@ -129,7 +136,10 @@ impl Endpoints {
                 }
                 Err(error) => {
                     self.recheck(&endpoint);
-                    attempts_left = attempts_left.checked_sub(1).ok_or(error)?;
+                    if attempts_left == 0 {
+                        return Err(error);
+                    }
+                    attempts_left -= 1;
                 }
             }
         }
@@ -150,7 +160,7 @@ impl Endpoints {
             matches!(endpoint.health(), Health::Unready | Health::Down)
                 && self.all.load().iter().any(|other| other.health() == Health::Up)
         };
-        drop(self.checked.subscribe().wait_for(is_bettered).await);
+        let _ = self.checked.subscribe().wait_for(is_bettered).await;
     }
 
     pub(super) fn all(&self) -> Arc<Vec<Arc<Endpoint>>> {
@@ -162,9 +172,11 @@ impl Endpoints {
         self.publish_health();
     }
 
-    pub(super) fn set_health(&self, endpoint: &Endpoint, health: Health, problem: Option<String>) {
+    pub(super) fn set_health(&self, endpoint: &Endpoint, checkup: Checkup) {
         let name = &endpoint.target;
-        match (endpoint.set_health(health, problem.clone()), health) {
+        let previous = endpoint.set_health(checkup.clone());
+        let Checkup { health, problem, .. } = checkup;
+        match (previous, health) {
             (Health::Down | Health::Unready, Health::Up) => {
                 info!(endpoint = %name, "apiserver is ready")
             }
@@ -194,11 +206,11 @@ impl Endpoints {
             // An apiserver that is only busy can still serve everybody else.
             let is_busy =
                 answer.as_ref().is_ok_and(|answer| answer.status == StatusCode::TOO_MANY_REQUESTS);
-            answer.and_then(|answer| Readiness::of(&answer)).inspect_err(|_| {
-                if !is_busy {
-                    self.recheck(endpoint);
-                }
-            })?;
+            let checkup = answer.and_then(|answer| read_readyz(&answer));
+            if checkup.is_err() && !is_busy {
+                self.recheck(endpoint);
+            }
+            checkup?;
         }
         Ok(connection)
     }
@@ -206,7 +218,7 @@ impl Endpoints {
     /// Stops using an endpoint until it has passed a new check.
     fn recheck(&self, endpoint: &Endpoint) {
         if endpoint.health().is_usable() {
-            self.set_health(endpoint, Health::Checking, None);
+            self.set_health(endpoint, Checkup::PENDING);
             endpoint.recheck.notify_one();
         }
     }
@@ -214,9 +226,14 @@ impl Endpoints {
     fn publish_health(&self) {
         self.health.send_if_modified(|health| {
             let best = self.all.load().iter().map(|endpoint| endpoint.health()).min();
-            let best =
-                best.map_or(Health::Down, |best| if best.is_usable() { Health::Up } else { best });
-            std::mem::replace(health, best) != best
+            let best = match best {
+                Some(best) if best.is_usable() => Health::Up,
+                Some(best) => best,
+                None => Health::Down,
+            };
+            let has_changed = *health != best;
+            *health = best;
+            has_changed
         });
         self.checked.send_replace(());
     }
@@ -230,7 +247,7 @@ impl Endpoints {
             .ok_or_else(|| SendError::NotSent("no apiserver is ready".into()))
     }
 
-    /// Of the endpoints that are ready or, if none is, of those that still answer.
+    /// Chooses among the endpoints that are ready or, if none is, among those that still answer.
     fn least_loaded(&self, preference: Preference<'_>) -> Option<Arc<Endpoint>> {
         let all = self.all.load();
         let usable = all.iter().filter(|endpoint| endpoint.health().is_usable());

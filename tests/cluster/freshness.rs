@@ -9,25 +9,17 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::harness::{
-    ControlPlane, PROTOBUF,
+    ControlPlane, Options, PROTOBUF,
     fixtures::{CRDS, create_all, everything, revision},
     relay::Relay,
-    until,
+    skip, until,
 };
 
 pub const STREAMING: &str =
     "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 
-/// These tests' collections are so small that a re-read would otherwise be the cheapest way.
-const NO_REREADS: &str = "--max-reread-time 0";
-
-/// Returns the methods by which the proxies proved their answers.
-async fn no_read_misses_a_write(
-    replicas: usize,
-    busy: bool,
-    flags: &str,
-    reads: usize,
-) -> [f64; 3] {
+/// Returns how many proofs the proxies made by a probe alone, and with a witness.
+async fn no_read_misses_a_write(replicas: usize, busy: bool, reads: usize) -> [f64; 2] {
     let plane = ControlPlane::shared().await;
     let (crd, admin, streams) = (
         plane.crd(false).await,
@@ -39,8 +31,7 @@ async fn no_read_misses_a_write(
     }
     // Over a slow link a mirror is always behind, so an answer without proof would be caught.
     let relay = Relay::start(&[plane.address], Duration::from_millis(25)).await;
-    let flags =
-        format!("--upstream https://{} --lone-list-qps 0 --client-qps 0 {flags}", relay.address);
+    let flags = format!("--upstream https://{} --lone-list-qps 0 --client-qps 0", relay.address);
     let (proxies, account) = (
         join_all((0..replicas).map(|_| plane.proxy(&flags))).await,
         plane.account(&[crd.readable()]).await,
@@ -117,9 +108,9 @@ async fn no_read_misses_a_write(
         done.store(true, SeqCst);
     };
     tokio::join!(readers, writer(0), writer(1));
-    let mut proofs = [0.0; 3];
+    let mut proofs = [0.0; 2];
     for proxy in &proxies {
-        for (count, method) in proofs.iter_mut().zip(["probe", "reread", "witness"]) {
+        for (count, method) in proofs.iter_mut().zip(["probe", "witness"]) {
             *count += proxy.metric("levee_proofs_total", &[method]).await;
         }
     }
@@ -129,22 +120,70 @@ async fn no_read_misses_a_write(
 #[tokio::test]
 async fn on_a_busy_resource() {
     for replicas in [1, 2] {
-        assert!(no_read_misses_a_write(replicas, true, NO_REREADS, 12).await[0] > 0.0);
+        assert!(no_read_misses_a_write(replicas, true, 12).await[0] > 0.0);
     }
 }
 
 #[tokio::test]
 async fn on_a_quiet_resource() {
-    for replicas in [1, 2] {
-        assert!(no_read_misses_a_write(replicas, false, "", 12).await[1] > 0.0);
+    if ControlPlane::shared().await.streams_lists("the bookmark witness") {
+        for replicas in [1, 2] {
+            assert!(no_read_misses_a_write(replicas, false, 12).await[1] > 0.0);
+        }
     }
 }
 
+/// There a list does not move the watch cache, so a witness needs a streaming list for its probe.
 #[tokio::test]
-async fn on_a_quiet_resource_that_is_slow_to_read() {
-    if ControlPlane::shared().await.streams_lists("the bookmark witness") {
-        assert!(no_read_misses_a_write(1, false, NO_REREADS, 4).await[2] > 0.0);
+async fn a_streaming_list_is_served_on_1_30_with_the_feature_gate() {
+    let flags = vec!["--feature-gates=WatchList=true".into()];
+    let plane =
+        ControlPlane::start(Options { version: Some("1.30.3"), flags, ..Options::default() }).await;
+    if !plane.programs.etcd_is_recent() {
+        return skip("streaming lists on 1.30", "they need etcd 3.5.13 or later");
     }
+    let crd = plane.crd(false).await;
+    let proxy = plane.proxy(&format!("--warm {}", crd.name())).await;
+    let client = proxy.client(&plane.account(&[crd.readable()]).await);
+    for count in 1..=3 {
+        plane.admin().create(&crd.path(), crd.plain(&format!("w{count}"))).await;
+        let written = plane.unrelated_write().await;
+        let mut watch = client.watch(&format!("{}?{STREAMING}", crd.path())).await.hit();
+        let (items, end) = watch.initial_events().await;
+        assert!(items.len() == count && end.item.revision >= written);
+    }
+    assert!(proxy.metric("levee_proofs_total", &["witness"]).await > 0.0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_goaway_is_no_lost_link() {
+    let flags = vec!["--goaway-chance=0.02".into()];
+    let plane = ControlPlane::start(Options { flags, audit: true, ..Options::default() }).await;
+    let crd = plane.crd(false).await;
+    let admin = plane.admin();
+    admin.create(&crd.path(), crd.plain("w")).await;
+    let flags = format!("--warm {} --lone-list-qps 0 --client-qps 0", crd.name());
+    let proxy = plane.proxy(&flags).await;
+    let client = proxy.client(&plane.account(&[crd.readable()]).await);
+    let path = format!("{}/w", crd.path());
+    // Each list needs a probe. That none of 300 gets a GOAWAY happens once in 400 runs.
+    for size in 0..300 {
+        // With three writes to each list the resource counts as busy, so probes come sooner.
+        let mut written = 0;
+        for part in 0..3 {
+            let spec = json!({ "size": 3 * size + part });
+            written = revision(&admin.patch(&path, json!({ "spec": spec })).await);
+        }
+        assert!(client.get(&crd.path()).await.hit().revision >= written);
+    }
+    let audit = plane.audit(&crd.path());
+    let is_own_watch = |event: &&serde_json::Value| {
+        let uri = event["requestURI"].as_str().unwrap();
+        event["verb"] == "watch" && !uri.contains("probe") && !uri.ends_with("timeoutSeconds=3")
+    };
+    assert_eq!(audit.iter().filter(is_own_watch).count(), 1);
+    assert_eq!(proxy.metric("levee_mirror_verifications_total", &[]).await, 0.0);
+    assert_eq!(proxy.metric("levee_mirror_fills_total", &[]).await, 1.0);
 }
 
 /// Calico's IPAM on a large cluster.
@@ -222,12 +261,12 @@ async fn a_streaming_list_ends_its_initial_events_at_once() {
                 .await;
             assert!(items.len() == count && end.item.revision >= written);
         }
-        // The fill streamed too: the apiserver saw no list but probes and the second caller's proof.
+        // The apiserver saw no list but probes and the fill.
         let whole_lists = plane
             .audit(&crd.path())
             .into_iter()
             .filter(|e| e["verb"] == "list" && !e["requestURI"].to_string().contains("probe"));
-        assert!(whole_lists.count() <= 1);
+        assert_eq!(whole_lists.count(), 1);
     }
 }
 

@@ -5,7 +5,7 @@
 use super::*;
 use crate::{
     api::{list::Page, render::Renderer},
-    cache::{NetChanges, Comparison, Encoder, Ending, Gap},
+    cache::{Comparison, Encoder, Ending, Gap, NetChanges},
 };
 
 struct Replica {

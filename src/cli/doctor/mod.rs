@@ -121,7 +121,7 @@ async fn check_installations(args: &Args, sheet: &mut Sheet) -> Result<bool> {
     let ports = if is_in_our_pod { PodPorts::Direct } else { PodPorts::Forwarded(client) };
     for installation in &installations {
         if installations.len() > 1 {
-            println!("{}/{}:", installation.namespace, installation.name);
+            sheet::print_line(format_args!("{}/{}:", installation.namespace, installation.name));
         }
         sheet.add(&survey::examine(installation, &ports).await?.all);
     }
@@ -139,7 +139,9 @@ async fn check_proxy(args: &Args, sheet: &mut Sheet) -> Result<()> {
     }
     let mut apiserver = None;
     for target in &targets {
-        apiserver = upstream::check_readiness(target, &credentials, sheet).await.or(apiserver);
+        if let Some(ready) = upstream::check_readiness(target, &credentials, sheet).await {
+            apiserver = Some(ready);
+        }
         // A relay has its own way back to the apiservers.
         if let Some(server) = args.server.as_ref().filter(|_| settings.directory.is_none()) {
             certificate::check_fallback(target, server, &credentials, sheet).await;

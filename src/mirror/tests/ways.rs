@@ -122,8 +122,7 @@ async fn on_1_30_a_herd_is_forwarded_and_nobody_waits_for_a_witness() {
     }
     assert_eq!(apiserver.counts([Asked::Witness, Asked::List]), [0, 0]);
     // It asks less and less often whether a witness could work.
-    let checks = apiserver.count(Asked::Discovery);
-    assert!(checks <= 14, "{checks}");
+    assert!((1..=14).contains(&apiserver.count(Asked::WatchCache)));
 }
 
 #[tokio::test(start_paused = true)]
