@@ -11,8 +11,8 @@ use crate::{
     harness::{
         Client, ControlPlane, Options,
         faults::broken_crd,
+        faulty_link::FaultyLink,
         fixtures::{CONFIG_MAPS, create_all, everything, named},
-        relay::Relay,
     },
     lab::{Lab, Targets, middle},
 };
@@ -117,9 +117,9 @@ pub async fn unread_lists(targets: &mut Targets) {
 /// Two apiservers. The one that feeds the mirror loses etcd, but keeps its connections.
 pub async fn lost_etcd(targets: &mut Targets) {
     let plane = ControlPlane::start(Options::default()).await;
-    let link = Relay::start(&[plane.etcd_address()], Duration::ZERO).await;
+    let link = FaultyLink::start(&[plane.etcd_address()], Duration::ZERO).await;
     let (sick, sound) =
-        (plane.add_apiserver_on(&link).await, Relay::start(&[], Duration::ZERO).await);
+        (plane.add_apiserver_on(&link).await, FaultyLink::start(&[], Duration::ZERO).await);
     let upstreams = format!("--upstream https://{sick} --upstream https://{}", sound.address);
     let proxy = plane.proxy(&format!("{upstreams} --warm nodes")).await;
     let client = proxy.client(&plane.account(&[everything()]).await).protobuf();

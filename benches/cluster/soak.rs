@@ -10,10 +10,10 @@ use tokio::{net::TcpStream, time::sleep};
 use crate::harness::{
     ControlPlane, Options, Proxy,
     faults::Fault,
+    faulty_link::FaultyLink,
     fixtures::{create_all, everything},
     informer::{Informers, amid_churn},
     neighbours::Neighbour,
-    relay::Relay,
     trial::Trial,
     until,
 };
@@ -49,8 +49,8 @@ pub async fn run() {
     };
     create_all(&plane.admin(), &heavy.path(), (0..50).map(object)).await;
     let (link, writer) = (
-        Relay::start(&servers, Duration::ZERO).await,
-        Relay::start(&servers, Duration::ZERO).await,
+        FaultyLink::start(&servers, Duration::ZERO).await,
+        FaultyLink::start(&servers, Duration::ZERO).await,
     );
     let flags = format!(
         "--upstream https://{} --warm {} --probe-interval 2s --max-connection-age 45s --stall-timeout 2s \
@@ -60,7 +60,7 @@ pub async fn run() {
     );
     // One replica lives through it all, and its memory is the one that is watched.
     let (steady, mut other) = (plane.proxy(&flags).await, plane.proxy(&flags).await);
-    let balancer = Relay::start(&[steady.address, other.address], Duration::ZERO).await;
+    let balancer = FaultyLink::start(&[steady.address, other.address], Duration::ZERO).await;
     let (agent, abuser) = (
         plane.account(&[everything()]).await,
         steady.client(&plane.account(&[everything()]).await),

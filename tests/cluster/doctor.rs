@@ -6,11 +6,11 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, Proxy, Scratch,
+    faulty_link::FaultyLink,
     fixtures::{CRDS, PROXIES},
     pki::Ca,
     process::{free_address, run},
     proxy::command,
-    relay::Relay,
     until,
 };
 
@@ -43,9 +43,9 @@ async fn each_fault_is_named() {
         );
     };
 
-    let relay = Relay::start(&[plane.address], Duration::ZERO).await;
+    let link = FaultyLink::start(&[plane.address], Duration::ZERO).await;
     let healthy =
-        plane.proxy(&format!("--upstream https://{} --probe-interval 40s", relay.address)).await;
+        plane.proxy(&format!("--upstream https://{} --probe-interval 40s", link.address)).await;
     let (_, output) = doctor(&healthy, "").await;
     assert!(output.contains("warn  could not compare") && !output.contains("0 cached"), "{output}");
     let created = plane.admin().create(&crd.path(), crd.plain("w")).await;
@@ -111,7 +111,7 @@ async fn each_fault_is_named() {
     .await;
 
     // A default changes the objects while the proxy's link is dead and it has not noticed yet.
-    relay.swallow_open_connections();
+    link.swallow_open_connections();
     let mut versions = crd.definition()["spec"]["versions"].take();
     versions[0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["color"]["default"] =
         "blue".into();

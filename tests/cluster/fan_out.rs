@@ -8,8 +8,8 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane,
+    faulty_link::FaultyLink,
     fixtures::{create_all, everything, named, pod, revision},
-    relay::Relay,
     until,
 };
 
@@ -55,7 +55,7 @@ async fn a_list_storm_takes_one_fill_whoever_hangs_up_or_dawdles() {
     let object = |i| crd.object(&format!("w{i}"), json!({}), json!({ "color": "x".repeat(2500) }));
     create_all(&plane.admin(), &crd.path(), (0..OBJECTS).map(object)).await;
     // A slow link makes the fill last.
-    let link = Relay::start(&[plane.address], Duration::from_millis(300)).await;
+    let link = FaultyLink::start(&[plane.address], Duration::from_millis(300)).await;
     let proxy = plane.proxy(&format!("--upstream https://{}", link.address)).await;
     let account = plane.account(&[crd.readable()]).await;
     let (client, path) = (proxy.client(&account), format!("{}?resourceVersion=0", crd.path()));

@@ -10,8 +10,8 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, PROTOBUF,
+    faulty_link::FaultyLink,
     fixtures::{CRDS, create_all, everything, revision},
-    relay::Relay,
     until,
 };
 
@@ -38,9 +38,9 @@ async fn no_read_misses_a_write(
         admin.create(&crd.path(), crd.plain(name)).await;
     }
     // Over a slow link a mirror is always behind, so an answer without proof would be caught.
-    let relay = Relay::start(&[plane.address], Duration::from_millis(25)).await;
+    let link = FaultyLink::start(&[plane.address], Duration::from_millis(25)).await;
     let flags =
-        format!("--upstream https://{} --lone-list-qps 0 --client-qps 0 {flags}", relay.address);
+        format!("--upstream https://{} --lone-list-qps 0 --client-qps 0 {flags}", link.address);
     let (proxies, account) = (
         join_all((0..replicas).map(|_| plane.proxy(&flags))).await,
         plane.account(&[crd.readable()]).await,

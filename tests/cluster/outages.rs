@@ -6,10 +6,10 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, Options, Proxy, Scratch,
+    faulty_link::FaultyLink,
     fixtures::{PROXIES, everything, named, revision},
     informer::{Counts, Informers, amid_churn, churn},
     proxy::{can_mount, command_with_mount},
-    relay::Relay,
     until,
 };
 
@@ -84,13 +84,13 @@ async fn an_empty_or_frozen_cache_is_never_served_as_truth() {
         (plane.crd(false).await, plane.crd(false).await, plane.account(&[everything()]).await);
     let (stranger, own) = (plane.account(&[everything()]).await, plane.account_in(PROXIES).await);
     plane.admin().create(&crd.path(), crd.plain("w")).await;
-    // Dropping the relay refuses connections and resets those that are open, as a dead apiserver does.
-    let relay = Relay::start(&[plane.address], Duration::ZERO).await;
+    // Dropping the link refuses connections and resets those that are open, as a dead apiserver does.
+    let link = FaultyLink::start(&[plane.address], Duration::ZERO).await;
     let (address, flags) = (
-        relay.address,
+        link.address,
         format!(
             "--upstream https://{} --max-staleness 9s --authn-cache-ttl 1ms --authz-cache-ttl 1ms",
-            relay.address
+            link.address
         ),
     );
     let warm = plane.proxy(&flags).await;
@@ -98,7 +98,7 @@ async fn an_empty_or_frozen_cache_is_never_served_as_truth() {
     let watch = client.watch(&any).await.hit();
     client.get(&any).await.hit();
     client.get(&format!("{}?resourceVersion=0", other.path())).await.hit();
-    drop(relay);
+    drop(link);
     warm.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
 
     // Its reviews have expired, but its token has not.
@@ -127,7 +127,7 @@ async fn an_empty_or_frozen_cache_is_never_served_as_truth() {
     warm.until_metric("levee_client_connections", &[], 0.0).await;
     assert!(warm.metric("levee_mirror_staleness_seconds", &[&crd.name()]).await > 9.0);
 
-    let _relay = Relay::on(
+    let _link = FaultyLink::on(
         tokio::net::TcpListener::bind(address).await.unwrap(),
         &[plane.address],
         Duration::ZERO,
@@ -142,18 +142,18 @@ async fn a_watch_admitted_in_an_outage_is_reviewed_after_it() {
     let plane = ControlPlane::shared().await;
     let (crd, account) = (plane.crd(false).await, plane.account_in("default").await);
     let binding = plane.grant(&account.user(), None, &[crd.readable()]).await;
-    let relay = Relay::start(&[plane.address], Duration::ZERO).await;
-    let (address, path) = (relay.address, format!("{}?resourceVersion=0", crd.path()));
+    let link = FaultyLink::start(&[plane.address], Duration::ZERO).await;
+    let (address, path) = (link.address, format!("{}?resourceVersion=0", crd.path()));
     let proxy = plane.proxy(&format!("--upstream https://{address} --authz-cache-ttl 1ms")).await;
     proxy.client(&account).watch(&path).await.hit();
-    drop(relay);
+    drop(link);
     proxy.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
     plane.admin().delete(&binding).await;
     let direct = plane.anonymous().token(&account.token);
     until("RBAC catches up", async || direct.get(&path).await.status == 403).await;
     let on_grace = proxy.client(&account).watch(&path).await.hit();
 
-    let _relay = Relay::on(
+    let _link = FaultyLink::on(
         tokio::net::TcpListener::bind(address).await.unwrap(),
         &[plane.address],
         Duration::ZERO,
@@ -166,11 +166,11 @@ async fn a_watch_admitted_in_an_outage_is_reviewed_after_it() {
 async fn a_silently_dead_link_is_noticed_and_no_write_is_replayed() {
     let plane = ControlPlane::shared().await;
     let (namespace, account) = (plane.namespace().await, plane.account(&[everything()]).await);
-    let relay = Relay::start(&[plane.address], Duration::ZERO).await;
+    let link = FaultyLink::start(&[plane.address], Duration::ZERO).await;
     let proxy = plane
         .proxy(&format!(
             "--upstream https://{} --probe-interval 1s --bookmark-interval 50ms",
-            relay.address
+            link.address
         ))
         .await;
     let (client, services) =
@@ -179,11 +179,11 @@ async fn a_silently_dead_link_is_noticed_and_no_write_is_replayed() {
         client.watch(&format!("{services}?resourceVersion=0&allowWatchBookmarks=true")).await.hit();
     client.get("/version").await.ok();
 
-    relay.swallow_open_connections();
+    link.swallow_open_connections();
     let service = |name| json!({ "metadata": { "name": name }, "spec": { "clusterIP": "None" } });
     let lost = client.send("POST", &services, Some(&service("lost"))).await;
     assert_eq!((lost.status, lost.header("retry-after")), (502, ""));
-    relay.swallow_open_connections();
+    link.swallow_open_connections();
     let created = revision(&plane.admin().create(&services, service("new")).await);
     until("the service is delivered", async || {
         let event = watch.next().await.unwrap();
@@ -226,9 +226,9 @@ async fn each_address_of_a_name_is_an_endpoint() {
         return;
     }
     let (plane, home) = (ControlPlane::shared().await, Scratch::new());
-    let first = Relay::start(&[plane.address], Duration::ZERO).await;
+    let first = FaultyLink::start(&[plane.address], Duration::ZERO).await;
     let port = first.address.port();
-    let _second = Relay::on(
+    let _second = FaultyLink::on(
         tokio::net::TcpListener::bind(("127.0.0.2", port)).await.unwrap(),
         &[plane.address],
         Duration::ZERO,

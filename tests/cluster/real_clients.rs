@@ -8,10 +8,10 @@ use crate::fewer_bytes::fellow_watchers;
 use crate::harness::{
     ControlPlane, Options, Process, Proxy,
     client::Watch,
+    faulty_link::FaultyLink,
     fixtures::{Account, everything, pod},
     process::run,
     programs::on_path,
-    relay::Relay,
     skip, unique, until,
 };
 
@@ -185,7 +185,7 @@ async fn kube_proxy_writes_rules_for_a_new_service() {
         return skip("kube-proxy", "it needs root, nft and ip");
     };
     for stage in Stage::all("kube-proxy").await {
-        // Its rules go into a network namespace of its own, whose only way out is a relay.
+        // Its rules go into a network namespace of its own, whose only way out is a link.
         let mut holder = Command::new("unshare");
         holder
             .args(["--net", "sh", "-c", r#""$0" link set lo up && echo up && exec sleep 600"#])
@@ -210,18 +210,16 @@ async fn kube_proxy_writes_rules_for_a_new_service() {
         });
         let listener = listen.join().unwrap();
         listener.set_nonblocking(true).unwrap();
-        let relay = Relay::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
+        let link =
+            FaultyLink::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
 
         let account = stage.plane.account_in("kube-system").await;
         stage
             .plane
             .bind(json!({ "kind": "User", "name": account.user() }), None, "system:node-proxier")
             .await;
-        let kubeconfig = stage
-            .proxy
-            .client(&account)
-            .at(relay.address)
-            .kubeconfig(&stage.proxy.folder, "client");
+        let kubeconfig =
+            stage.proxy.client(&account).at(link.address).kubeconfig(&stage.proxy.folder, "client");
         // The zeros leave the machine's own settings alone.
         let flags = format!(
             "--hostname-override={} --proxy-mode=nftables --cluster-cidr=10.244.0.0/16 --conntrack-max-per-core=0 \

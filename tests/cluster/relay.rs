@@ -12,13 +12,13 @@ use tokio::{
 
 use crate::harness::{
     Client, ControlPlane, Options, Proxy, Scratch,
+    faulty_link::{Blackhole, FaultyLink},
     fixtures::{CONFIG_MAPS, PROXIES, everything, named},
     informer::Informers,
     node_relay::NodeRelay,
     pki::Ca,
     process::{free_address, output_of, run},
     proxy::{can_mount, command, command_with_mount},
-    relay::{Blackhole, Relay},
     unique, until,
 };
 
@@ -69,7 +69,7 @@ async fn agents_follow_the_best_route_without_a_list() {
 #[tokio::test]
 async fn a_replica_that_is_not_ready_is_not_used() {
     let (plane, ca) = (ControlPlane::shared().await, Ca::new("ours"));
-    let link = Relay::start(&[], Duration::ZERO).await;
+    let link = FaultyLink::start(&[], Duration::ZERO).await;
     let flags = format!("--warm nodes --upstream https://{}", link.address);
     let replica = plane.replica_as(&ca, "replica.kube-levee.invalid", &flags).await;
     let relay =
@@ -85,8 +85,8 @@ async fn a_replica_that_is_not_ready_is_not_used() {
 async fn an_apiserver_that_has_left_its_service_is_tried_last() {
     let (plane, ca) = (ControlPlane::shared().await, Ca::new("ours"));
     let [departed, present] = [
-        Relay::start(&[], Duration::ZERO).await,
-        Relay::start(&[plane.address], Duration::ZERO).await,
+        FaultyLink::start(&[], Duration::ZERO).await,
+        FaultyLink::start(&[plane.address], Duration::ZERO).await,
     ];
     let relay = NodeRelay::start(&ca, &plane.ca, &[], &[]).await;
     relay.publish_departure(departed.address, present.address);
@@ -218,7 +218,7 @@ async fn a_relay_that_cannot_fall_back_says_so_and_still_relays() {
     let plane = ControlPlane::shared().await;
     let ca = Ca::new("ours");
     let replica = plane.replica(&ca, "").await;
-    let firewall = Relay::start(&[], Duration::ZERO).await;
+    let firewall = FaultyLink::start(&[], Duration::ZERO).await;
     let relay = NodeRelay::start(&ca, &plane.ca, &[replica.address], &[firewall.address]).await;
     let relay = relay.program;
     relay.client(&plane.account(&[everything()]).await).get(NODES).await.hit();
@@ -249,7 +249,7 @@ async fn a_late_failure_does_not_leave_a_working_relay_unready() {
     let relay = NodeRelay::start(&ca, &plane.ca, &[], &[plane.address]).await;
     let agent = relay.program.client(&plane.account(&[everything()]).await);
     until_readyz_is(200, &relay.program).await;
-    let hanging = Relay::start(&[plane.address], Duration::from_secs(3600)).await;
+    let hanging = FaultyLink::start(&[plane.address], Duration::from_secs(3600)).await;
     relay.publish(&[], &[hanging.address]);
     until("it has reloaded", async || relay.program.process.log().contains("reloaded")).await;
 
@@ -272,8 +272,8 @@ async fn a_replica_whose_new_connections_are_dropped_is_left_for_the_next() {
     let ca = Ca::new("ours");
     let replica = plane.replica(&ca, "").await;
     let mut links = [
-        Relay::start(&[replica.address], Duration::ZERO).await,
-        Relay::start(&[replica.address], Duration::ZERO).await,
+        FaultyLink::start(&[replica.address], Duration::ZERO).await,
+        FaultyLink::start(&[replica.address], Duration::ZERO).await,
     ];
     let addresses = links.each_ref().map(|link| link.address);
     let relay = NodeRelay::start(&ca, &plane.ca, &addresses, &[plane.address]).await.program;
@@ -293,7 +293,7 @@ async fn a_replica_whose_new_connections_are_dropped_is_left_for_the_next() {
 #[tokio::test]
 async fn agents_get_through_a_slow_handshake_at_one_each() {
     let plane = ControlPlane::shared().await;
-    let slow = Relay::start(&[plane.address], Duration::from_secs(5)).await;
+    let slow = FaultyLink::start(&[plane.address], Duration::from_secs(5)).await;
     let relay = NodeRelay::start(&Ca::new("ours"), &plane.ca, &[], &[slow.address]).await.program;
     until("its own trial has begun", async || slow.accepted() == 1).await;
     let agents = join_all((0..20).map(async |_| relay.anonymous().tls("h2").await)).await;
@@ -310,7 +310,7 @@ async fn the_second_address_of_a_name_is_tried_when_the_first_drops_packets() {
     let dead = Blackhole::try_at(free_address()).await.unwrap();
     let port = dead.address.port();
     let listener = TcpListener::bind(("127.0.0.2", port)).await.unwrap();
-    let _working = Relay::on(listener, &[plane.address], Duration::ZERO);
+    let _working = FaultyLink::on(listener, &[plane.address], Duration::ZERO);
     let url = format!("https://localhost:{port}");
     let folder = Scratch::new();
     let hosts = folder.write("hosts", "127.0.0.1 localhost\n127.0.0.2 localhost\n");
@@ -343,7 +343,7 @@ async fn the_second_address_of_a_name_is_tried_when_the_first_drops_packets() {
 #[tokio::test]
 async fn an_apiserver_that_has_lost_etcd_gets_no_new_connections() {
     let plane = ControlPlane::start(Options::default()).await;
-    let etcd_link = Relay::start(&[plane.etcd_address()], Duration::ZERO).await;
+    let etcd_link = FaultyLink::start(&[plane.etcd_address()], Duration::ZERO).await;
     let doomed = plane.add_apiserver_on(&etcd_link).await;
     let apiservers = [plane.address, doomed];
     let relay = NodeRelay::start(&Ca::new("ours"), &plane.ca, &[], &apiservers).await.program;

@@ -9,11 +9,11 @@ use tokio::net::unix::pipe;
 
 use crate::harness::{
     ControlPlane, Proxy, Scratch, eventually,
+    faulty_link::FaultyLink,
     fixtures::{PROXIES, everything},
     informer::{Informers, amid_churn, churn},
     pki::{Ca, Pair},
     process::output_of,
-    relay::Relay,
     unique, until,
 };
 
@@ -24,7 +24,7 @@ async fn a_replica_restarts_without_a_relist_and_the_load_evens_out() {
     churn(&admin, &crd, 20).await;
     let flags = format!("--warm {} --max-connection-age 12s --max-forwarded-resumes 0", crd.name());
     let (mut first, second) = (plane.proxy(&flags).await, plane.proxy(&flags).await);
-    let balancer = Relay::start(&[first.address, second.address], Duration::ZERO).await;
+    let balancer = FaultyLink::start(&[first.address, second.address], Duration::ZERO).await;
     let client =
         plane.anonymous().token(&plane.account(&[crd.readable()]).await.token).at(balancer.address);
     // These writes take both replicas past each other's floors.
@@ -179,14 +179,14 @@ async fn gauges_tell_the_truth_after_much_change() {
     );
     let proxy =
         plane.setup(own.clone()).start("--reload-interval 5ms --client-qps 0").await.ready().await;
-    let relays = join_all(
-        (0..3).map(|_| Relay::start(std::slice::from_ref(&plane.address), Duration::ZERO)),
+    let links = join_all(
+        (0..3).map(|_| FaultyLink::start(std::slice::from_ref(&plane.address), Duration::ZERO)),
     )
     .await;
-    for relay in relays.iter().cycle().take(200) {
-        plane.anonymous().token(&own.token).at(relay.address).kubeconfig(&proxy.folder, "own");
+    for link in links.iter().cycle().take(200) {
+        plane.anonymous().token(&own.token).at(link.address).kubeconfig(&proxy.folder, "own");
         until("it follows", async || {
-            proxy.status().await["upstreams"][0]["name"] == format!("https://{}", relay.address)
+            proxy.status().await["upstreams"][0]["name"] == format!("https://{}", link.address)
         })
         .await;
     }

@@ -12,10 +12,10 @@ use crate::{
     deploy::helm,
     harness::{
         ControlPlane, Scratch,
+        faulty_link::FaultyLink,
         fixtures::{PROXIES, everything},
         process::{output_of, run},
         proxy::command,
-        relay::Relay,
         until,
     },
 };
@@ -31,12 +31,12 @@ async fn max_age_bounds_what_is_missed_and_spares_own_writes_and_other_callers()
     let (named, other) =
         (plane.account(&[everything()]).await, plane.account(&[everything()]).await);
     // Over a slow link a mirror is always behind, so an answer without proof would be caught.
-    let relay = Relay::start(&[plane.address], Duration::from_millis(25)).await;
+    let link = FaultyLink::start(&[plane.address], Duration::from_millis(25)).await;
     let setup = plane.setup(plane.account_in(PROXIES).await);
     let conditions = json!({ "users": [named.user()], "resources": [crd.name()] });
     let config = json!({ "rules": [{ "name": "aged", "match": conditions, "max-age": "5s" }] });
     let config = setup.folder.write("config.json", config.to_string());
-    let flags = format!("--config {config} --upstream https://{} --lone-list-qps 0", relay.address);
+    let flags = format!("--config {config} --upstream https://{} --lone-list-qps 0", link.address);
     let proxy = setup.start(&flags).await.ready().await;
     let (named, other, path) = (proxy.client(&named), proxy.client(&other), crd.path());
     let by_rule = r#"hit; rule="aged""#;
@@ -54,7 +54,7 @@ async fn max_age_bounds_what_is_missed_and_spares_own_writes_and_other_callers()
     assert!(proxy.metric("levee_rule_requests_total", &["aged", "max-age"]).await >= 3.0);
 
     until_by_rule().await;
-    relay.swallow_open_connections();
+    link.swallow_open_connections();
     admin.create(&path, crd.plain("unseen")).await;
     let written = Instant::now();
     until("the write shows", async || {

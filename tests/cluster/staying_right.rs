@@ -7,11 +7,11 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, Options,
+    faulty_link::FaultyLink,
     fixtures::{create_all, everything, named, pod, revision},
     informer::{Informers, write_at_random},
     matrix::{Matrix, Outage::*},
     programs::{Programs, UPGRADE},
-    relay::Relay,
     replicas::Replicas,
     until,
 };
@@ -33,9 +33,9 @@ fn hide_the_deletion(bytes: &mut [u8]) {
 async fn a_deletion_that_an_apiserver_missed_does_not_outlive_it() {
     let plane = ControlPlane::start(Options::default()).await;
     let (admin, link) =
-        (plane.admin(), Relay::start(&[plane.etcd_address()], Duration::ZERO).await);
+        (plane.admin(), FaultyLink::start(&[plane.etcd_address()], Duration::ZERO).await);
     let (faulty, sound) =
-        (plane.add_apiserver_on(&link).await, Relay::start(&[], Duration::ZERO).await);
+        (plane.add_apiserver_on(&link).await, FaultyLink::start(&[], Duration::ZERO).await);
     let flags = format!(
         "--upstream https://{faulty} --upstream https://{} --lone-list-qps 0",
         sound.address
@@ -85,7 +85,7 @@ async fn a_watch_moves_between_replicas_whose_gaps_differ() {
     let plane = ControlPlane::start(Options::default()).await;
     let (crd, account) = (plane.crd(false).await, plane.account(&[everything()]).await);
     let replica = async || {
-        let link = Relay::start(&[plane.address], Duration::ZERO).await;
+        let link = FaultyLink::start(&[plane.address], Duration::ZERO).await;
         (
             plane.proxy(&format!("--upstream https://{} --probe-interval 1s", link.address)).await,
             link,

@@ -14,10 +14,10 @@ use tokio::sync::OnceCell;
 
 use super::{
     Client, Process, Scratch,
+    faulty_link::FaultyLink,
     pki::{Ca, Pair},
     process::{self, free_address},
     programs::Programs,
-    relay::Relay,
     sum_metric, unique, until,
 };
 
@@ -42,7 +42,7 @@ pub struct ControlPlane {
     etcd_addresses: [SocketAddr; 2],
     apiservers: Mutex<Vec<(SocketAddr, Process)>>,
     etcd: Mutex<Option<Process>>,
-    events_link: Option<Relay>,
+    events_link: Option<FaultyLink>,
     pub folder: Scratch,
 }
 
@@ -90,7 +90,7 @@ impl ControlPlane {
         plane.start_etcd();
         if plane.options.events_apart {
             plane.events_link =
-                Some(Relay::start(&plane.etcd_addresses[..1], Duration::ZERO).await);
+                Some(FaultyLink::start(&plane.etcd_addresses[..1], Duration::ZERO).await);
         }
         plane.start_apiserver(plane.address).await;
         plane.minor_version =
@@ -206,7 +206,7 @@ impl ControlPlane {
     }
 
     /// One that reaches etcd through `link`.
-    pub async fn add_apiserver_on(&self, link: &Relay) -> SocketAddr {
+    pub async fn add_apiserver_on(&self, link: &FaultyLink) -> SocketAddr {
         let address = free_address();
         self.start_apiserver_with(&self.programs, address, link.address).await;
         address

@@ -7,11 +7,11 @@ use tokio::time::sleep;
 
 use super::{
     Client, ControlPlane, Crd, Options,
+    faulty_link::FaultyLink,
     fixtures::{everything, pod},
     informer::{Counts, Informers, Relist, store_of, write_at_random},
     process::free_address,
     programs::{Programs, UPGRADE},
-    relay::Relay,
     replicas::Replicas,
     until,
 };
@@ -63,7 +63,7 @@ pub struct Matrix {
     token: String,
     replicas: Replicas,
     /// The replicas reach the apiserver through this. Our own writes do not.
-    link: Relay,
+    link: FaultyLink,
     is_stalled: bool,
     apiserver: Option<SocketAddr>,
     version: &'static str,
@@ -75,7 +75,7 @@ impl Matrix {
         let plane =
             ControlPlane::start(Options { version: Some(version), ..Options::default() }).await;
         let (crd, link) =
-            (plane.crd(false).await, Relay::start(&[plane.address], Duration::ZERO).await);
+            (plane.crd(false).await, FaultyLink::start(&[plane.address], Duration::ZERO).await);
         let flags = format!(
             "--upstream https://{} --warm pods,{} --probe-interval 1s",
             link.address,

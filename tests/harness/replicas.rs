@@ -11,9 +11,9 @@ use tokio::{task::JoinSet, time::sleep};
 
 use super::{
     ControlPlane, Proxy,
+    faulty_link::FaultyLink,
     fixtures::{Account, PROXIES},
     proxy::try_plain_get,
-    relay::Relay,
     until,
 };
 
@@ -32,7 +32,7 @@ pub struct Replicas {
 impl Replicas {
     pub async fn start(plane: &Arc<ControlPlane>, count: usize, flags: &str) -> Self {
         let (balancer, mut health_checks) =
-            (Relay::start(&[], Duration::ZERO).await, JoinSet::new());
+            (FaultyLink::start(&[], Duration::ZERO).await, JoinSet::new());
         let (address, known) = (balancer.address, Arc::<Mutex<_>>::default());
         health_checks.spawn(check_health(balancer, known.clone()));
         let (plane, account) = (plane.clone(), plane.account_in(PROXIES).await);
@@ -82,7 +82,7 @@ impl Replicas {
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-async fn check_health(balancer: Relay, known: Arc<Mutex<Vec<[SocketAddr; 2]>>>) {
+async fn check_health(balancer: FaultyLink, known: Arc<Mutex<Vec<[SocketAddr; 2]>>>) {
     loop {
         let (replicas, mut ready) = (known.lock().unwrap().clone(), Vec::new());
         for [address, admin] in replicas {

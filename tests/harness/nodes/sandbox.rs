@@ -15,7 +15,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use crate::harness::{Process, Scratch, process::output_of, relay::Relay, until};
+use crate::harness::{Process, Scratch, faulty_link::FaultyLink, process::output_of, until};
 
 pub struct Sandbox(Process);
 
@@ -85,7 +85,7 @@ impl Sandbox {
             rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
             tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
                 async {
-                    let _relay = Relay::on(listener.try_into().unwrap(), &[to], Duration::ZERO);
+                    let _link = FaultyLink::on(listener.try_into().unwrap(), &[to], Duration::ZERO);
                     drop(closed.await);
                 },
             );

@@ -1,4 +1,4 @@
-//! A TCP relay on loopback: a balancer, a slow link, or a link that silently dies.
+//! A TCP fault injector on loopback: a balancer, a slow link, or a link that silently dies.
 
 use std::{
     net::SocketAddr,
@@ -43,13 +43,13 @@ impl Blackhole {
     }
 }
 
-pub struct Relay {
+pub struct FaultyLink {
     pub address: SocketAddr,
-    state: Arc<State>,
+    state: Arc<LinkState>,
     task: JoinHandle<()>,
 }
 
-struct State {
+struct LinkState {
     backends: Mutex<Vec<SocketAddr>>,
     delay: Duration,
     accepted: AtomicUsize,
@@ -59,14 +59,14 @@ struct State {
     alteration: Mutex<fn(&mut [u8])>,
 }
 
-impl Relay {
+impl FaultyLink {
     /// It takes turns among the backends that accept, and delays what they send.
     pub async fn start(backends: &[SocketAddr], delay: Duration) -> Self {
         Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), backends, delay)
     }
 
     pub fn on(listener: TcpListener, backends: &[SocketAddr], delay: Duration) -> Self {
-        let state = Arc::new(State {
+        let state = Arc::new(LinkState {
             backends: Mutex::new(backends.into()),
             delay,
             accepted: 0.into(),
@@ -81,7 +81,7 @@ impl Relay {
                 shared.stop_accepting.run_until_cancelled(listener.accept()).await
             {
                 let number = shared.accepted.fetch_add(1, Relaxed);
-                connections.spawn(relay(shared.clone(), number, client));
+                connections.spawn(carry(shared.clone(), number, client));
                 while connections.try_join_next().is_some() {}
             }
             drop(listener);
@@ -123,19 +123,19 @@ impl Relay {
     }
 }
 
-impl State {
+impl LinkState {
     fn passes(&self, number: usize) -> bool {
         !self.swallowing.lock().unwrap().contains(&number)
     }
 }
 
-impl Drop for Relay {
+impl Drop for FaultyLink {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-async fn relay(state: Arc<State>, number: usize, client: TcpStream) {
+async fn carry(state: Arc<LinkState>, number: usize, client: TcpStream) {
     let backends = state.backends.lock().unwrap().clone();
     for turn in 0..backends.len() {
         let Ok(server) = TcpStream::connect(backends[(number + turn) % backends.len()]).await
@@ -154,7 +154,7 @@ async fn relay(state: Arc<State>, number: usize, client: TcpStream) {
 }
 
 async fn pump(
-    state: &State,
+    state: &LinkState,
     number: usize,
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
