@@ -7,8 +7,7 @@ use http_body_util::BodyExt;
 use serde_json::json;
 
 use crate::harness::{
-    ControlPlane,
-    faulty_link::FaultyLink,
+    ControlPlane, Options,
     fixtures::{create_all, everything, named, pod, revision},
     until,
 };
@@ -49,14 +48,13 @@ async fn a_thousand_watchers_get_each_update_once_from_one_upstream_watch() {
 /// A rollout lists everything from every agent, through a cold proxy.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_list_storm_takes_one_fill_whoever_hangs_up_or_dawdles() {
-    const OBJECTS: usize = 1200;
-    let plane = ControlPlane::shared().await;
+    const OBJECTS: usize = 20_000;
+    // Its own control plane, without auditing, keeps this many writes quick.
+    let plane = ControlPlane::start(Options::default()).await;
     let crd = plane.crd(false).await;
-    let object = |i| crd.object(&format!("w{i}"), json!({}), json!({ "color": "x".repeat(2500) }));
-    create_all(&plane.admin(), &crd.path(), (0..OBJECTS).map(object)).await;
-    // A slow link makes the fill last.
-    let link = FaultyLink::start(&[plane.address], Duration::from_millis(300)).await;
-    let proxy = plane.proxy(&format!("--upstream https://{}", link.address)).await;
+    let objects = (0..OBJECTS).map(|i| crd.plain(&format!("w{i}")));
+    create_all(&plane.admin(), &crd.path(), objects).await;
+    let proxy = plane.proxy("").await;
     let account = plane.account(&[crd.readable()]).await;
     let (client, path) = (proxy.client(&account), format!("{}?resourceVersion=0", crd.path()));
 
@@ -82,7 +80,7 @@ async fn a_list_storm_takes_one_fill_whoever_hangs_up_or_dawdles() {
     // All are under way before any is read, so a body per client would be in memory now.
     let before = proxy.process.memory("VmRSS");
     let responses =
-        join_all((0..40).map(async |_| client.fresh().start("GET", &path, None).await.unwrap()))
+        join_all((0..98).map(async |_| client.fresh().start("GET", &path, None).await.unwrap()))
             .await;
     assert!(proxy.process.memory("VmRSS").saturating_sub(before) < 10 * whole.body.len());
     for response in responses {
@@ -121,7 +119,7 @@ async fn watchers_that_resume_get_every_missed_event_or_410() {
     let left_at = short.client(&account).protobuf().get(&list).await.hit().revision;
 
     let (mut missed, mut last) = (Vec::new(), 0);
-    for n in 0..800 {
+    for n in 0..2000 {
         let name = if n % 4 == 0 { "headless" } else { "seen" };
         let patch = json!({ "metadata": { "annotations": { "n": n.to_string() } } });
         last = revision(&admin.patch(&format!("{slices}/{name}"), patch).await);
@@ -130,7 +128,7 @@ async fn watchers_that_resume_get_every_missed_event_or_410() {
     short.until_mirrored("endpointslices.discovery.k8s.io", last).await;
     let resume = format!("{slices}?{SELECTOR}&resourceVersion={left_at}");
     let first = &mut Vec::new();
-    for _ in 0..40 {
+    for _ in 0..100 {
         let mut watch = long.client(&account).protobuf().watch(&resume).await.hit();
         first.clear();
         while first.len() < missed.len() {

@@ -259,7 +259,8 @@ impl World<'_> {
 #[test]
 fn every_informer_converges_and_keeps_no_deleted_object() {
     let mut totals = Totals::default();
-    let seeds = std::env::var("LEVEE_SIMULATION_SEEDS").map_or(400, |seeds| seeds.parse().unwrap());
+    let seeds =
+        std::env::var("LEVEE_SIMULATION_SEEDS").map_or(3000, |seeds| seeds.parse().unwrap());
     let mut wrong = Vec::new();
     for seed in 0..seeds {
         let mut rng = Rng::with_seed(seed);
