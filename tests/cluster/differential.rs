@@ -17,6 +17,7 @@ use self::generator::{Case, Generator};
 use crate::harness::{
     Client, ControlPlane, Event, Item, Options, Reply,
     fixtures::{everything, named},
+    skip_even_in_ci,
 };
 
 fn setting(name: &str) -> Option<&'static str> {
@@ -164,7 +165,14 @@ impl Pair {
         let settled = generator.revision;
         generator.write(30).await;
         // On a slow machine a watch may end among the writes, on one side sooner than on the other.
-        let horizon = if started.elapsed() < LIFETIME / 2 { u64::MAX } else { settled };
+        let mut horizon = u64::MAX;
+        if started.elapsed() >= LIFETIME / 2 {
+            skip_even_in_ci(
+                "the comparison of one round's live events",
+                "its writes took too long",
+            );
+            horizon = settled;
+        }
 
         for (case, [ours, theirs]) in cases.iter().zip(watches) {
             compare_heads(case, &ours.0, &theirs.0);
@@ -270,7 +278,8 @@ impl Pair {
                 "spec.nodeName=n,spec.driver=d.test",
             ),
         ] {
-            if plane.minor_version < 34 && path.ends_with("resourceslices") {
+            if path.ends_with("resourceslices") && !plane.is_at_least(34, "ResourceSlices' fields")
+            {
                 continue;
             }
             let mut object = object;

@@ -140,7 +140,7 @@ async fn every_kind_of_caller_gets_the_apiservers_verdict() {
             _ => assert_eq!(actual.text(), expected.text(), "{what}"),
         }
         assert_eq!(through.try_watch(&path).await.unwrap().head.status, status, "{what}");
-        if plane.minor_version >= 32 {
+        if plane.is_at_least(32, &format!("the identity that is forwarded for {what}")) {
             assert_eq!(whoami(&through).await, whoami(&direct).await, "{what}");
         }
     }

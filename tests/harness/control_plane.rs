@@ -110,14 +110,26 @@ impl ControlPlane {
         self.anonymous().certificate(&self.admin_pair)
     }
 
-    /// Whether it serves `sendInitialEvents`. If only an old etcd is in the way, that is reported.
+    /// Whether it serves `sendInitialEvents`. If not, `what` is reported as skipped.
     pub fn streams_lists(&self, what: &str) -> bool {
-        let by_default = self.minor_version == 32 || self.minor_version >= 34;
-        if by_default && !self.programs.etcd_is_recent() {
+        let minor = self.minor_version;
+        if minor < 32 || minor == 33 {
+            super::skip_even_in_ci(what, &format!("Kubernetes 1.{minor} has streaming lists off"));
+            return false;
+        }
+        if !self.programs.etcd_is_recent() {
             super::skip(what, "streaming lists need etcd 3.5.13 or later");
             return false;
         }
-        by_default
+        true
+    }
+
+    /// Whether it is Kubernetes 1.`minor` or later. If not, `what` is reported as skipped.
+    pub fn is_at_least(&self, minor: u32, what: &str) -> bool {
+        if self.minor_version < minor {
+            super::skip_even_in_ci(what, &format!("it needs Kubernetes 1.{minor} or later"));
+        }
+        self.minor_version >= minor
     }
 
     pub fn start_etcd(&self) {

@@ -34,7 +34,7 @@ pub use self::{
     control_plane::{ControlPlane, Options},
     fixtures::{Crd, unique},
     process::{Process, Scratch},
-    programs::skip,
+    programs::{skip, skip_even_in_ci},
     proxy::Proxy,
     wire::{Event, Item, PROTOBUF},
 };

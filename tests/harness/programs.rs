@@ -66,9 +66,15 @@ pub fn on_path(name: &str) -> Option<PathBuf> {
     folders.into_iter().map(|folder| folder.join(name)).find(|path| path.exists())
 }
 
-/// Says that something was not tested, past the capture of test output. In CI, that is a failure.
+/// Says that something was not tested for want of a program or a right. In CI, that is a failure.
 pub fn skip(what: &str, why: &str) {
     assert!(env::var_os("CI").is_none(), "CI may not skip {what}: {why}");
+    skip_even_in_ci(what, why);
+}
+
+/// Says that something was not tested for a reason that CI cannot remove, such as a feature that this
+/// version of Kubernetes lacks. It writes past the capture of test output.
+pub fn skip_even_in_ci(what: &str, why: &str) {
     std::io::stderr().write_all(format!("SKIPPED {what}: {why}\n").as_bytes()).unwrap();
 }
 
