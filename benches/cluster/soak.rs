@@ -26,8 +26,8 @@ pub async fn faults_and_neighbours() {
         let mut trial = Trial::prepare(&[fault]).await;
         fault.start(&mut trial).await;
         for neighbour in Neighbour::ALL {
-            trial.compare(fault, neighbour, fastrand::u64(..1 << 32)).await;
-            println!("{fault:?} beside {neighbour:?}: no worse than direct");
+            let hits = trial.compare(fault, neighbour, fastrand::u64(..1 << 32)).await;
+            println!("{fault:?} beside {neighbour:?}: no worse than direct, with {hits} hits");
         }
     }
 }
@@ -93,6 +93,8 @@ pub async fn run() {
                     "a replica restarted"
                 }
                 4 => {
+                    let stalled = cut(&steady, "stalled").await;
+                    let evicted = cut(&steady, "evicted").await;
                     let (path, readers) = (
                         format!("{}?resourceVersion=0", heavy.path()),
                         Vec::from_iter((0..20).map(|_| abuser.fresh())),
@@ -102,7 +104,11 @@ pub async fn run() {
                             .await;
                     let _half_open =
                         join_all((0..800).map(|_| TcpStream::connect(steady.address))).await;
-                    sleep(Duration::from_secs(5)).await;
+                    until("both limits have cut connections", async || {
+                        cut(&steady, "stalled").await > stalled
+                            && cut(&steady, "evicted").await > evicted
+                    })
+                    .await;
                     "deaf readers and half-open handshakes"
                 }
                 _ => {
@@ -146,6 +152,10 @@ pub async fn run() {
     let (middle, last) = (peak(&resident[third..2 * third]), peak(&resident[2 * third..]));
     println!("peak memory: {middle} MiB in the middle third, {last} MiB in the last");
     assert!(last <= middle + middle / 5, "memory is not level");
+}
+
+async fn cut(proxy: &Proxy, reason: &str) -> f64 {
+    proxy.metric("levee_connections_cut_total", &[reason]).await
 }
 
 async fn alarms(proxy: &Proxy) -> f64 {

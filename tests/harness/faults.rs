@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{
     ControlPlane, Crd, Options,
     fixtures::{CONFIG_MAPS, CRDS, named},
+    h2_client::H2Client,
     process::free_address,
     trial::Trial,
     unique, until,
@@ -49,7 +50,17 @@ impl Fault {
     /// Returns once the fault shows. It is never mended.
     pub async fn start(self, trial: &mut Trial) {
         match self {
-            Self::GoAway => {}
+            Self::GoAway => {
+                let server = trial.plane.anonymous();
+                let mut client = H2Client::connect(&server, &trial.rude, 1 << 16).await;
+                // At a chance of 2%, this many requests all pass once in 500 million runs.
+                for _ in 0..1000 {
+                    if client.try_get("/version").await.is_err() {
+                        return;
+                    }
+                }
+                panic!("the apiserver sends no GOAWAY");
+            }
             Self::ThrottledNeighbour => {
                 take_seats_from(trial, &trial.rude.user(), json!(["configmaps"])).await;
                 let rude = trial.plane.anonymous().token(&trial.rude.token);

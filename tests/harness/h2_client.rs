@@ -30,8 +30,12 @@ impl H2Client {
         request.header("content-type", "application/json").body(()).unwrap()
     }
 
+    pub async fn try_get(&mut self, path: &str) -> Result<Response<RecvStream>, h2::Error> {
+        let (response, _) = self.sender.send_request(self.request("GET", path), true)?;
+        response.await
+    }
+
     pub async fn get(&mut self, path: &str) -> Response<RecvStream> {
-        let (response, _) = self.sender.send_request(self.request("GET", path), true).unwrap();
-        response.await.unwrap()
+        self.try_get(path).await.unwrap()
     }
 }
