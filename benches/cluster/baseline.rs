@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{Kind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
+use kube_levee::bench::{ObjectKind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
 
 use crate::{
     harness::fixtures::PROXIES,
@@ -13,7 +13,7 @@ use crate::{
 pub async fn run() {
     let others = std::env::var("LEVEE_BENCH_BASELINE").expect("set LEVEE_BENCH_BASELINE");
     let mut lab = Lab::start(STEADY.agents).await;
-    let objects = lab.fixture.populate(Kind::Custom, 2133).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 2133).await.unwrap();
     let mut builds = vec![lab.proxy("").await];
     for program in others.split(',') {
         let setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use kube_levee::bench::{
-    Kind, Meter, Population, Sample, Side,
+    ObjectKind, Population, Sample, Side, UsageMeter,
     other_writes::OtherWrites,
     requests::{Operation, Paced},
 };
@@ -33,8 +33,9 @@ struct Setup {
 impl Setup {
     async fn start(version: Option<&'static str>, agents: usize) -> Self {
         let mut lab = Lab::start_with(Options { version, ..Options::default() }, agents).await;
-        let affinities = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
-        let [apiserver, etcd] = [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(Meter::Process);
+        let affinities = lab.fixture.populate(ObjectKind::Custom, AFFINITIES).await.unwrap();
+        let [apiserver, etcd] =
+            [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(UsageMeter::Process);
         Self { direct: Side::direct(&lab.fixture, apiserver.and(etcd)), lab, affinities }
     }
 
@@ -59,7 +60,7 @@ impl Setup {
             proxies.push(plane.proxy(&flags).await);
         }
         let mut each = proxies.iter().map(|proxy| {
-            (proxy.anonymous().url().parse().unwrap(), Meter::Process(proxy.process.id()))
+            (proxy.anonymous().url().parse().unwrap(), UsageMeter::Process(proxy.process.id()))
         });
         let (url, meter) = each.next().unwrap();
         let side = self.direct.through("kube-levee", url, &plane.ca.pem(), meter).unwrap();
@@ -179,7 +180,7 @@ pub async fn pod_starts(targets: &mut Targets) {
 /// These are so cheap that the other writes are made rarer, or their noise would drown the result.
 pub async fn selective(targets: &mut Targets) {
     let mut setup = Setup::start(None, HERD).await;
-    let pods = setup.lab.fixture.populate(Kind::NodePods, PODS).await.unwrap();
+    let pods = setup.lab.fixture.populate(ObjectKind::NodePods, PODS).await.unwrap();
     let [affinities, _] = setup.lab.fixture.crd_names();
     let reads = [
         (
@@ -223,7 +224,7 @@ pub async fn selective(targets: &mut Targets) {
 /// 1.30 has no witness, and reads every consistent list from etcd.
 pub async fn old_apiserver(targets: &mut Targets) {
     let mut setup = Setup::start(Some("1.30.3"), 100).await;
-    let pods = setup.lab.fixture.populate(Kind::NodePods, PODS / 3).await.unwrap();
+    let pods = setup.lab.fixture.populate(ObjectKind::NodePods, PODS / 3).await.unwrap();
     let (_proxies, side) = setup.replicas(false).await;
     let writes = setup.other_writes().await;
     for (what, read) in [

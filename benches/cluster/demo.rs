@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kube_levee::bench::{
-    Kind,
+    ObjectKind,
     fan_out::FanOut,
     list_storm::ListStorm,
     report::{align, time},
@@ -17,7 +17,7 @@ const OBJECTS: usize = 500;
 pub async fn run(keep: bool) {
     eprintln!("3/3 Starting etcd, kube-apiserver and kube-levee on loopback.");
     let mut lab = Lab::start(AGENTS).await;
-    let objects = lab.fixture.populate(Kind::Custom, OBJECTS).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, OBJECTS).await.unwrap();
     let (proxy, proxied) = lab.proxy("").await;
 
     eprintln!(

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use kube_levee::bench::{
-    Kind,
+    ObjectKind,
     fan_out::FanOut,
     requests::{Operation, Paced},
 };
@@ -21,7 +21,7 @@ use crate::{
 
 pub async fn reviews(targets: &mut Targets) {
     let mut lab = Lab::start(1000).await;
-    let objects = lab.fixture.populate(Kind::Custom, 20).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 20).await.unwrap();
     let (proxy, side) = lab.proxy(&format!("--shared-identity {}", lab.fixture.user())).await;
     let sample = FanOut { idle_watches: 9, duration: Duration::from_secs(1), ..STEADY }
         .run(&lab.fixture, &side, &objects)
@@ -40,7 +40,7 @@ pub async fn reviews(targets: &mut Targets) {
 /// The cost of a request and of an event, with one mirror and with 500.
 pub async fn many_mirrors(targets: &mut Targets) {
     let mut lab = Lab::start(100).await;
-    let objects = lab.fixture.populate(Kind::Custom, 200).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 200).await.unwrap();
     let (crds, admin) = (
         Vec::from_iter(
             (0..499).map(|i| Crd::new(&format!("g{i}.levee.test"), "widgets", "Widget", false)),
@@ -117,7 +117,7 @@ pub async fn memory(targets: &mut Targets) {
         );
         (medians, wire as f64)
     };
-    let objects = lab.fixture.populate(Kind::Custom, 10_000).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 10_000).await.unwrap();
     let (small, _) = fill(&lab, &objects.path).await;
 
     let large = lab.plane.crd(false).await;
@@ -152,7 +152,7 @@ pub async fn memory(targets: &mut Targets) {
     }
     drop(proxy);
 
-    let objects = lab.fixture.populate(Kind::Custom, 100_000).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 100_000).await.unwrap();
     let (big, wire) = fill(&lab, &objects.path).await;
     targets.at_most("100,000 objects: RSS, to their wire size", big[1] / wire, 2.0);
     targets.at_most("100,000 objects: fill time each, to 10,000", big[0] / small[0] / 10.0, 1.25);

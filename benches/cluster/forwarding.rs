@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kube_levee::bench::{
-    Meter,
+    UsageMeter,
     requests::{Operation, Paced},
 };
 
@@ -46,7 +46,7 @@ pub async fn through_a_relay(targets: &mut Targets) {
         .await
         .program;
     let (url, meter) =
-        (relay.anonymous().url().parse().unwrap(), Meter::Process(relay.process.id()));
+        (relay.anonymous().url().parse().unwrap(), UsageMeter::Process(relay.process.id()));
     let sides = [
         lab.side("replica", replica.address, replica.process.id()),
         lab.direct.through("relay", url, &ca.pem(), meter).unwrap(),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use kube_levee::bench::Kind;
+use kube_levee::bench::ObjectKind;
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -24,7 +24,7 @@ const KEPT_MIB: f64 = 16.0;
 
 pub async fn beside_long_scans(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
-    lab.fixture.populate(Kind::NodePods, 50_000).await.unwrap();
+    lab.fixture.populate(ObjectKind::NodePods, 50_000).await.unwrap();
     let (proxy, _) = lab.proxy("--warm pods").await;
     let client = async || proxy.client(&lab.plane.account(&[everything()]).await).protobuf();
     let (polite, rude) = (client().await, client().await);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kube_levee::bench::{Fixture, Meter, Sample, Side, report};
+use kube_levee::bench::{Fixture, Sample, Side, UsageMeter, report};
 
 use crate::harness::{ControlPlane, Options, Proxy, fixtures::rule};
 
@@ -28,7 +28,7 @@ impl Lab {
         plane.grant(&fixture.user(), None, &[rule("*", "*", &["list", "watch"])]).await;
         fixture.issue_tokens(agents).await.unwrap();
         Self {
-            direct: Side::direct(&fixture, Meter::Process(plane.apiserver_id())),
+            direct: Side::direct(&fixture, UsageMeter::Process(plane.apiserver_id())),
             plane,
             fixture,
         }
@@ -43,7 +43,7 @@ impl Lab {
 
     pub fn side(&self, name: &str, address: std::net::SocketAddr, process: u32) -> Side {
         let url = format!("https://{address}").parse().unwrap();
-        self.direct.through(name, url, &self.plane.ca.pem(), Meter::Process(process)).unwrap()
+        self.direct.through(name, url, &self.plane.ca.pem(), UsageMeter::Process(process)).unwrap()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kube_levee::bench::{
-    Kind,
+    ObjectKind,
     list_storm::ListStorm,
     requests::{Operation, Paced},
 };
@@ -20,7 +20,7 @@ pub const AFFINITIES: usize = 2133;
 /// Calico's IPAM: consistent, paged lists on new connections, of a quiet resource in a busy cluster.
 pub async fn ipam(targets: &mut Targets) {
     let mut lab = Lab::start(200).await;
-    let objects = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, AFFINITIES).await.unwrap();
     // Other writes keep etcd's revision ahead of the mirror's, so a probe alone proves nothing.
     let noise_every = |millis| {
         let (admin, mut ticks) =
@@ -81,8 +81,8 @@ pub async fn ipam(targets: &mut Targets) {
 /// Every agent lists at once, as after a rollout.
 pub async fn storms(targets: &mut Targets) {
     let mut lab = Lab::start(1000).await;
-    let affinities = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
-    let pods = lab.fixture.populate(Kind::Pods, 5000).await.unwrap();
+    let affinities = lab.fixture.populate(ObjectKind::Custom, AFFINITIES).await.unwrap();
+    let pods = lab.fixture.populate(ObjectKind::Pods, 5000).await.unwrap();
     let gzip = ListStorm { agents: 1000, gzip: true, ..ListStorm::default() };
     for (what, storm, objects, target) in [
         ("affinities, gzip", gzip, &affinities, 100.0),
@@ -103,7 +103,7 @@ pub async fn storms(targets: &mut Targets) {
             cpu_each(&ours) / cpu_each(&direct),
             1.0 / target,
         );
-        if objects.kind == Kind::Custom && storm.churn == 0.0 {
+        if objects.kind == ObjectKind::Custom && storm.churn == 0.0 {
             // From before the mirror was filled and the agents connected.
             targets.at_most(
                 &format!("{what}: MiB of growth"),

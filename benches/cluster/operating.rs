@@ -4,7 +4,7 @@ use std::{fs, io::Write, process::Stdio, time::Duration};
 
 use futures_util::FutureExt;
 use kube_levee::bench::{
-    Kind, Meter, Population, Side, counting,
+    ObjectKind, Population, Side, UsageMeter, counting,
     fan_out::FanOut,
     list_storm::ListStorm,
     requests::{Operation, Paced},
@@ -27,7 +27,8 @@ const FAN_OUT: FanOut = FanOut { agents: AGENTS, rate: 20.0, duration: DURATION,
 /// The cheapest cached read that there is: one small object, on a connection that stays open.
 pub async fn rules_and_counting(targets: &mut Targets) {
     let mut lab = Lab::start(50).await;
-    let read = Operation::SelectiveList(lab.fixture.populate(Kind::Custom, 50).await.unwrap());
+    let read =
+        Operation::SelectiveList(lab.fixture.populate(ObjectKind::Custom, 50).await.unwrap());
     let others = (1..2500).map(|n| json!({ "name": format!("r{n}"), "match": { "user-agents": format!("*agent/v{n}.*") }, "reject": true }));
     let own = json!({ "name": "own", "match": { "users": lab.fixture.user() }, "limit": { "qps": 1e6, "concurrency": 1000 } });
     let config = json!({ "rules": Vec::from_iter(others.chain([own])) });
@@ -68,9 +69,10 @@ pub async fn predictions(targets: &mut Targets) {
         "--audit-log-maxsize=10000".into(),
     ];
     let mut lab = Lab::start_with(Options { flags, ..Options::default() }, AGENTS).await;
-    let objects = lab.fixture.populate(Kind::Custom, AFFINITIES).await.unwrap();
-    let pods = lab.fixture.populate(Kind::Pods, 200).await.unwrap();
-    let [apiserver, etcd] = [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(Meter::Process);
+    let objects = lab.fixture.populate(ObjectKind::Custom, AFFINITIES).await.unwrap();
+    let pods = lab.fixture.populate(ObjectKind::Pods, 200).await.unwrap();
+    let [apiserver, etcd] =
+        [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(UsageMeter::Process);
     lab.direct = Side::direct(&lab.fixture, apiserver.and(etcd));
     let kubeconfig = lab.plane.admin().kubeconfig(&home, "admin");
     let idle = cpu_of(&lab, 0.0, sleep(DURATION)).await / DURATION.as_secs_f64();
@@ -173,7 +175,7 @@ async fn replicas(lab: &Lab, flags: &str) -> (Vec<Proxy>, Side) {
     let mut replicas = vec![first];
     for _ in 1..3 {
         let replica = lab.plane.proxy(&flags).await;
-        side = side.and(replica.anonymous().url().parse().unwrap(), Meter::None);
+        side = side.and(replica.anonymous().url().parse().unwrap(), UsageMeter::None);
         replicas.push(replica);
     }
     (replicas, side.sticky())

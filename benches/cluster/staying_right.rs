@@ -3,7 +3,7 @@
 use std::{sync::Mutex, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
-use kube_levee::bench::{Kind, Meter, Side};
+use kube_levee::bench::{ObjectKind, Side, UsageMeter};
 use tokio::time::sleep;
 
 use crate::{
@@ -36,9 +36,10 @@ pub async fn matrix() {
 pub async fn verification(targets: &mut Targets) {
     const TIMES: f64 = 10.0;
     let mut lab = Lab::start(1).await;
-    lab.fixture.populate(Kind::NodePods, 100_000).await.unwrap();
+    lab.fixture.populate(ObjectKind::NodePods, 100_000).await.unwrap();
     let (proxy, _) = lab.proxy("--warm pods --verify-interval 1s").await;
-    let [apiserver, etcd] = [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(Meter::Process);
+    let [apiserver, etcd] =
+        [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(UsageMeter::Process);
     let passed = async |count| {
         proxy.until_metric("levee_mirror_verifications_total", &["equal"], count).await
     };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{Kind, fan_out::FanOut, report};
+use kube_levee::bench::{ObjectKind, fan_out::FanOut, report};
 
 use crate::lab::{Lab, Targets, apiserver_cpu, cpu_each, median, medians};
 
@@ -11,7 +11,9 @@ pub const STEADY: FanOut =
 
 /// To the apiserver, a thousand watchers behind the proxy cost what one does.
 pub async fn offload(targets: &mut Targets) {
-    for (kind, count) in [(Kind::Custom, 200), (Kind::Pods, 200), (Kind::NodePods, 1000)] {
+    for (kind, count) in
+        [(ObjectKind::Custom, 200), (ObjectKind::Pods, 200), (ObjectKind::NodePods, 1000)]
+    {
         let mut lab = Lab::start(STEADY.agents).await;
         let objects = lab.fixture.populate(kind, count).await.unwrap();
         let one = median(async || {
@@ -38,7 +40,7 @@ pub async fn offload(targets: &mut Targets) {
 /// Against the apiserver's own fan-out. It also draws the plot that the docs show.
 pub async fn fan_out(targets: &mut Targets) {
     let mut lab = Lab::start(STEADY.agents).await;
-    let objects = lab.fixture.populate(Kind::Custom, 200).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 200).await.unwrap();
     let (_proxy, side) = lab.proxy("").await;
     let both = async |load: FanOut| {
         medians([&lab.direct, &side], async |side| load.run(&lab.fixture, side, &objects).await)
@@ -75,7 +77,7 @@ pub async fn fan_out(targets: &mut Targets) {
 /// What many connections cost: busy, idle, and each with a selector of its own.
 pub async fn scale(targets: &mut Targets) {
     let mut lab = Lab::start(10_000).await;
-    let objects = lab.fixture.populate(Kind::Custom, 200).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 200).await.unwrap();
     let (proxy, side) = lab.proxy("").await;
     let few = median(async || STEADY.run(&lab.fixture, &side, &objects).await).await;
     let many = median(async || {
@@ -104,7 +106,7 @@ pub async fn scale(targets: &mut Targets) {
         1.0,
     );
 
-    let pods = lab.fixture.populate(Kind::NodePods, 5000).await.unwrap();
+    let pods = lab.fixture.populate(ObjectKind::NodePods, 5000).await.unwrap();
     let [few, many] = medians([50, 5000], async |agents| {
         FanOut { agents, rate: 100.0, ..STEADY }.run(&lab.fixture, &side, &pods).await
     })
@@ -119,7 +121,7 @@ pub async fn scale(targets: &mut Targets) {
 /// The admin port's profile of a release build under load must have our function names.
 pub async fn profile(targets: &mut Targets) {
     let mut lab = Lab::start(STEADY.agents).await;
-    let objects = lab.fixture.populate(Kind::Custom, 20).await.unwrap();
+    let objects = lab.fixture.populate(ObjectKind::Custom, 20).await.unwrap();
     let (proxy, side) = lab.proxy("").await;
     let take = async {
         proxy.until_metric("levee_watchers", &[], 1000.0).await;

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 #[derive(Default)]
 pub struct ConfigStatus {
-    report: Mutex<Report>,
+    report: Mutex<LastReload>,
     reloads: Counter,
     broken: Gauge,
     needing_restart: Gauge,
@@ -17,7 +17,7 @@ pub struct ConfigStatus {
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct LastReload {
     reloads: u64,
     /// Why the file, as it is now, is not in force.
     problem: Option<String>,
@@ -47,11 +47,12 @@ impl ConfigStatus {
     }
 
     pub fn note_applied(&self, needs_restart: Vec<String>) {
-        // Held throughout, so that whoever has seen a metric change gets the new report.
+        // The lock is held throughout, so that whoever has seen a metric change gets the new report.
         let mut report = self.report.lock();
         self.broken.set(0);
         self.needing_restart.set(needs_restart.len() as i64);
-        *report = Report { reloads: self.reloads.inc() + 1, problem: None, needs_restart };
+        self.reloads.inc();
+        *report = LastReload { reloads: self.reloads.get(), problem: None, needs_restart };
     }
 
     pub fn note_broken(&self, problem: String) {
@@ -59,7 +60,7 @@ impl ConfigStatus {
         self.broken.set(1);
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> LastReload {
         self.report.lock().clone()
     }
 }

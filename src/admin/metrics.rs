@@ -43,15 +43,12 @@ impl Collector for Gauges {
         let mirrors = &self.parts.mirrors;
         let reports = mirrors.reports();
         let limiter = parts.forwarding.limiter.report();
-        let usage = process::Usage::of("self");
+        let usage = process::ProcessUsage::of("self");
         let total = |of: fn(&mirror::Report) -> usize| reports.iter().map(of).sum::<usize>();
         let cache_bytes =
             total(|m| m.usage.store_bytes + m.usage.history_bytes) + mirrors.segments.weight();
-        let expiry = self
-            .tls
-            .expires_at()
-            .and_then(|at| at.duration_since(UNIX_EPOCH).ok())
-            .unwrap_or_default();
+        let expires_at = self.tls.expires_at().unwrap_or(UNIX_EPOCH);
+        let expiry = expires_at.duration_since(UNIX_EPOCH).unwrap_or_default();
 
         for (name, help, value) in [
             ("client_connections", "Open connections from agents", parts.connections.open()),
@@ -86,9 +83,8 @@ impl Collector for Gauges {
                 usage.map_or(0, |usage| usage.resident_bytes as usize),
             ),
         ] {
-            encoder
-                .encode_descriptor(name, help, None, MetricType::Gauge)?
-                .encode_gauge(&(value as f64))?;
+            let mut gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            gauge.encode_gauge(&(value as f64))?;
         }
         for (name, help, value) in [
             (
@@ -116,7 +112,7 @@ impl Collector for Gauges {
 
         for (name, help, value) in MIRROR_GAUGES {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            // Only those that upstream has filled: callers choose the names of the others.
+            // A mirror that has never filled gets no series, because a caller may have made up its name.
             for mirror in reports.iter().filter(|mirror| mirror.staleness_seconds.is_some()) {
                 let labels = [
                     ("resource", &*mirror.resource),
@@ -137,7 +133,8 @@ fn encode_states(
     counts: impl IntoIterator<Item = (&'static str, usize)>,
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-    counts.into_iter().try_for_each(|(state, count)| {
-        family.encode_family(&[("state", state)])?.encode_gauge(&(count as f64))
-    })
+    for (state, count) in counts {
+        family.encode_family(&[("state", state)])?.encode_gauge(&(count as f64))?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use std::{
     sync::Arc,
 };
 
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Request, Response, StatusCode, header, uri::Authority};
 use hyper::body::Incoming;
 use prometheus_client::registry::Registry;
 use tokio::{net::TcpListener, time::Instant};
@@ -54,12 +54,13 @@ pub struct Parts {
     pub recent: Arc<Recent>,
     pub rules: LoadedRules,
     pub config: Arc<ConfigStatus>,
-    /// Only with `--observe`.
+    /// There is an observer only with `--observe`.
     pub observer: Option<Arc<Observer>>,
 }
 
 impl Parts {
-    /// An outage alone does not count: every replica would fail together, with good data in hand.
+    /// Why the replica is not ready, if it is not. An outage of the apiservers is no reason by itself:
+    /// every replica would turn unready together, with good data in hand.
     pub fn unreadiness(&self) -> Option<&'static str> {
         let is_warm = self.mirrors.is_warm();
         match self.lifecycle.state() {
@@ -103,14 +104,17 @@ impl Admin {
                 Some(why) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n")),
             },
             "/metrics" => metrics_page(&self.registry),
-            // The rest names users and nodes.
+            // The other pages name users and nodes, so they are for this machine alone.
             _ if !is_local(&request, peer) => respond(
                 StatusCode::FORBIDDEN,
                 TEXT,
                 "only for loopback; use `kubectl port-forward` and localhost\n",
             ),
-            "/status" => respond(StatusCode::OK, "application/json", self.status().to_string()),
-            "/top" => match self.top(request.uri().query().unwrap_or_default()) {
+            "/status" => {
+                let status = status::status(&self.parts, self.started.elapsed());
+                respond(StatusCode::OK, "application/json", status.to_string())
+            }
+            "/top" => match status::top(&self.parts, request.uri().query().unwrap_or_default()) {
                 Ok(top) => respond(StatusCode::OK, "application/json", top.to_string()),
                 Err(why) => respond(StatusCode::BAD_REQUEST, TEXT, format!("`window`: {why}\n")),
             },
@@ -144,14 +148,14 @@ async fn profiled(
     }
 }
 
-/// The `Host` counts too: a web page can make its own name resolve to loopback.
+/// Whether a request comes from this machine, and not from a web page that is open on it.
 fn is_local(request: &Request<Incoming>, peer: SocketAddr) -> bool {
-    let authority = request
-        .headers()
-        .get(header::HOST)
-        .and_then(|host| http::uri::Authority::try_from(host.as_bytes()).ok());
-    let unrebindable =
-        |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    peer.ip().to_canonical().is_loopback()
-        && authority.is_none_or(|authority| unrebindable(authority.host()))
+    if !peer.ip().to_canonical().is_loopback() {
+        return false;
+    }
+    let Some(host) = request.headers().get(header::HOST) else { return true };
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else { return true };
+    // A web page can make its own name resolve to loopback, but it cannot do that to these.
+    let host = authority.host();
+    host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }

@@ -16,10 +16,9 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
-use super::Side;
 use crate::upstream::{ConnectionKind, Credentials, Target};
 
-// Frame types and flags, from RFC 9113.
+// These frame types, flags and settings are from RFC 9113.
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
@@ -30,30 +29,35 @@ const END_STREAM: u8 = 1;
 const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
 const CANCEL: u32 = 8;
+const ENABLE_PUSH: u16 = 2;
+const INITIAL_WINDOW_SIZE: u16 = 4;
 const FRAME_HEADER: usize = 9;
+/// The stream id of frames that concern the whole connection.
+const CONNECTION: u32 = 0;
 
-// Go's transport.
+// Go's transport has these values.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const ACKNOWLEDGE_EVERY: usize = 4 << 10;
-/// Every header goes into it, the token too.
+/// Every header goes into this table, even the token.
 const HEADER_TABLE: usize = 4 << 10;
 
-/// As in client-go.
+/// client-go gives up after as many.
 const MAX_RETRIES: u64 = 10;
+/// A request fails if the server sends nothing for this long.
 const SILENCE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct AgentRequest {
     pub method: &'static str,
     pub path: String,
     pub accept: &'static str,
     pub gzip: bool,
-    /// JSON, small enough for one frame.
+    /// The body is JSON, and must be small enough for one frame.
     pub body: Option<String>,
 }
 
-impl Request {
+impl AgentRequest {
     pub fn get(path: impl Into<String>) -> Self {
         Self {
             method: "GET",
@@ -74,11 +78,18 @@ pub struct Head {
 }
 
 #[derive(Debug)]
-pub enum Part {
+pub enum StreamPart {
     Head(Head),
     Data(Bytes),
     End,
     Reset,
+}
+
+struct Http2Frame {
+    kind: u8,
+    flags: u8,
+    stream: u32,
+    payload: Bytes,
 }
 
 pub struct Agent {
@@ -91,22 +102,15 @@ pub struct Agent {
     encoder: Encoder,
     decoder: Decoder,
     next_stream: u32,
-    /// By stream; 0 is the connection.
+    /// The bytes that we have read and not yet acknowledged, for each stream and for the connection.
     unacknowledged: HashMap<u32, usize>,
+    /// A stream whose last frame has been returned, and whose end is returned next.
     ended: Option<u32>,
-    /// Answers of 429 so far.
+    /// How many answers of 429 it has had.
     pub retries: u64,
 }
 
 impl Agent {
-    pub async fn connect(side: &Side, token: &str) -> Result<Self> {
-        let choice =
-            if side.is_sticky { crc32fast::hash(token.as_bytes()) } else { fastrand::u32(..) };
-        let target =
-            side.targets.get(choice as usize % side.targets.len().max(1)).context("no server")?;
-        Self::connect_to(target, &side.credentials, token).await
-    }
-
     pub async fn connect_to(
         target: &Target,
         credentials: &Credentials,
@@ -128,19 +132,18 @@ impl Agent {
             ended: None,
             retries: 0,
         };
-        // No server push, and the initial window.
-        agent.frame(
-            SETTINGS,
-            0,
-            0,
-            &[&[0, 2, 0, 0, 0, 0, 0, 4][..], &STREAM_WINDOW.to_be_bytes()].concat(),
-        );
-        agent.frame(WINDOW_UPDATE, 0, 0, &CONNECTION_WINDOW.to_be_bytes());
+        let mut settings = Vec::new();
+        for (setting, value) in [(ENABLE_PUSH, 0), (INITIAL_WINDOW_SIZE, STREAM_WINDOW)] {
+            settings.put_u16(setting);
+            settings.put_u32(value);
+        }
+        agent.frame(SETTINGS, 0, CONNECTION, &settings);
+        agent.frame(WINDOW_UPDATE, 0, CONNECTION, &CONNECTION_WINDOW.to_be_bytes());
         Ok(agent)
     }
 
     /// Queues a request, which [`Self::next`] sends. Returns its stream.
-    pub fn start(&mut self, request: &Request) -> u32 {
+    pub fn start(&mut self, request: &AgentRequest) -> u32 {
         let path = format!("{}{}", self.prefix, request.path);
         let media = if request.method == "PATCH" {
             "application/merge-patch+json"
@@ -156,33 +159,35 @@ impl Agent {
             ("accept", request.accept),
             ("user-agent", "kube-levee-bench"),
         ];
-        headers.extend(request.gzip.then_some(("accept-encoding", "gzip")));
-        headers.extend(request.body.as_ref().map(|_| ("content-type", media)));
+        if request.gzip {
+            headers.push(("accept-encoding", "gzip"));
+        }
+        if request.body.is_some() {
+            headers.push(("content-type", media));
+        }
         let fields = headers.into_iter().map(|(name, value)| HeaderField::new(name, value));
         let mut block = Vec::new();
         self.encoder.encode(&Vec::from_iter(fields), &mut block);
         let stream = self.next_stream;
         self.next_stream += 2;
-        self.frame(
-            HEADERS,
-            END_HEADERS | if request.body.is_none() { END_STREAM } else { 0 },
-            stream,
-            &block,
-        );
-        if let Some(body) = &request.body {
-            self.frame(DATA, END_STREAM, stream, body.as_bytes());
+        match &request.body {
+            Some(body) => {
+                self.frame(HEADERS, END_HEADERS, stream, &block);
+                self.frame(DATA, END_STREAM, stream, body.as_bytes());
+            }
+            None => self.frame(HEADERS, END_HEADERS | END_STREAM, stream, &block),
         }
         stream
     }
 
     /// The next thing that happens on any stream.
-    pub async fn next(&mut self) -> Result<(u32, Part)> {
+    pub async fn next(&mut self) -> Result<(u32, StreamPart)> {
         loop {
             if let Some(stream) = self.ended.take() {
                 self.unacknowledged.remove(&stream);
-                return Ok((stream, Part::End));
+                return Ok((stream, StreamPart::End));
             }
-            let Some((kind, flags, stream, payload)) = self.take_frame() else {
+            let Some(Http2Frame { kind, flags, stream, payload }) = self.take_frame() else {
                 self.flush().await?;
                 self.input.reserve(8 << 10);
                 if self.io.read_buf(&mut self.input).await? == 0 {
@@ -190,17 +195,19 @@ impl Agent {
                 }
                 continue;
             };
-            self.ended =
-                (matches!(kind, DATA | HEADERS) && flags & END_STREAM != 0).then_some(stream);
+            if matches!(kind, DATA | HEADERS) && flags & END_STREAM != 0 {
+                self.ended = Some(stream);
+            }
             match kind {
                 DATA => {
-                    [0, stream].into_iter().for_each(|id| self.acknowledge(id, payload.len()));
-                    return Ok((stream, Part::Data(payload)));
+                    self.acknowledge(CONNECTION, payload.len());
+                    self.acknowledge(stream, payload.len());
+                    return Ok((stream, StreamPart::Data(payload)));
                 }
-                HEADERS => return Ok((stream, Part::Head(self.decode_head(&payload)?))),
-                RST_STREAM => return Ok((stream, Part::Reset)),
-                SETTINGS if flags & ACK == 0 => self.frame(SETTINGS, ACK, 0, &[]),
-                PING if flags & ACK == 0 => self.frame(PING, ACK, 0, &payload),
+                HEADERS => return Ok((stream, StreamPart::Head(self.decode_head(&payload)?))),
+                RST_STREAM => return Ok((stream, StreamPart::Reset)),
+                SETTINGS if flags & ACK == 0 => self.frame(SETTINGS, ACK, CONNECTION, &[]),
+                PING if flags & ACK == 0 => self.frame(PING, ACK, CONNECTION, &payload),
                 _ => {}
             }
         }
@@ -209,7 +216,7 @@ impl Agent {
     /// One whole exchange, repeated on 429. The body of the last answer goes to `sink`.
     pub async fn stream(
         &mut self,
-        request: &Request,
+        request: &AgentRequest,
         mut sink: impl FnMut(Head, &[u8]),
     ) -> Result<Head> {
         for _ in 0..=MAX_RETRIES {
@@ -218,11 +225,11 @@ impl Agent {
             loop {
                 match timeout(SILENCE, self.next()).await?? {
                     (stream, _) if stream != ours => {}
-                    (_, Part::Head(received)) => head = received,
-                    (_, Part::Data(data)) if head.retry_after.is_none() => sink(head, &data),
-                    (_, Part::Data(_)) => {}
-                    (_, Part::End) => break,
-                    (_, Part::Reset) => bail!("the server reset {}", request.path),
+                    (_, StreamPart::Head(received)) => head = received,
+                    (_, StreamPart::Data(data)) if head.retry_after.is_none() => sink(head, &data),
+                    (_, StreamPart::Data(_)) => {}
+                    (_, StreamPart::End) => break,
+                    (_, StreamPart::Reset) => bail!("the server reset {}", request.path),
                 }
             }
             let Some(seconds) = head.retry_after else { return Ok(head) };
@@ -235,7 +242,7 @@ impl Agent {
     /// Opens a watch, and cancels it once `is_enough`, which is given each piece of its body.
     pub async fn watch_until(
         &mut self,
-        request: &Request,
+        request: &AgentRequest,
         mut is_enough: impl FnMut(Head, &[u8]) -> Result<bool>,
     ) -> Result<Head> {
         let ours = self.start(request);
@@ -243,30 +250,30 @@ impl Agent {
         loop {
             match timeout(SILENCE, self.next()).await?? {
                 (stream, _) if stream != ours => {}
-                (_, Part::Head(received)) => head = received,
-                (_, Part::Data(data)) if is_enough(head, &data)? => break,
-                (_, Part::Data(_)) => {}
-                (_, Part::End | Part::Reset) => {
+                (_, StreamPart::Head(received)) => head = received,
+                (_, StreamPart::Data(data)) if is_enough(head, &data)? => break,
+                (_, StreamPart::Data(_)) => {}
+                (_, StreamPart::End | StreamPart::Reset) => {
                     bail!("{} ended with {}", request.path, head.status)
                 }
             }
         }
         self.frame(RST_STREAM, 0, ours, &CANCEL.to_be_bytes());
         self.unacknowledged.remove(&ours);
-        self.flush().await.map(|()| head)
+        self.flush().await?;
+        Ok(head)
     }
 
     /// The body of a successful answer.
-    pub async fn fetch(&mut self, request: &Request) -> Result<Vec<u8>> {
+    pub async fn fetch(&mut self, request: &AgentRequest) -> Result<Vec<u8>> {
         let mut body = Vec::new();
-        match self.stream(request, |_, data| body.extend_from_slice(data)).await?.status {
-            200..300 => Ok(body),
-            status => bail!(
-                "{} answered {status}: {}",
-                request.path,
-                String::from_utf8_lossy(&body).escape_debug()
-            ),
+        let Head { status, .. } =
+            self.stream(request, |_, data| body.extend_from_slice(data)).await?;
+        if !(200..300).contains(&status) {
+            let text = String::from_utf8_lossy(&body);
+            bail!("{} answered {status}: {}", request.path, text.escape_debug());
         }
+        Ok(body)
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -277,15 +284,18 @@ impl Agent {
         Ok(())
     }
 
-    fn take_frame(&mut self) -> Option<(u8, u8, u32, Bytes)> {
+    fn take_frame(&mut self) -> Option<Http2Frame> {
         let mut header = self.input.get(..FRAME_HEADER)?;
         let len = header.get_uint(3) as usize;
         let kind = header.get_u8();
         let flags = header.get_u8();
         let stream = header.get_u32();
-        let frame = (self.input.len() >= FRAME_HEADER + len)
-            .then(|| self.input.split_to(FRAME_HEADER + len))?;
-        Some((kind, flags, stream, frame.freeze().slice(FRAME_HEADER..)))
+        if self.input.len() < FRAME_HEADER + len {
+            return None;
+        }
+        self.input.advance(FRAME_HEADER);
+        let payload = self.input.split_to(len).freeze();
+        Some(Http2Frame { kind, flags, stream, payload })
     }
 
     fn decode_head(&mut self, block: &[u8]) -> Result<Head> {

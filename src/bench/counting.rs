@@ -15,7 +15,7 @@ use crate::{
     traffic::Recent,
 };
 
-/// With as many nodes as a replica counts.
+/// Times the counting of one request, among as many nodes as a replica has rows for.
 pub fn time_each() -> Result<Duration> {
     const NODES: u32 = 5000;
     const ROUNDS: u32 = 200;

@@ -1,10 +1,16 @@
 //! Agents watch, while objects are updated at a steady rate.
 
-use std::{collections::HashMap, io::Write, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    io::Write,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use flate2::write::MultiGzDecoder;
 use http::Method;
+use memchr::memmem::Finder;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -13,9 +19,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Fixture, Kind, Population, Sample, Side, Tally, Updates,
-    agent::{Agent, Part, Request},
+    AgentTally, Fixture, ObjectKind, Population, Sample, Side, Updates,
+    agent::{Agent, AgentRequest, StreamPart},
     fixture::node,
+    meter::apiserver_watches,
     progress,
 };
 use crate::api::{Revision, accept::Encoding, event::Framer, list::Page, parse_revision, protobuf};
@@ -45,27 +52,28 @@ pub(super) struct Update {
     sent_at: Instant,
 }
 
+impl Update {
+    /// Whether it goes to an agent that watches the object `own`, or else all of them.
+    fn is_selected_by(&self, own: Option<usize>) -> bool {
+        own.is_none_or(|own| own == self.object)
+    }
+}
+
 impl FanOut {
     pub async fn run(self, fixture: &Fixture, side: &Side, objects: &Population) -> Result<Sample> {
-        let per_node = objects.kind == Kind::NodePods;
+        let per_node = objects.kind == ObjectKind::NodePods;
         let nothing = format!("{}?fieldSelector=metadata.name%3Dnone", objects.path);
-        let mut agents = side.connect(fixture.tokens(self.agents)?, "/version").await?;
+        let mut agents = side.connect(fixture.tokens(self.agents)?).await?;
         let first = agents.first_mut().context("no agents")?;
         // The first request may start a mirror. Watches start from the state that it then has.
-        first
-            .fetch(&Request {
-                accept: objects.kind.accept(),
-                ..Request::get(format!("{nothing}&resourceVersion=0"))
-            })
-            .await?;
-        let from = Page::parse(
-            Encoding::Json,
-            &fixture.admin.send(Method::GET, &nothing, None).await?.body,
-        )?
-        .revision;
+        let any_state = AgentRequest::get(format!("{nothing}&resourceVersion=0"));
+        first.fetch(&AgentRequest { accept: objects.kind.accept(), ..any_state }).await?;
+        let empty_list = fixture.admin.send(Method::GET, &nothing, None).await?;
+        let from = Page::parse(Encoding::Json, &empty_list.body)?.revision;
 
+        // Nothing is sent on this channel. It closes when each agent has dropped its sender.
         let (opened, mut all_opened) = mpsc::channel::<()>(1);
-        let plan = watch::Sender::new(None);
+        let all_updates = watch::Sender::new(None);
         let give_up = CancellationToken::new();
         let mut watchers = JoinSet::new();
         for (number, agent) in agents.into_iter().enumerate() {
@@ -79,7 +87,7 @@ impl FanOut {
                 objects.path
             );
             let own = per_node.then_some(number);
-            let watcher = Watcher {
+            let watcher = WatchingAgent {
                 agent,
                 path,
                 kind: objects.kind,
@@ -89,13 +97,13 @@ impl FanOut {
                 framer: Framer::new(objects.kind.encoding()),
                 inflater: None,
                 compressed: Vec::new(),
-                tally: Tally::default(),
+                tally: AgentTally::default(),
             };
             watchers.spawn(watcher.run(
                 number,
                 self.idle_watches,
                 opened.clone(),
-                plan.subscribe(),
+                all_updates.subscribe(),
                 give_up.clone(),
             ));
         }
@@ -107,9 +115,9 @@ impl FanOut {
             let updates =
                 update(fixture, objects, spread, self.rate, sleep(self.duration), &side.name)
                     .await?;
-            // Those that are done keep their connections, so that closing them is not measured.
+            // Agents that are done keep their connections, so that closing them is not measured.
             let updates = Arc::new(if objects.updates.are_skipped { Vec::new() } else { updates });
-            plan.send_replace(Some(updates.clone()));
+            all_updates.send_replace(Some(updates.clone()));
             let mut finished = std::pin::pin!(watchers.join_all());
             let finished = match timeout(CATCH_UP, &mut finished).await {
                 Ok(finished) => finished,
@@ -122,8 +130,7 @@ impl FanOut {
         };
         let ((updates, watchers), sample) = side.measure(work).await?;
         // The agents are still watching, and whatever a proxy opened only to start them has ended.
-        let apiserver_watches =
-            fixture.apiserver_watches(&objects.resource.group, &objects.resource.plural).await;
+        let apiserver_watches = apiserver_watches(&fixture.admin, &objects.resource).await;
         let tallies = watchers
             .into_iter()
             .map(|watcher| Ok(watcher?.check(&updates)))
@@ -156,14 +163,9 @@ pub(super) async fn update(
             writes.spawn(async move {
                 let sent_at = Instant::now();
                 let written = admin.call(method.clone(), &path, Some(&body)).await?;
-                let revision = written["metadata"]["resourceVersion"]
-                    .as_str()
-                    .and_then(|text| text.parse().ok());
-                anyhow::Ok(Update {
-                    object,
-                    revision: revision.context("no resourceVersion")?,
-                    sent_at,
-                })
+                let revision = written["metadata"]["resourceVersion"].as_str();
+                let revision = revision.context("no resourceVersion")?.parse()?;
+                anyhow::Ok(Update { object, revision, sent_at })
             });
             bar.tick();
         }
@@ -184,12 +186,13 @@ pub(super) async fn update(
     Ok(updates)
 }
 
-type Plan = watch::Receiver<Option<Arc<Vec<Update>>>>;
+/// Holds every update that was made, once the last one has been acknowledged.
+type AllUpdates = watch::Receiver<Option<Arc<Vec<Update>>>>;
 
-struct Watcher {
+struct WatchingAgent {
     agent: Agent,
     path: String,
-    kind: Kind,
+    kind: ObjectKind,
     /// The one object that it selects, if not all.
     own: Option<usize>,
     from: Revision,
@@ -197,44 +200,42 @@ struct Watcher {
     framer: Framer,
     inflater: Option<MultiGzDecoder<Vec<u8>>>,
     compressed: Vec<(Vec<u8>, Instant)>,
-    tally: Tally,
+    tally: AgentTally,
 }
 
-impl Watcher {
+impl WatchingAgent {
     async fn run(
         mut self,
         number: usize,
         idle: usize,
         opened: mpsc::Sender<()>,
-        mut plan: Plan,
+        mut all_updates: AllUpdates,
         give_up: CancellationToken,
     ) -> Result<Self> {
         let accept = self.kind.accept();
-        let request = |path| Request { accept, gzip: true, ..Request::get(path) };
-        let mut paths: HashMap<u32, String> = HashMap::new();
+        let request = |path| AgentRequest { accept, gzip: true, ..AgentRequest::get(path) };
+        let mut idle_paths: HashMap<u32, String> = HashMap::new();
         for i in 0..idle {
             let path = format!(
                 "{}&resourceVersion={}&labelSelector=idle%3D{number}-{i}",
                 self.path, self.from
             );
-            paths.insert(self.agent.start(&request(path.clone())), path);
+            idle_paths.insert(self.agent.start(&request(path.clone())), path);
         }
-        let mut main =
-            self.agent.start(&request(format!("{}&resourceVersion={}", self.path, self.from)));
+        let mut main = self.agent.start(&request(self.resume_path()));
         let mut opened = Some(opened);
         let mut unopened = idle + 1;
         let mut last_owed = None;
         let mut pause = None;
-        let mut planned =
-            std::pin::pin!(async { plan.wait_for(Option::is_some).await.ok()?.clone() });
+        let mut updates_ended =
+            std::pin::pin!(async { all_updates.wait_for(Option::is_some).await.ok()?.clone() });
         let mut gave_up = std::pin::pin!(give_up.cancelled());
         while last_owed.is_none_or(|last| self.from < last) {
             let (stream, part) = tokio::select! {
                 biased;
                 next = self.agent.next() => next?,
-                updates = &mut planned, if last_owed.is_none() => {
-                    let owed = |update: &&Update| self.own.is_none_or(|own| own == update.object);
-                    last_owed = Some(updates.iter().flat_map(|all| all.iter()).rfind(owed).map_or(0, |update| update.revision));
+                updates = &mut updates_ended, if last_owed.is_none() => {
+                    last_owed = Some(self.last_owed(&updates.unwrap_or_default()));
                     continue;
                 }
                 () = async { sleep(QUIET).await }, if last_owed.is_some() && !self.compressed.is_empty() => {
@@ -244,49 +245,59 @@ impl Watcher {
                 () = &mut gave_up => break,
             };
             match part {
-                Part::Head(head) if head.status == 200 => {
+                StreamPart::Head(head) if head.status == 200 => {
                     self.tally.hits += u64::from(head.hit);
                     if stream == main {
                         self.inflater = head.gzip.then(|| MultiGzDecoder::new(Vec::new()));
                     }
                     unopened = unopened.saturating_sub(1);
+                    // Dropping the sender tells the run that all of this agent's watches are open.
                     opened.take_if(|_| unopened == 0);
                 }
-                Part::Head(head) if head.retry_after.is_some() => pause = head.retry_after,
-                Part::Head(head) => bail!("a watch got {}", head.status),
-                Part::Data(data) if stream == main && pause.is_none() => {
+                StreamPart::Head(head) if head.retry_after.is_some() => pause = head.retry_after,
+                StreamPart::Head(head) => bail!("a watch got {}", head.status),
+                StreamPart::Data(data) if stream == main && pause.is_none() => {
                     self.tally.bytes += data.len() as u64;
                     match self.inflater {
                         Some(_) => self.compressed.push((data.to_vec(), Instant::now())),
                         None => self.read(&data, Instant::now())?,
                     }
                 }
-                Part::Data(_) => {}
+                StreamPart::Data(_) => {}
                 // As an informer does, it resumes from its last event.
-                Part::End | Part::Reset => {
+                StreamPart::End | StreamPart::Reset => {
                     self.tally.retries += 1;
                     sleep(Duration::from_secs(pause.take().unwrap_or(0))).await;
-                    if let Some(path) = paths.remove(&stream) {
-                        paths.insert(self.agent.start(&request(path.clone())), path);
+                    if let Some(path) = idle_paths.remove(&stream) {
+                        idle_paths.insert(self.agent.start(&request(path.clone())), path);
                     } else if stream == main {
                         self.inflate()?;
                         self.framer = Framer::new(self.kind.encoding());
-                        main = self.agent.start(&request(format!(
-                            "{}&resourceVersion={}",
-                            self.path, self.from
-                        )));
+                        main = self.agent.start(&request(self.resume_path()));
                     }
                 }
             }
         }
-        self.inflate().map(|()| self)
+        self.inflate()?;
+        Ok(self)
+    }
+
+    fn resume_path(&self) -> String {
+        format!("{}&resourceVersion={}", self.path, self.from)
+    }
+
+    /// The revision of the last update that it must receive, or 0 if there is none.
+    fn last_owed(&self, updates: &[Update]) -> Revision {
+        let last = updates.iter().rfind(|update| update.is_selected_by(self.own));
+        last.map_or(0, |update| update.revision)
     }
 
     fn inflate(&mut self) -> Result<()> {
         for (data, arrived) in std::mem::take(&mut self.compressed) {
             let inflater = self.inflater.as_mut().context("no gzip stream")?;
             let started = Instant::now();
-            inflater.write_all(&data).and_then(|()| inflater.flush())?;
+            inflater.write_all(&data)?;
+            inflater.flush()?;
             self.tally.inflating += started.elapsed();
             let plain = std::mem::take(inflater.get_mut());
             self.read(&plain, arrived)?;
@@ -305,12 +316,10 @@ impl Watcher {
         Ok(())
     }
 
-    /// Each update once, in order, and nothing else.
-    fn check(mut self, updates: &[Update]) -> Tally {
+    /// Checks that it got each of its updates once, in order, and nothing else.
+    fn check(mut self, updates: &[Update]) -> AgentTally {
         let mut seen = self.seen.iter();
-        for update in
-            updates.iter().filter(|update| self.own.is_none_or(|own| own == update.object))
-        {
+        for update in updates.iter().filter(|update| update.is_selected_by(self.own)) {
             match seen.next() {
                 Some((revision, at)) if *revision == update.revision => {
                     self.tally.latencies.push(*at - update.sent_at)
@@ -324,26 +333,32 @@ impl Watcher {
     }
 }
 
-/// The revision of an event, unless it is a bookmark. Parsing JSON would cost more than serving it.
+/// The revision of an event, unless it is a bookmark.
 fn changed_revision(encoding: Encoding, frame: &[u8]) -> Result<Option<Revision>> {
-    const KEY: &[u8] = br#""resourceVersion":""#;
-    static FINDER: std::sync::LazyLock<memchr::memmem::Finder<'_>> =
-        std::sync::LazyLock::new(|| memchr::memmem::Finder::new(KEY));
-    let (kind, digits) = match encoding {
-        Encoding::Json => {
-            let value = FINDER.find(frame).map(|at| &frame[at + KEY.len()..]).unwrap_or_default();
-            (
-                frame.get(r#"{"type":""#.len()..).unwrap_or_default(),
-                value.split(|b| *b == b'"').next().unwrap_or_default(),
-            )
-        }
-        Encoding::Protobuf => {
-            let object = protobuf::envelope(protobuf::bytes(frame, &[2, 1])?)?;
-            (protobuf::bytes(frame, &[1])?, protobuf::bytes(object, &[2, 1, 6])?)
-        }
+    let kind = match encoding {
+        Encoding::Json => frame.get(r#"{"type":""#.len()..).unwrap_or_default(),
+        Encoding::Protobuf => protobuf::bytes(frame, &[1])?,
     };
     if kind.starts_with(b"ERROR") {
         bail!("a watch failed: {}", String::from_utf8_lossy(frame).escape_debug());
     }
-    Ok(parse_revision(digits).filter(|_| !kind.starts_with(b"BOOKMARK")))
+    if kind.starts_with(b"BOOKMARK") {
+        return Ok(None);
+    }
+    let digits = match encoding {
+        Encoding::Json => revision_in_json(frame),
+        Encoding::Protobuf => {
+            let object = protobuf::envelope(protobuf::bytes(frame, &[2, 1])?)?;
+            protobuf::bytes(object, &[2, 1, 6])?
+        }
+    };
+    Ok(parse_revision(digits))
+}
+
+/// Searches for the key, because parsing an event would cost us more than it costs to serve it.
+fn revision_in_json(frame: &[u8]) -> &[u8] {
+    const KEY: &[u8] = br#""resourceVersion":""#;
+    static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(KEY));
+    let Some(at) = FINDER.find(frame) else { return &[] };
+    frame[at + KEY.len()..].split(|byte| *byte == b'"').next().unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use http::{Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::cluster::Cluster;
+use super::admin_client::AdminClient;
 use super::progress;
 use crate::{
     api::{accept::Encoding, resource::Resource},
@@ -20,12 +20,15 @@ const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 /// The plurals and kinds of the CRDs. Pools stay empty: Calico has few, but lists them often.
 const CUSTOM: [(&str, &str); 2] = [("affinities", "Affinity"), ("pools", "Pool")];
 
+/// A token must outlast the longest benchmark.
+const TOKEN_LIFETIME: Duration = Duration::from_secs(4 * 3600);
+
 /// Each object's name is this and its number, so a listing can be checked without being parsed.
 pub const NAME_PREFIX: &str = "levee-object-";
 pub const NAME_DIGITS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Kind {
+pub enum ObjectKind {
     /// 0.8 KB in JSON, shaped like Calico's block affinities
     Custom,
     /// 2.4 KB in protobuf, never scheduled
@@ -34,7 +37,7 @@ pub enum Kind {
     NodePods,
 }
 
-impl Kind {
+impl ObjectKind {
     pub(super) fn encoding(self) -> Encoding {
         if self == Self::Custom { Encoding::Json } else { Encoding::Protobuf }
     }
@@ -59,7 +62,7 @@ impl Kind {
 /// The objects of one kind that exist, numbered from 0.
 #[derive(Clone, Debug)]
 pub struct Population {
-    pub kind: Kind,
+    pub kind: ObjectKind,
     pub count: usize,
     pub(super) resource: Resource,
     pub path: String,
@@ -70,11 +73,11 @@ pub struct Population {
 #[derive(Clone, Copy, Debug)]
 pub struct Updates {
     pub method: &'static Method,
-    /// Empty, or `/status`.
+    /// This is either empty or `/status`.
     pub subresource: &'static str,
-    /// For the object of this number. With PATCH, it is a merge patch.
+    /// Makes the body for the object of this number. With PATCH, it is a merge patch.
     pub body: fn(usize) -> Value,
-    /// If so, a watcher must get none of them.
+    /// Whether a rule skips these updates, so that a watcher must get none of them.
     pub are_skipped: bool,
 }
 
@@ -92,7 +95,7 @@ impl Population {
     pub fn existing(plural: &str, namespace: Option<&str>, count: usize) -> Self {
         let resource = Resource::new("", "v1", plural);
         Self {
-            kind: Kind::Pods,
+            kind: ObjectKind::Pods,
             count,
             path: resource.path(namespace),
             resource,
@@ -110,7 +113,7 @@ impl Population {
 }
 
 pub struct Fixture {
-    pub(super) admin: Arc<Cluster>,
+    pub(super) admin: Arc<AdminClient>,
     pub namespace: String,
     pub group: String,
     tokens: Vec<Arc<str>>,
@@ -122,7 +125,7 @@ impl Fixture {
     pub async fn plan(kubeconfig: Option<PathBuf>, context: Option<String>) -> Result<Self> {
         let id: String = (0..6).map(|_| fastrand::lowercase()).collect();
         Ok(Self {
-            admin: Arc::new(Cluster::connect(&Choice { kubeconfig, context }).await?),
+            admin: Arc::new(AdminClient::connect(&Choice { kubeconfig, context }).await?),
             namespace: format!("kube-levee-bench-{id}"),
             group: format!("{id}.bench.kube-levee.test"),
             tokens: Vec::new(),
@@ -203,19 +206,18 @@ impl Fixture {
     pub async fn remove(&self) -> Result<()> {
         let namespace = format!("/api/v1/namespaces/{}", self.namespace);
         // No kubelet would ever confirm the end of a pod on a made-up node.
-        let pods = self
-            .admin
-            .send(Method::DELETE, &format!("{namespace}/pods?gracePeriodSeconds=0"), None)
-            .await;
-        drop(pods);
+        let pods = format!("{namespace}/pods?gracePeriodSeconds=0");
+        // If the apiserver cannot be reached, the deletion of the namespace reports it.
+        let _ = self.admin.send(Method::DELETE, &pods, None).await;
+        let crds = self.crd_names().map(|name| format!("{CRDS}/{name}"));
         let mut left = Vec::new();
-        for path in
-            self.crd_names().map(|name| format!("{CRDS}/{name}")).into_iter().chain([namespace])
-        {
-            match self.admin.send(Method::DELETE, &path, None).await {
-                Ok(answer)
-                    if answer.status.is_success() || answer.status == StatusCode::NOT_FOUND => {}
-                _ => left.push(path),
+        for path in crds.into_iter().chain([namespace]) {
+            let answer = self.admin.send(Method::DELETE, &path, None).await;
+            let is_gone = answer.is_ok_and(|answer| {
+                answer.status.is_success() || answer.status == StatusCode::NOT_FOUND
+            });
+            if !is_gone {
+                left.push(path);
             }
         }
         anyhow::ensure!(
@@ -231,10 +233,9 @@ impl Fixture {
         let missing = count.saturating_sub(self.tokens.len());
         let bar = progress("setup", "issuing tokens", missing);
         let issue = async |_| {
-            self.admin
-                .token(&self.namespace, "agent", Duration::from_secs(4 * 3600))
-                .await
-                .inspect(|_| bar.inc(1))
+            let token = self.admin.token(&self.namespace, "agent", TOKEN_LIFETIME).await?;
+            bar.inc(1);
+            anyhow::Ok(token)
         };
         let tokens: Vec<_> = stream::iter(0..missing).map(issue).buffered(16).try_collect().await?;
         self.tokens.extend(tokens.into_iter().map(Into::into));
@@ -254,7 +255,7 @@ impl Fixture {
     }
 
     /// Makes sure that there are at least `count` objects of a kind.
-    pub async fn populate(&mut self, kind: Kind, count: usize) -> Result<Population> {
+    pub async fn populate(&mut self, kind: ObjectKind, count: usize) -> Result<Population> {
         let resource = self.resource(kind);
         let existing = self.populations.iter().rfind(|population| population.resource == resource);
         anyhow::ensure!(
@@ -271,20 +272,22 @@ impl Fixture {
         };
         let bar = progress("setup", "creating objects", population.count - have);
         let create = async |number| {
-            let object = if kind == Kind::Custom {
+            let object = if kind == ObjectKind::Custom {
                 self.affinity(&name(number), number)
             } else {
                 pod(kind, number)
             };
-            self.admin.call(Method::POST, &population.path, Some(&object)).await.map(|_| bar.inc(1))
+            self.admin.call(Method::POST, &population.path, Some(&object)).await?;
+            bar.inc(1);
+            anyhow::Ok(())
         };
         stream::iter(have..count).map(create).buffer_unordered(16).try_collect::<()>().await?;
         self.populations.push(population.clone());
         Ok(population)
     }
 
-    fn resource(&self, kind: Kind) -> Resource {
-        if kind == Kind::Custom {
+    fn resource(&self, kind: ObjectKind) -> Resource {
+        if kind == ObjectKind::Custom {
             Resource::new(&self.group, "v1", "affinities")
         } else {
             Resource::new("", "v1", "pods")
@@ -310,12 +313,12 @@ pub fn node(number: usize) -> String {
     format!("levee-node-{number}")
 }
 
-fn pod(kind: Kind, number: usize) -> Value {
+fn pod(kind: ObjectKind, number: usize) -> Value {
     let variable = |i| json!({ "name": format!("SETTING_{i}"), "value": format!("{:016x}", fastrand::u64(..)) });
     json!({
         "metadata": { "name": name(number), "labels": { "app": format!("app-{}", number % 50) }, "annotations": { "update": "0" } },
         "spec": {
-            "nodeName": if kind == Kind::NodePods { node(number) } else { String::new() },
+            "nodeName": if kind == ObjectKind::NodePods { node(number) } else { String::new() },
             "schedulerName": "none",
             "serviceAccountName": "agent",
             "automountServiceAccountToken": false,

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use http::Method;
 use memchr::memmem;
 use serde_json::{Value, json};
 
 use super::{
-    Fixture, Kind, Population, Side, Tally,
-    agent::{Agent, Request},
+    AgentTally, Fixture, ObjectKind, Population, Side,
+    agent::{Agent, AgentRequest},
     fixture::{NAME_PREFIX, node},
     list_storm::{list, streaming_list},
 };
 use crate::api::render::INITIAL_EVENTS_END;
 
-/// With its metadata, the answer has 21 KB.
+/// With its metadata, a ConfigMap that holds this much makes an answer of 21 KB.
 const FORWARDED_DATA_BYTES: usize = 20_600;
 
 const STREAMING: &str =
@@ -58,28 +58,29 @@ impl Operation {
         }
     }
 
-    /// If not, its agents have no connection until they need one, and their tokens are new to the proxy.
+    /// Whether each agent stays connected. Otherwise it connects for each operation, and at first its
+    /// token is new to the proxy.
     pub(super) fn keeps_a_connection(&self) -> bool {
         !matches!(self, Self::PodStart(_) | Self::SelectivePodStart(_) | Self::IpamList(_))
     }
 }
 
 /// One node's agent.
-pub(super) struct Node {
+pub(super) struct SimulatedNode {
     pub number: usize,
     pub token: Arc<str>,
     pub connection: Option<Agent>,
-    pub tally: Tally,
+    pub tally: AgentTally,
 }
 
-pub(super) struct Script {
+pub(super) struct OperationScript {
     pub operation: Operation,
     pub side: Side,
     config_maps: String,
     pools: String,
 }
 
-impl Script {
+impl OperationScript {
     pub async fn prepare(fixture: &Fixture, side: &Side, operation: Operation) -> Result<Self> {
         let config_maps = fixture.config_maps();
         let pools = fixture.custom_path("pools");
@@ -92,13 +93,16 @@ impl Script {
     }
 
     /// Returns whether the answers were right.
-    pub async fn perform(&self, node: &mut Node) -> Result<bool> {
-        let Node { number, token, connection, tally } = node;
-        let mut new = match connection {
-            Some(_) => None,
-            None => Some(Agent::connect(&self.side, token).await?),
+    pub async fn perform(&self, node: &mut SimulatedNode) -> Result<bool> {
+        let SimulatedNode { number, token, connection, tally } = node;
+        let mut short_lived;
+        let agent = match connection {
+            Some(agent) => agent,
+            None => {
+                short_lived = self.side.connect_one(token).await?;
+                &mut short_lived
+            }
         };
-        let agent = connection.as_mut().or(new.as_mut()).context("no connection")?;
         let right = match &self.operation {
             Operation::Forwarded => {
                 let body = agent.fetch(&self.config_map("large")).await?;
@@ -125,13 +129,13 @@ impl Script {
                 holds_one_object(&body)
             }
             Operation::ColdStart { objects, streams } => {
-                let path = format!(
-                    "{}?resourceVersion=0&{}",
-                    objects.path,
-                    if *streams { STREAMING } else { "" }
-                );
-                let request =
-                    Request { accept: objects.kind.accept(), gzip: true, ..Request::get(path) };
+                let query = if *streams { STREAMING } else { "" };
+                let path = format!("{}?resourceVersion=0&{query}", objects.path);
+                let request = AgentRequest {
+                    accept: objects.kind.accept(),
+                    gzip: true,
+                    ..AgentRequest::get(path)
+                };
                 if *streams {
                     streaming_list(agent, &request, objects.count, tally).await?
                 } else {
@@ -139,8 +143,8 @@ impl Script {
                 }
             }
             Operation::PodStart(objects) | Operation::SelectivePodStart(objects) => {
-                let mut ipam = Agent::connect(&self.side, token).await?;
-                let right = self.start_pod([agent, &mut ipam], objects, *number, tally).await?;
+                let mut ipam = self.side.connect_one(token).await?;
+                let right = self.start_pod(agent, &mut ipam, objects, *number, tally).await?;
                 tally.retries += ipam.retries;
                 right
             }
@@ -153,35 +157,43 @@ impl Script {
     /// consistent. 3.22 makes 17 requests and 4 more pages, and 3.31 makes 16 requests.
     async fn start_pod(
         &self,
-        [calico, ipam]: [&mut Agent; 2],
+        calico: &mut Agent,
+        ipam: &mut Agent,
         affinities: &Population,
         number: usize,
-        tally: &mut Tally,
+        tally: &mut AgentTally,
     ) -> Result<bool> {
         let selective = matches!(self.operation, Operation::SelectivePodStart(_));
         let get = self.config_map("small");
         let pools = paged(&self.pools);
-        // The cluster's information, the pod, its namespace and the pod again.
+        // It gets the cluster's information, the pod, its namespace and the pod again.
         for request in [&get; 4] {
             calico.fetch(request).await?;
         }
-        // 3.22 lists the pools twice where 3.31 gets the namespace. Then reservations, node, pools.
-        let first = if selective { &[&get][..] } else { &[&pools, &pools] };
-        for request in first.iter().chain(&[&pools, &get, &pools]) {
+        if selective {
+            // 3.31 gets the namespace, where 3.22 lists the pools twice.
+            ipam.fetch(&get).await?;
+        } else {
+            ipam.fetch(&pools).await?;
+            ipam.fetch(&pools).await?;
+        }
+        // Both list the reservations, get the node, and list the pools.
+        for request in [&pools, &get, &pools] {
             ipam.fetch(request).await?;
         }
-        let right = match selective {
-            true => own_list(ipam, affinities, number, "limit=500", tally).await?,
-            false => list(ipam, &paged(&affinities.path), affinities.count, tally).await?,
+        let right = if selective {
+            own_list(ipam, affinities, number, "limit=500", tally).await?
+        } else {
+            list(ipam, &paged(&affinities.path), affinities.count, tally).await?
         };
-        // The configuration, the affinity, its block and the handle.
+        // It gets the configuration, the affinity, its block and the handle.
         for request in [&get; 4] {
             ipam.fetch(request).await?;
         }
-        let write = |method, path: &str, body: Value| Request {
+        let write = |method, path: &str, body: Value| AgentRequest {
             method,
             body: Some(body.to_string()),
-            ..Request::get(path)
+            ..AgentRequest::get(path)
         };
         let create =
             write("POST", &self.config_maps, json!({ "metadata": { "generateName": "handle-" } }));
@@ -192,24 +204,24 @@ impl Script {
         Ok(right)
     }
 
-    fn config_map(&self, name: &str) -> Request {
-        Request::get(format!("{}/{name}", self.config_maps))
+    fn config_map(&self, name: &str) -> AgentRequest {
+        AgentRequest::get(format!("{}/{name}", self.config_maps))
     }
 }
 
-fn paged(path: &str) -> Request {
-    Request { gzip: true, ..Request::get(format!("{path}?limit=500")) }
+fn paged(path: &str) -> AgentRequest {
+    AgentRequest { gzip: true, ..AgentRequest::get(format!("{path}?limit=500")) }
 }
 
 /// Each object is on a node of its own. Where there are more agents than objects, they share nodes.
-fn own_request(objects: &Population, number: usize, query: &str) -> Request {
+fn own_request(objects: &Population, number: usize, query: &str) -> AgentRequest {
     let selector = match objects.kind {
-        Kind::Custom => "labelSelector=host",
-        Kind::Pods | Kind::NodePods => "fieldSelector=spec.nodeName",
+        ObjectKind::Custom => "labelSelector=host",
+        ObjectKind::Pods | ObjectKind::NodePods => "fieldSelector=spec.nodeName",
     };
     let path =
         format!("{}?{query}&{selector}%3D{}", objects.path, node(number % objects.count.max(1)));
-    Request { accept: objects.kind.accept(), ..Request::get(path) }
+    AgentRequest { accept: objects.kind.accept(), ..AgentRequest::get(path) }
 }
 
 async fn own_list(
@@ -217,7 +229,7 @@ async fn own_list(
     objects: &Population,
     number: usize,
     query: &str,
-    tally: &mut Tally,
+    tally: &mut AgentTally,
 ) -> Result<bool> {
     let request = own_request(objects, number, query);
     let mut body = Vec::new();

@@ -10,9 +10,9 @@ use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Cost, Fixture, Sample, Side};
+use super::{Fixture, Sample, ServerCost, Side};
 
-/// They go on until this is dropped.
+/// The writes go on until this is dropped.
 pub struct OtherWrites {
     _task: AbortOnDropHandle<()>,
     /// The cores that the apiserver takes when it has only these writes to do.
@@ -22,7 +22,7 @@ pub struct OtherWrites {
 impl OtherWrites {
     pub const USUAL_INTERVAL: Duration = Duration::from_millis(200);
 
-    /// Starts them, and measures for a while what they cost.
+    /// Starts the writes, and measures for a while what they cost.
     pub async fn start(
         fixture: &Fixture,
         side: &Side,
@@ -39,11 +39,12 @@ impl OtherWrites {
             loop {
                 ticks.tick().await;
                 let patch = json!({ "data": { "value": fastrand::u64(..).to_string() } });
-                drop(admin.send(Method::PATCH, &path, Some(&patch)).await);
+                // One write that fails does no harm, because the next follows soon.
+                let _ = admin.send(Method::PATCH, &path, Some(&patch)).await;
             }
         });
         let task = AbortOnDropHandle::new(task);
-        // The median of ten parts, so that one garbage collection does not raise it.
+        // The baseline is the median of ten parts, so that one garbage collection does not raise it.
         let mut cores = Vec::new();
         for _ in 0..10 {
             let ((), part) = side.measure(sleep(measure_for / 10).map(Ok)).await?;
@@ -59,7 +60,7 @@ impl OtherWrites {
 
     /// The sample, less what the apiserver would have spent anyway.
     pub fn subtract_from(&self, sample: Sample) -> Sample {
-        let net = |cost: Cost| Cost {
+        let net = |cost: ServerCost| ServerCost {
             cpu_seconds: (cost.cpu_seconds - self.baseline * sample.seconds).max(0.0),
             ..cost
         };

@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use anyhow::Result;
-use plotters::prelude::*;
+use plotters::{coord::Shift, prelude::*};
 use tabwriter::TabWriter;
 
-use super::{Cost, Sample};
+use super::{Sample, ServerCost};
 
 const COLUMNS: [&str; 15] = [
     "WORKLOAD",
@@ -31,7 +31,8 @@ const COLORS: [RGBColor; 3] =
 
 fn cells(sample: &Sample) -> [String; 15] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-    let cpu = |cost: Option<Cost>| or_dash(cost.map(|cost| time(cost.cpu_seconds)));
+    let cpu = |cost: Option<ServerCost>| or_dash(cost.map(|cost| time(cost.cpu_seconds)));
+    let bytes_each = sample.bytes.checked_div(sample.operations).filter(|each| *each > 0);
     [
         sample.workload.clone(),
         sample.side.clone(),
@@ -43,13 +44,7 @@ fn cells(sample: &Sample) -> [String; 15] {
         time(sample.median_ms / 1e3),
         time(sample.p99_ms / 1e3),
         or_dash(sample.cpu_per_operation().filter(|_| sample.operations > 0).map(time)),
-        or_dash(
-            sample
-                .bytes
-                .checked_div(sample.operations)
-                .filter(|each| *each > 0)
-                .map(|each| each.to_string()),
-        ),
+        or_dash(bytes_each.map(|each| each.to_string())),
         or_dash(sample.apiserver_watches.map(|watches| watches.to_string())),
         cpu(sample.apiserver),
         cpu(sample.proxy),
@@ -71,11 +66,12 @@ pub fn time(seconds: f64) -> String {
 /// Lines up rows whose cells are separated by tabs.
 pub fn align(rows: &str) -> String {
     let mut writer = TabWriter::new(Vec::new());
-    let aligned = writer
-        .write_all(rows.as_bytes())
-        .ok()
-        .and_then(|()| String::from_utf8(writer.into_inner().ok()?).ok());
-    aligned.unwrap_or_else(|| rows.into())
+    let written = writer.write_all(rows.as_bytes());
+    match (written, writer.into_inner()) {
+        (Ok(()), Ok(aligned)) => String::from_utf8_lossy(&aligned).into(),
+        // Writing to memory does not fail, and rows that are not lined up would still do.
+        _ => rows.into(),
+    }
 }
 
 pub fn table(samples: &[Sample]) -> String {
@@ -86,24 +82,22 @@ pub fn table(samples: &[Sample]) -> String {
 /// One self-contained page. Its text is all ours, so none needs escaping.
 pub fn html(samples: &[Sample]) -> Result<String> {
     let mut body = String::new();
-    for (at, first) in samples.iter().enumerate() {
-        if samples[..at].iter().all(|earlier| earlier.workload != first.workload) {
-            let group: Vec<_> = samples
-                .iter()
-                .filter(|sample| sample.workload == first.workload)
-                .cloned()
-                .collect();
-            let rows: String = group
-                .iter()
-                .map(|sample| format!("<tr><td>{}", cells(sample)[1..].join("<td>")))
-                .collect();
-            let header = COLUMNS[1..].join("<th>");
-            body += &format!(
-                "<h2>{}</h2>{}<table><tr><th>{header}{rows}</table>",
-                first.workload,
-                plots(&group)?
-            );
+    let mut workloads = Vec::new();
+    for sample in samples {
+        if !workloads.contains(&&sample.workload) {
+            workloads.push(&sample.workload);
         }
+    }
+    for workload in workloads {
+        let group = samples.iter().filter(|sample| sample.workload == *workload);
+        let group = Vec::from_iter(group.cloned());
+        body += &format!("<h2>{workload}</h2>{}", plots(&group)?);
+        // The first column is the workload, which the heading gives.
+        body += &format!("<table><tr><th>{}", COLUMNS[1..].join("<th>"));
+        for sample in &group {
+            body += &format!("<tr><td>{}", cells(sample)[1..].join("<td>"));
+        }
+        body += "</table>";
     }
     Ok(format!(
         "<!doctype html><meta charset=utf-8><title>kube-levee bench</title><style>\
@@ -115,70 +109,78 @@ pub fn html(samples: &[Sample]) -> Result<String> {
 
 /// CPU and latency against the number of agents, for the samples of one workload, as SVG.
 pub fn plots(samples: &[Sample]) -> Result<String> {
-    type Series = (String, Vec<(f64, f64)>);
-    let series = |side: &str, label: String, value: &dyn Fn(&Sample) -> Option<f64>| -> Series {
-        let points = samples
-            .iter()
-            .filter(|s| s.side == side)
-            .filter_map(|s| Some((s.agents as f64, value(s)?)));
-        (label, points.collect())
-    };
-    let other = samples
-        .iter()
-        .map(|sample| &*sample.side)
-        .find(|side| *side != "direct")
-        .unwrap_or("proxy");
+    let mut sides = samples.iter().map(|sample| &*sample.side);
+    let other = sides.find(|side| *side != "direct").unwrap_or("proxy");
+    let apiserver_cpu = |sample: &Sample| Some(sample.apiserver?.cpu_seconds);
+    let proxy_cpu = |sample: &Sample| Some(sample.proxy?.cpu_seconds);
     let cpu = [
-        series("direct", "apiserver, direct".into(), &|s| Some(s.apiserver?.cpu_seconds)),
-        series(other, other.into(), &|s| Some(s.proxy?.cpu_seconds)),
-        series(other, format!("apiserver, behind {other}"), &|s| Some(s.apiserver?.cpu_seconds)),
+        PlotLine::new("apiserver, direct", samples, "direct", apiserver_cpu),
+        PlotLine::new(other, samples, other, proxy_cpu),
+        PlotLine::new(&format!("apiserver, behind {other}"), samples, other, apiserver_cpu),
     ];
-    let latency = ["direct", other].map(|side| series(side, side.into(), &|s| Some(s.median_ms)));
+    let latency = ["direct", other]
+        .map(|side| PlotLine::new(side, samples, side, |sample| Some(sample.median_ms)));
 
     let mut svg = String::new();
     {
         let root = SVGBackend::with_string(&mut svg, (960, 320)).into_drawing_area();
         root.fill(&WHITE)?;
-        for (area, (title, lines)) in root
-            .split_evenly((1, 2))
-            .iter()
-            .zip([("CPU (s)", &cpu[..]), ("median latency (ms)", &latency)])
-        {
-            let points = || lines.iter().flat_map(|(_, points)| points);
-            let (right, top) =
-                points().fold((1.0, 1e-3), |(x, y), point| (point.0.max(x), point.1.max(y)));
-            let mut chart = ChartBuilder::on(area)
-                .margin(14)
-                .x_label_area_size(40)
-                .y_label_area_size(56)
-                .build_cartesian_2d(0.0..right * 1.04, 0.0..top * 1.1)?;
-            let mut mesh = chart.configure_mesh();
-            mesh.x_desc("agents")
-                .y_desc(title)
-                .label_style(("sans-serif", 15))
-                .x_labels(6)
-                .y_labels(6)
-                .max_light_lines(0);
-            mesh.x_label_formatter(&|agents| format!("{agents:.0}"))
-                .bold_line_style(BLACK.mix(0.08))
-                .draw()?;
-            for ((label, points), color) in lines.iter().zip(COLORS) {
-                chart.draw_series(
-                    points.iter().map(|point| Circle::new(*point, 3, color.filled())),
-                )?;
-                let line = chart
-                    .draw_series(LineSeries::new(points.iter().copied(), color.stroke_width(2)))?;
-                line.label(label).legend(move |(x, y)| {
-                    PathElement::new([(x, y), (x + 18, y)], color.stroke_width(2))
-                });
-            }
-            chart
-                .configure_series_labels()
-                .position(SeriesLabelPosition::UpperLeft)
-                .label_font(("sans-serif", 15))
-                .draw()?;
-        }
+        let (left, right) = root.split_horizontally(480);
+        draw_chart(&left, "CPU (s)", &cpu)?;
+        draw_chart(&right, "median latency (ms)", &latency)?;
         root.present()?;
     }
     Ok(svg)
+}
+
+struct PlotLine {
+    label: String,
+    /// Each point is a number of agents, and the value for it.
+    points: Vec<(f64, f64)>,
+}
+
+impl PlotLine {
+    fn new(label: &str, samples: &[Sample], side: &str, value: fn(&Sample) -> Option<f64>) -> Self {
+        let of_this_side = samples.iter().filter(|sample| sample.side == side);
+        let points = of_this_side.filter_map(|sample| Some((sample.agents as f64, value(sample)?)));
+        Self { label: label.into(), points: points.collect() }
+    }
+}
+
+fn draw_chart(
+    area: &DrawingArea<SVGBackend<'_>, Shift>,
+    title: &str,
+    lines: &[PlotLine],
+) -> Result<()> {
+    let points = lines.iter().flat_map(|line| &line.points);
+    let right = points.clone().map(|(agents, _)| *agents).fold(1.0, f64::max);
+    let top = points.map(|(_, value)| *value).fold(1e-3, f64::max);
+    let mut chart = ChartBuilder::on(area)
+        .margin(14)
+        .x_label_area_size(40)
+        .y_label_area_size(56)
+        .build_cartesian_2d(0.0..right * 1.04, 0.0..top * 1.1)?;
+    chart
+        .configure_mesh()
+        .x_desc("agents")
+        .y_desc(title)
+        .label_style(("sans-serif", 15))
+        .x_labels(6)
+        .y_labels(6)
+        .max_light_lines(0)
+        .x_label_formatter(&|agents| format!("{agents:.0}"))
+        .bold_line_style(BLACK.mix(0.08))
+        .draw()?;
+    for (PlotLine { label, points }, color) in lines.iter().zip(COLORS) {
+        let stroke = color.stroke_width(2);
+        chart.draw_series(points.iter().map(|point| Circle::new(*point, 3, color.filled())))?;
+        let line = chart.draw_series(LineSeries::new(points.iter().copied(), stroke))?;
+        line.label(label).legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], stroke));
+    }
+    chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::UpperLeft)
+        .label_font(("sans-serif", 15))
+        .draw()?;
+    Ok(())
 }

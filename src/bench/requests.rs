@@ -11,8 +11,8 @@ use tokio::{
 
 pub use super::operations::Operation;
 use super::{
-    Fixture, Sample, Side, Tally,
-    operations::{Node, Script},
+    AgentTally, Fixture, Sample, Side,
+    operations::{OperationScript, SimulatedNode},
     progress,
 };
 
@@ -81,8 +81,8 @@ impl Paced {
 /// The agents on one side, and what they have cost so far.
 struct Agents {
     load: Paced,
-    script: Arc<Script>,
-    nodes: Vec<Node>,
+    script: Arc<OperationScript>,
+    nodes: Vec<SimulatedNode>,
     turns: Vec<Sample>,
 }
 
@@ -95,14 +95,14 @@ impl Agents {
     ) -> Result<Self> {
         let tokens = fixture.tokens(load.agents)?;
         let connected = if operation.keeps_a_connection() { tokens } else { &[] };
-        let mut connections = side.connect(connected, "/version").await?.into_iter();
-        let nodes = tokens.iter().cloned().enumerate().map(|(number, token)| Node {
+        let mut connections = side.connect(connected).await?.into_iter();
+        let nodes = tokens.iter().cloned().enumerate().map(|(number, token)| SimulatedNode {
             number,
             token,
             connection: connections.next(),
-            tally: Tally::default(),
+            tally: AgentTally::default(),
         });
-        let script = Arc::new(Script::prepare(fixture, side, operation).await?);
+        let script = Arc::new(OperationScript::prepare(fixture, side, operation).await?);
         Ok(Self { load, script, nodes: nodes.collect(), turns: Vec::new() })
     }
 
@@ -116,7 +116,9 @@ impl Agents {
             for mut node in self.nodes.drain(..) {
                 let script = self.script.clone();
                 let bar = bar.clone();
-                let own = first + (node.number + agents - first % agents) % agents..operations.end;
+                // Operation `n` belongs to the agent whose number is `n % agents`.
+                let until_its_turn = (node.number + agents - first % agents) % agents;
+                let own = first + until_its_turn..operations.end;
                 tasks.spawn(async move {
                     for n in own.step_by(agents) {
                         let due = started + Duration::from_secs_f64((n - first) as f64 / rate);
@@ -134,11 +136,12 @@ impl Agents {
         Ok(())
     }
 
-    /// Faults still count.
+    /// Forgets the warm-up, except for its faults, which still count.
     fn forget_results(&mut self) {
         self.turns.clear();
-        for Node { tally, .. } in &mut self.nodes {
-            *tally = Tally { failed: tally.failed, wrong: tally.wrong, ..Tally::default() };
+        for SimulatedNode { tally, .. } in &mut self.nodes {
+            *tally =
+                AgentTally { failed: tally.failed, wrong: tally.wrong, ..AgentTally::default() };
         }
     }
 
@@ -149,7 +152,7 @@ impl Agents {
     }
 }
 
-async fn perform_at(due: Instant, script: &Script, node: &mut Node) {
+async fn perform_at(due: Instant, script: &OperationScript, node: &mut SimulatedNode) {
     // Time spent behind schedule counts. The timer's own lateness does not.
     let behind = Instant::now().saturating_duration_since(due);
     sleep_until(due).await;

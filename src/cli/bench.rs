@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     bench::{
-        Fixture, Kind, Meter, Sample, Side,
+        Fixture, ObjectKind, Sample, Side, UsageMeter,
         fan_out::FanOut,
         list_storm::ListStorm,
         other_writes::OtherWrites,
@@ -28,11 +28,11 @@ use crate::{
     upstream::kubeconfig::Choice,
 };
 
-/// Enough that updates in flight at once seldom touch the same object.
+/// With this many objects, updates that are in flight at once seldom touch the same object.
 const WATCHED_OBJECTS: u32 = 200;
 const LISTED_OBJECTS: u32 = 2133;
 
-/// Each run's CRDs are in a new group, so the role cannot name one.
+/// Each run's CRDs are in a new group, so the role that this suggests allows every group.
 const NOT_CACHED: &str = r#"warning: the proxy forwards the benchmark's reads, so these figures do not show its cache. `kube-levee status`
 says why. Usually its account may not watch them. To allow that until you delete both objects again:
   echo '{"apiVersion":"rbac.authorization.k8s.io/v1","kind":"ClusterRole","metadata":{"name":"kube-levee-bench"},"rules":[{"apiGroups":["*"],"resources":["affinities","pools","pods"],"verbs":["get","list","watch"]}]}' | kubectl create -f -
@@ -73,7 +73,7 @@ pub struct Args {
 
     /// What is watched and listed
     #[arg(long, default_value = "custom")]
-    kind: Kind,
+    kind: ObjectKind,
 
     /// How many objects are listed or watched [default: 2133 and 200]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..1_000_000))]
@@ -138,16 +138,15 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let mut fixture =
         Fixture::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
-    let direct = Side::direct(&fixture, Meter::of_apiserver(&fixture));
+    let direct = Side::direct(&fixture, UsageMeter::of_apiserver(&fixture));
     let authorities = args.trust.authorities(Some(&args.cluster.load()?.config))?;
     ensure!(
         args.admin.is_empty() || args.admin.len() == args.server.len(),
         "give one --admin for each --server, in the same order, or none"
     );
-    let mut replicas =
-        args.server.iter().enumerate().map(|(at, server)| {
-            (server.clone(), Meter::of_proxy(server, args.admin.get(at).cloned()))
-        });
+    let mut replicas = args.server.iter().enumerate().map(|(at, server)| {
+        (server.clone(), UsageMeter::of_proxy(server, args.admin.get(at).cloned()))
+    });
     let (first, meter) = replicas.next().context("give a --server")?;
     let proxied = direct.through("kube-levee", first, &authorities, meter)?;
     let proxied = replicas.fold(proxied, |side, (server, meter)| side.and(server, meter));
@@ -162,7 +161,8 @@ pub async fn run(args: Args) -> Result<()> {
     let mut samples = Vec::new();
     let measured = tokio::select! {
         measured = args.measure(&mut fixture, [direct, proxied], &mut samples) => measured,
-        _ = async { tokio::select! { s = interrupt.recv() => s, s = terminate.recv() => s } } => Err(anyhow!("interrupted")),
+        _ = interrupt.recv() => Err(anyhow!("interrupted")),
+        _ = terminate.recv() => Err(anyhow!("interrupted")),
     };
     eprintln!("Cleaning up.");
     let removed = fixture.remove().await;
@@ -178,7 +178,8 @@ pub async fn run(args: Args) -> Result<()> {
         std::fs::write(path, report::html(&samples)?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    removed.and(measured)?;
+    removed?;
+    measured?;
     ensure!(samples.iter().all(|sample| sample.wrong == 0), "some answers were wrong");
     Ok(())
 }
@@ -205,7 +206,7 @@ fn confirm(fixture: &Fixture, yes: bool) -> Result<()> {
 impl Args {
     fn uses_objects(&self, workload: Workload) -> bool {
         match workload {
-            Workload::FanOut => self.kind != Kind::NodePods,
+            Workload::FanOut => self.kind != ObjectKind::NodePods,
             Workload::ListStorm | Workload::PodStarts => true,
             Workload::Forwarded => false,
         }
@@ -213,11 +214,12 @@ impl Args {
 
     async fn warn_unless_cached(&self, fixture: &mut Fixture, proxied: &Side) -> Result<()> {
         fixture.issue_tokens(1).await?;
-        for workload in
-            self.workload.iter().filter(|workload| !matches!(workload, Workload::Forwarded))
-        {
-            let kind =
-                if matches!(workload, Workload::PodStarts) { Kind::Custom } else { self.kind };
+        for workload in &self.workload {
+            let kind = match workload {
+                Workload::FanOut | Workload::ListStorm => self.kind,
+                Workload::PodStarts => ObjectKind::Custom,
+                Workload::Forwarded => continue,
+            };
             let objects = fixture.populate(kind, 0).await?;
             if !proxied.caches(fixture, &objects).await? {
                 eprintln!("{NOT_CACHED}");
@@ -234,22 +236,16 @@ impl Args {
         samples: &mut Vec<Sample>,
     ) -> Result<()> {
         fixture.create().await?;
-        self.warn_unless_cached(fixture, &sides[1]).await?;
-        let cases = self.workload.iter().flat_map(|workload| {
-            let count = if matches!(workload, Workload::PodStarts) { usize::MAX } else { 1 };
-            self.calico.iter().take(count).map(|calico| (*workload, *calico))
-        });
-        for case in cases {
+        let [_, proxied] = &sides;
+        self.warn_unless_cached(fixture, proxied).await?;
+        for (workload, calico) in self.cases() {
             for agents in self.agents.iter().map(|agents| *agents as usize) {
                 fixture.issue_tokens(agents).await?;
                 for side in &sides {
                     let mut runs = Vec::new();
                     for _ in 0..self.runs {
-                        runs.push(
-                            self.run_once(case, agents, fixture, side)
-                                .await
-                                .context(side.name.clone())?,
-                        );
+                        let run = self.run_once(workload, calico, agents, fixture, side).await;
+                        runs.push(run.context(side.name.clone())?);
                     }
                     samples.extend(Sample::median(runs));
                 }
@@ -258,9 +254,20 @@ impl Args {
         Ok(())
     }
 
+    /// Pod starts run once for each version of Calico. The other workloads ignore it, and run once.
+    fn cases(&self) -> Vec<(Workload, Calico)> {
+        let mut cases = Vec::new();
+        for &workload in &self.workload {
+            let count = if matches!(workload, Workload::PodStarts) { self.calico.len() } else { 1 };
+            cases.extend(self.calico.iter().take(count).map(|calico| (workload, *calico)));
+        }
+        cases
+    }
+
     async fn run_once(
         &self,
-        (workload, calico): (Workload, Calico),
+        workload: Workload,
+        calico: Calico,
         agents: usize,
         fixture: &mut Fixture,
         side: &Side,
@@ -270,12 +277,9 @@ impl Args {
         let rate = |default| f64::from(self.rate.unwrap_or(default));
         match workload {
             Workload::FanOut => {
-                let objects = fixture
-                    .populate(
-                        self.kind,
-                        if self.kind == Kind::NodePods { agents } else { objects(WATCHED_OBJECTS) },
-                    )
-                    .await?;
+                let has_one_each = self.kind == ObjectKind::NodePods;
+                let count = if has_one_each { agents } else { objects(WATCHED_OBJECTS) };
+                let objects = fixture.populate(self.kind, count).await?;
                 FanOut { agents, rate: rate(20), duration, idle_watches: 0 }
                     .run(fixture, side, &objects)
                     .await
@@ -287,7 +291,7 @@ impl Args {
                     .await
             }
             Workload::PodStarts => {
-                let objects = fixture.populate(Kind::Custom, objects(LISTED_OBJECTS)).await?;
+                let objects = fixture.populate(ObjectKind::Custom, objects(LISTED_OBJECTS)).await?;
                 let operation = match calico {
                     Calico::V3_22 => Operation::PodStart(objects),
                     Calico::V3_31 => Operation::SelectivePodStart(objects),
@@ -296,8 +300,8 @@ impl Args {
                     OtherWrites::start(fixture, side, OtherWrites::USUAL_INTERVAL, duration / 2)
                         .await?;
                 let load = Paced { agents, rate: rate(2), duration };
-                Ok(writes
-                    .subtract_from(load.run_after(duration / 2, fixture, side, operation).await?))
+                let sample = load.run_after(duration / 2, fixture, side, operation).await?;
+                Ok(writes.subtract_from(sample))
             }
             Workload::Forwarded => {
                 Paced { agents, rate: rate(200), duration }

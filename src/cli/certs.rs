@@ -3,7 +3,7 @@
 use std::{
     fs,
     net::IpAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
@@ -92,37 +92,84 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let authority = match (&args.signer, args.ca_cert.as_ref().zip(args.ca_key.as_ref())) {
-        (Some(_), _) => None,
-        (None, Some((certificate, key))) => Some(Authority::load(certificate, key)?),
-        (None, None) => {
-            Some(Authority::keep(&args.state_dir.clone().map_or_else(pki::default_state_dir, Ok)?)?)
-        }
+    let issuer = args.issuer()?;
+    let ca = match &issuer {
+        CertificateIssuer::Authority(authority) => authority.pem.clone(),
+        CertificateIssuer::Signer(_) => args.cluster_ca()?,
     };
-    let ca = match &authority {
-        Some(authority) => authority.pem.clone(),
-        None => pki::to_pem(&Vec::from_iter(
-            args.cluster.load()?.config.root_cert.into_iter().flatten().map(Into::into),
-        )),
-    };
-    let certificates = files::parse_certificates(&ca).unwrap_or_default();
-    let differs = |pem: &str| {
-        files::parse_certificates(pem)
-            .is_ok_and(|old| !old.iter().any(|old| certificates.contains(old)))
-    };
-    // Before anyone is asked to approve a certificate that could then not be saved.
+    // The destinations are checked first, so that nobody approves a certificate that cannot be saved.
     if let Some(folder) = &args.output {
-        fs::create_dir_all(folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
-        let other =
-            files::read_text(&folder.join("ca.crt")).is_ok_and(|existing| differs(&existing));
-        ensure!(!other, "{} holds another CA's ca.crt; choose another --output", folder.display());
-        args.keeps_the_names_of(&files::read_text(&folder.join("tls.crt")).unwrap_or_default())?;
+        args.check_folder(folder, &ca)?;
     }
     if let Some((namespace, name)) = &args.secret {
-        let secrets = args.secrets_in(namespace).await?;
+        args.check_secret(namespace, name, &ca).await?;
+    }
+    let issued = match &issuer {
+        CertificateIssuer::Authority(authority) => authority.issue(&args.name, args.duration)?,
+        CertificateIssuer::Signer(signer) => args.request(signer).await?,
+    };
+    if let Some(folder) = &args.output {
+        write_folder(folder, &ca, &issued)?;
+        eprintln!("Wrote tls.crt, tls.key and ca.crt in {}.", folder.display());
+    }
+    if let Some((namespace, name)) = &args.secret {
+        args.write_secret(namespace, name, &ca, &issued).await?;
+        eprintln!("Wrote the Secret {namespace}/{name}.");
+    }
+    let end = files::parse_certificates(&issued.certificate)?.first().and_then(pki::not_after);
+    eprintln!(
+        "It ends in {} days. Run this again before then; the proxy picks up the new one.",
+        pki::days_until(end)
+    );
+    Ok(())
+}
+
+enum CertificateIssuer {
+    /// A CA whose key we have.
+    Authority(Box<Authority>),
+    /// One of the cluster's signers, by its name.
+    Signer(String),
+}
+
+impl Args {
+    fn issuer(&self) -> Result<CertificateIssuer> {
+        if let Some(signer) = &self.signer {
+            return Ok(CertificateIssuer::Signer(signer.clone()));
+        }
+        let authority = if let (Some(certificate), Some(key)) = (&self.ca_cert, &self.ca_key) {
+            Authority::load(certificate, key)?
+        } else if let Some(folder) = &self.state_dir {
+            Authority::keep(folder)?
+        } else {
+            Authority::keep(&pki::default_state_dir()?)?
+        };
+        Ok(CertificateIssuer::Authority(Box::new(authority)))
+    }
+
+    /// The CA that the kubeconfig trusts, in PEM.
+    fn cluster_ca(&self) -> Result<String> {
+        let roots = self.cluster.load()?.config.root_cert.unwrap_or_default();
+        Ok(pki::to_pem(&Vec::from_iter(roots.into_iter().map(Into::into))))
+    }
+
+    fn check_folder(&self, folder: &Path, ca: &str) -> Result<()> {
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        if let Ok(old_ca) = files::read_text(&folder.join("ca.crt")) {
+            ensure!(
+                !is_another_ca(&old_ca, ca),
+                "{} holds another CA's ca.crt; choose another --output",
+                folder.display()
+            );
+        }
+        let old_certificate = files::read_text(&folder.join("tls.crt")).unwrap_or_default();
+        self.keeps_the_names_of(&old_certificate)
+    }
+
+    async fn check_secret(&self, namespace: &str, name: &str, ca: &str) -> Result<()> {
+        let secrets = self.secrets_in(namespace).await?;
         let existing = match secrets.get_opt(name).await {
-            // The right to create it is enough.
+            // Whoever may create the Secret need not also have the right to read it.
             Err(error) if client::has_status(&error, StatusCode::FORBIDDEN) => None,
             found => found.or_cannot(format!("read the Secret {namespace}/{name}"))?,
         };
@@ -131,35 +178,28 @@ pub async fn run(args: Args) -> Result<()> {
             data.get(key).map(|bytes| String::from_utf8_lossy(&bytes.0)).unwrap_or_default()
         };
         ensure!(
-            !differs(&pem("ca.crt")),
+            !is_another_ca(&pem("ca.crt"), ca),
             "the Secret {namespace}/{name} is from another CA, which agents trust; sign with that one, or delete the Secret first"
         );
-        args.keeps_the_names_of(&pem("tls.crt"))?;
+        self.keeps_the_names_of(&pem("tls.crt"))
     }
-    let Issued { certificate, key } = match (&authority, &args.signer) {
-        (Some(authority), _) => authority.issue(&args.name, args.duration)?,
-        (None, signer) => args.request(signer.as_deref().unwrap_or_default()).await?,
-    };
 
-    let contents = [("ca.crt", &ca), ("tls.key", &key), ("tls.crt", &certificate)];
-    if let Some(folder) = &args.output {
-        for (name, text) in contents
-            .into_iter()
-            .filter(|(name, _)| *name != "ca.crt" || !folder.join(name).exists())
-        {
-            files::write_private(&folder.join(name), text)?;
-        }
-        eprintln!("Wrote tls.crt, tls.key and ca.crt in {}.", folder.display());
-    }
-    if let Some((namespace, name)) = &args.secret {
-        let data = contents.map(|(key, text)| (key.into(), ByteString(text.clone().into_bytes())));
+    async fn write_secret(
+        &self,
+        namespace: &str,
+        name: &str,
+        ca: &str,
+        issued: &Issued,
+    ) -> Result<()> {
+        let contents = [("ca.crt", ca), ("tls.key", &issued.key), ("tls.crt", &issued.certificate)];
+        let data = contents.map(|(key, text)| (key.into(), ByteString(text.into())));
         let secret = Secret {
-            metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() },
+            metadata: ObjectMeta { name: Some(name.into()), ..Default::default() },
             type_: Some("kubernetes.io/tls".into()),
             data: Some(data.into()),
             ..Default::default()
         };
-        let secrets = args.secrets_in(namespace).await?;
+        let secrets = self.secrets_in(namespace).await?;
         let written = match secrets.create(&PostParams::default(), &secret).await {
             Err(error) if client::has_status(&error, StatusCode::CONFLICT) => {
                 secrets.patch(name, &PatchParams::default(), &Patch::Merge(&secret)).await
@@ -167,33 +207,18 @@ pub async fn run(args: Args) -> Result<()> {
             created => created,
         };
         written.or_cannot(format!("write the Secret {namespace}/{name}"))?;
-        eprintln!("Wrote the Secret {namespace}/{name}.");
+        Ok(())
     }
-    let end = files::parse_certificates(&certificate)?.first().and_then(pki::not_after);
-    eprintln!(
-        "It ends in {} days. Run this again before then; the proxy picks up the new one.",
-        pki::days_until(end)
-    );
-    Ok(())
-}
 
-impl Args {
     async fn secrets_in(&self, namespace: &str) -> Result<Api<Secret>> {
         Ok(Api::namespaced(client::of_kubeconfig(&self.cluster).await?, namespace))
     }
 
     /// Agents that use a name which the new certificate lacks would be cut off.
     fn keeps_the_names_of(&self, old: &str) -> Result<()> {
-        let plain = |name: &String| {
-            name.parse::<IpAddr>()
-                .map_or_else(|_| name.to_lowercase(), |address| address.to_string())
-        };
-        let mut lost = files::parse_certificates(old)
-            .unwrap_or_default()
-            .first()
-            .map(pki::names_in)
-            .unwrap_or_default();
-        lost.retain(|old| !self.name.iter().any(|new| plain(new) == plain(old)));
+        let old = files::parse_certificates(old).unwrap_or_default();
+        let mut lost = old.first().map(pki::names_in).unwrap_or_default();
+        lost.retain(|old| !self.name.iter().any(|new| canonical(new) == canonical(old)));
         ensure!(
             lost.is_empty() || self.drop_names,
             "the new certificate would lose the names {lost:?}; give each with --name, or pass --drop-names"
@@ -244,7 +269,33 @@ impl Args {
     }
 }
 
-/// Returns the certificate.
+/// Whether `old` holds certificates, and `new` has none of them.
+fn is_another_ca(old: &str, new: &str) -> bool {
+    let Ok(old) = files::parse_certificates(old) else { return false };
+    let new = files::parse_certificates(new).unwrap_or_default();
+    !old.iter().any(|certificate| new.contains(certificate))
+}
+
+/// One spelling for each name or address.
+fn canonical(name: &str) -> String {
+    match name.parse::<IpAddr>() {
+        Ok(address) => address.to_string(),
+        Err(_) => name.to_lowercase(),
+    }
+}
+
+fn write_folder(folder: &Path, ca: &str, issued: &Issued) -> Result<()> {
+    // A ca.crt that is there already may hold further CAs, which agents need too.
+    let ca_file = folder.join("ca.crt");
+    if !ca_file.exists() {
+        files::write_private(&ca_file, ca)?;
+    }
+    files::write_private(&folder.join("tls.key"), &issued.key)?;
+    files::write_private(&folder.join("tls.crt"), &issued.certificate)?;
+    Ok(())
+}
+
+/// Waits until the request is signed, and returns the certificate.
 async fn until_signed(requests: &Api<CertificateSigningRequest>, name: &str) -> Result<String> {
     loop {
         let request = requests.get(name).await.or_cannot(format!("read the request {name}"))?;

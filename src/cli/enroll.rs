@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// How often the apiservers' health is checked.
-const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> Result<()> {
         source: Source { kubeconfig: args.choice, front_proxy: None },
         urls: args.upstream,
         directory: args.upstream_file,
-        probe_interval: PROBE_INTERVAL,
+        probe_interval: HEALTH_CHECK_INTERVAL,
         reload_interval: args.reload_interval,
     })?;
     let (namespace, name) = args.installation;

@@ -4,7 +4,7 @@ use std::{
     fmt::Write as _,
     fs::File,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -20,14 +20,14 @@ use crate::{
         list::Page,
         resource::{Pattern, Resource},
     },
-    estimate::{self, Logs, Report, Settings, Verdict},
+    estimate::{self, AuditLogs, EstimateReport, EstimateSettings, Recommendation},
     mirror::Policy,
     rules::Glob,
     traffic::Size,
     upstream::{client, kubeconfig::Choice},
 };
 
-/// All are open at once.
+/// All logs are open at once, and each takes a file descriptor.
 const MAX_LOGS: usize = 250;
 const SAMPLED_OBJECTS: usize = 10;
 
@@ -75,19 +75,25 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let choice = Choice { kubeconfig: args.kubeconfig, context: args.context };
-    let cluster = match choice.kubeconfig.is_some() || choice.context.is_some() {
-        true => Some(client::of_kubeconfig(&choice).await?),
-        false => None,
-    };
-    let settings = Settings {
+    let mut cluster = None;
+    if choice.kubeconfig.is_some() || choice.context.is_some() {
+        cluster = Some(client::of_kubeconfig(&choice).await?);
+    }
+    let settings = EstimateSettings {
         policy: Policy::new(&args.cache, &args.no_cache),
         replicas: args.replicas,
         users: args.user.into_iter().map(Glob).collect(),
     };
     let mut unmeasured = Vec::new();
     let size_of = |resource: &Resource| {
-        let size = Handle::current().block_on(measure(cluster.as_ref()?, resource));
-        size.map_err(|error| unmeasured.push(format!("cannot measure {resource}: {error:#}"))).ok()
+        let cluster = cluster.as_ref()?;
+        match Handle::current().block_on(measure(cluster, resource)) {
+            Ok(size) => Some(size),
+            Err(error) => {
+                unmeasured.push(format!("cannot measure {resource}: {error:#}"));
+                None
+            }
+        }
     };
     let progress = ProgressBar::no_length();
     let report = block_in_place(|| estimate::run(open(&args.logs, &progress)?, settings, size_of));
@@ -99,22 +105,20 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<Logs> {
+fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<AuditLogs> {
     ensure!(
         paths.len() <= MAX_LOGS,
         "give at most {MAX_LOGS} logs; join each apiserver's with `cat`, oldest first"
     );
-    let mut logs = Logs::default();
+    let mut logs = AuditLogs::default();
     let is_stdin = |path: &&PathBuf| path.as_os_str() == "-";
     ensure!(paths.iter().filter(is_stdin).count() <= 1, "give `-` only once");
-    let sizes = paths
-        .iter()
-        .map(|path| path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len()));
-    let total = sizes.sum::<Option<u64>>().inspect(|total| progress.set_length(*total));
-    let template = if total.is_some() {
-        "{wide_bar} {bytes}/{total_bytes}, {eta} left"
-    } else {
-        "{spinner} {bytes}"
+    let template = match paths.iter().map(|path| file_size(path)).sum::<Option<u64>>() {
+        Some(total) => {
+            progress.set_length(total);
+            "{wide_bar} {bytes}/{total_bytes}, {eta} left"
+        }
+        None => "{spinner} {bytes}",
     };
     progress.set_style(ProgressStyle::with_template(template)?);
     for path in paths {
@@ -129,7 +133,13 @@ fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<Logs> {
     Ok(logs)
 }
 
-/// From a few objects in the encoding that agents ask for, and the number of the rest.
+/// A pipe has no size.
+fn file_size(path: &Path) -> Option<u64> {
+    let metadata = path.metadata().ok()?;
+    metadata.is_file().then_some(metadata.len())
+}
+
+/// Measures a few objects in the encoding that agents ask for, and multiplies by the number of all.
 async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
     let list = async |encoding, limit| {
         let path = format!("{}?limit={limit}", resource.path(None));
@@ -142,14 +152,15 @@ async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
     let sample = list(encoding, SAMPLED_OBJECTS).await?;
     let first = list(Encoding::Json, 1).await?.json();
     let items = Page::parse(encoding, &sample.body)?.items;
-    let objects = first["metadata"]["remainingItemCount"]
-        .as_u64()
-        .map_or(items.len() as u64, |rest| rest.saturating_add(1));
+    let objects = match first["metadata"]["remainingItemCount"].as_u64() {
+        Some(after_the_first) => after_the_first.saturating_add(1),
+        None => items.len() as u64,
+    };
     let each = items.iter().map(|item| item.len()).sum::<usize>() / items.len().max(1);
     Ok(Size { objects, bytes: objects.saturating_mul(each as u64) })
 }
 
-fn render(mut report: Report, rows: usize) -> Result<String> {
+fn render(mut report: EstimateReport, rows: usize) -> Result<String> {
     let total = report.total;
     let seconds = report.seconds;
     let mut out = format!(
@@ -169,13 +180,19 @@ fn render(mut report: Report, rows: usize) -> Result<String> {
     ];
     out += &table(&json!(report.rows), &[KIND, work].concat());
     out += match report.verdict {
-        Verdict::Worthwhile => "\nkube-levee is worth installing.\n",
-        Verdict::NotWorthwhile => {
+        Recommendation::Worthwhile => "\nkube-levee is worth installing.\n",
+        Recommendation::NotWorthwhile => {
             "\nkube-levee is not worth installing to save work. It would still give you rate limits and rules.\n"
         }
-        Verdict::Unknown => "\nThis log does not show whether kube-levee is worth installing.\n",
+        Recommendation::Unknown => {
+            "\nThis log does not show whether kube-levee is worth installing.\n"
+        }
     };
-    report.advice.iter().try_for_each(|line| writeln!(out, "- {}", harmless(line)))?;
-    report.warnings.iter().try_for_each(|line| writeln!(out, "warning: {}", harmless(line)))?;
+    for line in &report.advice {
+        writeln!(out, "- {}", harmless(line))?;
+    }
+    for line in &report.warnings {
+        writeln!(out, "warning: {}", harmless(line))?;
+    }
     Ok(out)
 }

@@ -26,8 +26,8 @@ enum LogFormat {
 }
 
 impl LogFlags {
-    /// Only our own events are logged in detail: those of libraries can hold headers.
-    /// Returns a function that changes the level.
+    /// Starts the log, and returns a function that changes its level. Only our own events are logged,
+    /// because those of libraries can hold headers.
     pub fn start_logging(&self) -> impl Fn(Level) + Send + use<> {
         let output = fmt::layer().with_writer(std::io::stderr).with_target(false);
         let output = match self.log_format {
@@ -37,6 +37,9 @@ impl LogFlags {
         let ours = |level| Targets::new().with_target("kube_levee", level);
         let (filter, handle) = reload::Layer::new(ours(self.log_level));
         tracing_subscriber::registry().with(output).with(filter).init();
-        move |level| drop(handle.reload(ours(level)))
+        move |level| {
+            // This fails only once the subscriber is gone, and ours lasts as long as the process.
+            let _ = handle.reload(ours(level));
+        }
     }
 }

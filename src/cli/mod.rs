@@ -71,14 +71,8 @@ enum Command {
 pub fn main() -> ExitCode {
     match run() {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader has seen enough, as `head` does.
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
+        // Whoever reads our output has seen enough, as `head` does.
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -86,12 +80,18 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let error = error.downcast_ref::<io::Error>();
+    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 fn run() -> Result<()> {
     crate::tls::files::install_provider();
-    let Cli { command } = parse().map_err(|error| match error.downcast::<clap::Error>() {
-        Ok(usage) => usage.exit(),
-        Err(error) => error,
-    })?;
+    let command = match parse() {
+        Ok(cli) => cli.command,
+        // clap prints its own errors and the help, and chooses their exit codes.
+        Err(error) => error.downcast::<clap::Error>()?.exit(),
+    };
     // These two do little, and a thread for each core of a large node would only cost memory.
     let mut runtime = match command {
         Command::Relay(_) | Command::Enroll(_) => Builder::new_current_thread(),
@@ -127,23 +127,24 @@ fn run() -> Result<()> {
 
 /// A flag beats a variable, which beats the file: the file's values become the flags' defaults.
 fn parse() -> Result<Cli> {
-    let with_settings = |command: clap::Command,
-                         change: &dyn Fn(clap::Command) -> clap::Command| {
-        let names = ["serve", "doctor", "preflight"];
-        names.into_iter().fold(command, |command, name| command.mut_subcommand(name, change))
-    };
-    let command = with_settings(Cli::command(), &config_file::with_variables);
+    let command = change_settings(Cli::command(), config_file::with_variables);
     let mut cli = Cli::from_arg_matches(&command.clone().try_get_matches()?)?;
     let Some(path) = cli.flags().and_then(|flags| flags.config.clone()) else { return Ok(cli) };
 
-    let file = match (config_file::ConfigFile::read(&path), &mut cli.command) {
-        (Err(problem), Command::Doctor(args)) if args.published_files().is_some() => {
-            args.config_problem = Some(problem);
-            return Ok(cli);
+    let file = match config_file::ConfigFile::read(&path) {
+        Ok(file) => file,
+        Err(problem) => {
+            // In a replica's pod, `doctor` reports a broken file among its other findings.
+            if let Command::Doctor(args) = &mut cli.command
+                && args.published_files().is_some()
+            {
+                args.config_problem = Some(problem);
+                return Ok(cli);
+            }
+            return Err(problem);
         }
-        (file, _) => file?,
     };
-    let matches = with_settings(command, &|serve| file.as_defaults_of(serve)).try_get_matches()?;
+    let matches = change_settings(command, |serve| file.as_defaults_of(serve)).try_get_matches()?;
     let mut cli = Cli::from_arg_matches(&matches)?;
     if let (Some(flags), Some((_, matches))) = (cli.flags(), matches.subcommand()) {
         flags.user_limits = file.user_limits;
@@ -152,6 +153,17 @@ fn parse() -> Result<Cli> {
         flags.words = config_file::words_by_flag(matches);
     }
     Ok(cli)
+}
+
+/// Applies `change` to each command that takes the settings of `serve`.
+fn change_settings(
+    mut command: clap::Command,
+    change: impl Fn(clap::Command) -> clap::Command,
+) -> clap::Command {
+    for name in ["serve", "doctor", "preflight"] {
+        command = command.mut_subcommand(name, &change);
+    }
+    command
 }
 
 /// The settings that `serve` makes of some flags.

@@ -17,6 +17,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { mut serve }: Args) -> Result<()> {
+    // `enroll` publishes this file, so it may not exist yet.
     serve.upstream.upstream_file = None;
     let settings = serve.settings()?;
     println!("The settings are valid, with {} rules.", settings.rules.len());
@@ -29,7 +30,8 @@ pub async fn run(Args { mut serve }: Args) -> Result<()> {
     let targets = Vec::from_iter(settings.upstream.urls.into_iter().map(Target::new));
     let dial = |target| Target::dial(target, &credentials, ConnectionKind::NoCertificate, &["h2"]);
     let mut reached = None;
-    for (target, outcome) in targets.iter().zip(join_all(targets.iter().map(dial)).await) {
+    let outcomes = join_all(targets.iter().map(dial)).await;
+    for (target, outcome) in targets.iter().zip(outcomes) {
         match outcome {
             Ok(_) => reached = Some(target),
             Err(error) => eprintln!("warning: cannot reach the upstream {target}: {error}"),

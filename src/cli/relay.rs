@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
     } = args;
     let _ = log.start_logging();
     let descriptors = super::serve::raise_open_file_limit();
-    // Each connection takes two descriptors. An eighth is kept for checks, probes and files.
+    // Each connection takes two descriptors. An eighth is kept for health checks and files.
     let max_connections = MAX_CONNECTIONS.min((descriptors - descriptors / 8) / 2);
     relay::run(Settings {
         listen,

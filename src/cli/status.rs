@@ -36,12 +36,12 @@ pub async fn run(args: Args) -> Result<()> {
             .context("is the proxy running, and is --admin right?")?;
         let status: Value = serde_json::from_str(&text)
             .context("that is not kube-levee's admin port; fix --admin")?;
-        let clear = if args.watch && !args.json { clear_screen() } else { "" };
-        writeln!(
-            io::stdout(),
-            "{clear}{}",
-            if args.json { harmless_json(&status) } else { render(&status)? }
-        )?;
+        if args.json {
+            writeln!(io::stdout(), "{}", harmless_json(&status))?;
+        } else {
+            let clear = if args.watch { clear_screen() } else { "" };
+            writeln!(io::stdout(), "{clear}{}", render(&status)?)?;
+        }
         if !args.watch {
             return Ok(());
         }
@@ -50,22 +50,15 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 fn render(status: &Value) -> Result<String> {
-    let [version, state, connections] =
-        ["version", "state", "connections"].map(|key| cell(key, &status[key]));
-    let mut out = format!(
-        "kube-levee {version}: {state}, {connections} connections, {}\n",
-        cell("Bytes", &status["residentBytes"])
-    );
-    let requests = status["requests"].as_array().map(Vec::as_slice).unwrap_or_default();
-    let count = |key, value: &str| {
-        requests
-            .iter()
-            .filter(|row| row[key] == value)
-            .filter_map(|row| row["count"].as_u64())
-            .sum::<u64>()
-    };
-    let [hit, forwarded, shed, refused] =
-        ["hit", "forwarded", "shed", "refused"].map(|outcome| count("outcome", outcome));
+    let version = cell("version", &status["version"]);
+    let state = cell("state", &status["state"]);
+    let connections = cell("connections", &status["connections"]);
+    let memory = cell("residentBytes", &status["residentBytes"]);
+    let mut out = format!("kube-levee {version}: {state}, {connections} connections, {memory}\n");
+    let hit = requests_with(status, "hit");
+    let forwarded = requests_with(status, "forwarded");
+    let shed = requests_with(status, "shed");
+    let refused = requests_with(status, "refused");
     let share = |part: u64| 100 * part / (hit + forwarded + shed + refused).max(1);
     writeln!(
         out,
@@ -104,16 +97,23 @@ fn render(status: &Value) -> Result<String> {
         (&status["clients"], "name requests forwarded shed watches"),
         (&status["upstreams"], "name state inFlight problem"),
     ] {
-        let heading = |key: &str| {
-            key.replace("storeBytes", "size")
-                .replace("savedWork", "saved")
-                .replace("Seconds", "")
-                .to_uppercase()
-        };
         let headings = Vec::from_iter(keys.split(' ').map(heading));
         let columns: Vec<Column<'_>> =
             headings.iter().map(String::as_str).zip(keys.split(' ')).collect();
         out += &table(rows, &columns);
     }
     Ok(out)
+}
+
+fn requests_with(status: &Value, outcome: &str) -> u64 {
+    let rows = status["requests"].as_array().into_iter().flatten();
+    rows.filter(|row| row["outcome"] == outcome).filter_map(|row| row["count"].as_u64()).sum()
+}
+
+/// The heading of a key's column. It leaves out the unit, which each cell has.
+fn heading(key: &str) -> String {
+    key.replace("storeBytes", "size")
+        .replace("savedWork", "saved")
+        .replace("Seconds", "")
+        .to_uppercase()
 }

@@ -18,7 +18,7 @@ use super::table::{Column, KIND, clear_screen, harmless, harmless_json, size, ta
 use crate::{
     admin,
     enroll::{PodPorts, PodState, REPLICA_SELECTOR, port_of, within},
-    traffic::Report,
+    traffic::TrafficRates,
     upstream::{
         client::{self, OrCannot},
         kubeconfig::Choice,
@@ -74,17 +74,16 @@ pub async fn run(args: Args) -> Result<()> {
         let mut reports = Vec::new();
         let mut problems = Vec::new();
         // In an incident the apiserver may fail now and then, which must not end the view.
-        for answer in source.fetch_all(path).await.unwrap_or_else(|error| vec![Err(error)]) {
-            match answer.and_then(|text| {
-                serde_json::from_str(&text).context("that is not kube-levee's admin port")
-            }) {
+        let answers = source.fetch_all(path).await.unwrap_or_else(|error| vec![Err(error)]);
+        for answer in answers {
+            match answer.and_then(|text| parse_rates(&text)) {
                 Ok(report) => reports.push(report),
                 Err(error) => problems.push(harmless(&format!("{error:#}"))),
             }
         }
         ensure!(!once || !reports.is_empty(), "no replica answered: {}", problems.join("; "));
         let replicas = reports.len();
-        let sum = Report::sum(reports);
+        let sum = TrafficRates::sum(reports);
         if args.json {
             let mut all = json!(sum);
             all["replicas"] = replicas.into();
@@ -100,21 +99,33 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-fn render(mut sum: Report, replicas: usize, problems: &[String], rows: usize) -> Result<String> {
-    let rates = sum.rows.iter().map(|row| row.rates);
-    let (requests, bytes) = rates
-        .fold((0.0, 0.0), |(requests, bytes), row| (requests + row.requests(), bytes + row.bytes));
+fn parse_rates(text: &str) -> Result<TrafficRates> {
+    serde_json::from_str(text).context("that is not kube-levee's admin port")
+}
+
+fn render(
+    mut sum: TrafficRates,
+    replicas: usize,
+    problems: &[String],
+    rows: usize,
+) -> Result<String> {
+    let requests = sum.rows.iter().fold(0.0, |total, row| total + row.rates.requests());
+    let bytes = sum.rows.iter().fold(0.0, |total, row| total + row.rates.bytes);
     let mut out = format!(
         "{requests:.1} requests and {} a second, in the last {:.0} s, on {replicas} replica{}\n",
         size(bytes),
         sum.seconds,
         if replicas == 1 { "" } else { "s" }
     );
-    problems.iter().try_for_each(|problem| writeln!(out, "Left out: {problem}"))?;
+    for problem in problems {
+        writeln!(out, "Left out: {problem}")?;
+    }
     sum.nodes.truncate(MAX_NODES);
     let shown = json!(sum.first(rows));
     out += &table(&shown["rows"], &[KIND, RATES].concat());
-    Ok(out + &table(&shown["nodes"], &[&[("NODE", "node")], &RATES[..]].concat()))
+    let node_columns = [&[("NODE", "node")], &RATES[..]].concat();
+    out += &table(&shown["nodes"], &node_columns);
+    Ok(out)
 }
 
 impl Replicas {

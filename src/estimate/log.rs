@@ -14,19 +14,21 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::api::identity::UserInfo;
 
-/// Only a policy that logs whole lists makes longer ones.
+/// Only a policy that logs whole lists makes longer lines.
 const MAX_LINE_BYTES: usize = 8 << 20;
 
 /// A file that has no event in so many bytes is something else.
 const MAX_BYTES_BEFORE_AN_EVENT: usize = 4 * MAX_LINE_BYTES;
 
+const GZIP_FIRST_BYTE: u8 = 0x1f;
+
 /// What we need of an `audit.k8s.io/v1` Event.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Event {
+pub struct AuditEvent {
     #[serde(rename = "auditID")]
     pub audit_id: String,
-    pub stage: Stage,
+    pub stage: AuditStage,
     #[serde(rename = "requestURI")]
     pub request_uri: String,
     pub verb: String,
@@ -46,7 +48,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-pub enum Stage {
+pub enum AuditStage {
     RequestReceived,
     ResponseStarted,
     ResponseComplete,
@@ -67,64 +69,87 @@ pub struct ResponseStatus {
 /// Several logs, read together in the order of time. A write that one apiserver logged reaches the
 /// watches of all, and rotated files may be named in any order.
 #[derive(Default)]
-pub struct Logs {
-    logs: Vec<Log>,
+pub struct AuditLogs {
+    logs: Vec<LogFile>,
     /// When each log's next event happened, and which log that is.
     order: BinaryHeap<Reverse<(Timestamp, usize)>>,
     line: Vec<u8>,
 }
 
-struct Log {
+struct LogFile {
     name: String,
     text: Box<dyn BufRead + Send>,
-    next: Option<Event>,
+    next: Option<AuditEvent>,
     lines: u64,
     has_had_an_event: bool,
-    /// The number of the first line that was no event, and how many there were.
-    skipped: (u64, u64),
+    /// How many lines were no event.
+    skipped_lines: u64,
+    first_skipped_line: Option<u64>,
     broke_off: Option<io::Error>,
 }
 
-impl Logs {
+impl AuditEvent {
+    pub fn received_at(&self) -> Timestamp {
+        self.request_received_timestamp.0
+    }
+
+    /// When the request reached this event's stage.
+    pub fn logged_at(&self) -> Timestamp {
+        self.stage_timestamp.0
+    }
+
+    pub fn is_watch(&self) -> bool {
+        self.verb == "watch"
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.response_status.code.is_none_or(|code| code < 400) && self.stage != AuditStage::Panic
+    }
+}
+
+impl AuditLogs {
     pub fn add(&mut self, name: String, file: impl Read + Send + 'static) -> Result<()> {
         let mut file = BufReader::new(file);
+        let start = file.fill_buf().with_context(|| format!("cannot read {name}"))?;
+        let is_gzip = start.first() == Some(&GZIP_FIRST_BYTE);
         let bytes: Box<dyn Read + Send> =
-            match file.fill_buf().with_context(|| format!("cannot read {name}"))? {
-                [0x1f, ..] => Box::new(MultiGzDecoder::new(file)),
-                _ => Box::new(file),
-            };
-        let text =
-            Box::new(BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes)));
-        self.logs.push(Log {
+            if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let utf8 = DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
+        let text = Box::new(BufReader::new(utf8));
+        self.logs.push(LogFile {
             name,
             text,
             next: None,
             lines: 0,
             has_had_an_event: false,
-            skipped: (0, 0),
+            skipped_lines: 0,
+            first_skipped_line: None,
             broke_off: None,
         });
         self.advance(self.logs.len() - 1)
     }
 
-    pub fn next_event(&mut self) -> Result<Option<Event>> {
+    pub fn next_event(&mut self) -> Result<Option<AuditEvent>> {
         let Some(Reverse((_, at))) = self.order.pop() else { return Ok(None) };
         let event = self.logs[at].next.take();
-        self.advance(at).map(|()| event)
+        self.advance(at)?;
+        Ok(event)
     }
 
-    /// What was left out.
+    /// Says what was left out of each log.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for Log { name, skipped: (first, count), broke_off, lines, .. } in &self.logs {
-            warnings.extend((*count > 0).then(|| {
-                format!("{name}: left out {count} of {lines} lines, from line {first} on, as cut, over 8 MiB or no audit event")
-            }));
-            warnings.extend(
-                broke_off
-                    .iter()
-                    .map(|error| format!("{name}: read only up to line {lines}: {error}")),
-            );
+        for LogFile { name, lines, skipped_lines, first_skipped_line, broke_off, .. } in &self.logs
+        {
+            if let Some(first) = first_skipped_line {
+                warnings.push(format!(
+                    "{name}: left out {skipped_lines} of {lines} lines, from line {first} on, as cut, \
+                     over 8 MiB or no audit event"
+                ));
+            }
+            if let Some(error) = broke_off {
+                warnings.push(format!("{name}: read only up to line {lines}: {error}"));
+            }
         }
         warnings
     }
@@ -132,47 +157,57 @@ impl Logs {
     fn advance(&mut self, at: usize) -> Result<()> {
         let log = &mut self.logs[at];
         log.next = log.read_event(&mut self.line).with_context(|| log.name.clone())?;
-        self.order.extend(log.next.as_ref().map(|event| Reverse((event.stage_timestamp.0, at))));
+        if let Some(event) = &log.next {
+            self.order.push(Reverse((event.logged_at(), at)));
+        }
         Ok(())
     }
 }
 
-impl Log {
-    fn read_event(&mut self, line: &mut Vec<u8>) -> Result<Option<Event>> {
+impl LogFile {
+    fn read_event(&mut self, line: &mut Vec<u8>) -> Result<Option<AuditEvent>> {
         const NO_EVENTS: &str = "it holds no audit events; give the apiserver's JSON log, plain or in gzip, with one \
                                  event on each line (`jq -c` can make that from an export)";
         let mut passed = 0;
         while self.read_line(line) {
-            // A log collector may have put a time before it.
+            // A log collector may have put a time before the event.
             let json = &line[memchr::memchr(b'{', line).unwrap_or(0)..];
             if let Ok(event) = serde_json::from_slice(json) {
                 self.has_had_an_event = true;
                 return Ok(Some(event));
             }
             if !line.trim_ascii().is_empty() {
-                self.skipped = (
-                    if self.skipped.1 == 0 { self.lines } else { self.skipped.0 },
-                    self.skipped.1 + 1,
-                );
+                self.skipped_lines += 1;
+                self.first_skipped_line.get_or_insert(self.lines);
             }
             passed += line.len();
             ensure!(self.has_had_an_event || passed < MAX_BYTES_BEFORE_AN_EVENT, NO_EVENTS);
         }
-        match &self.broke_off {
-            _ if self.has_had_an_event => Ok(None),
-            Some(error) => bail!("cannot read it: {error}"),
-            // A log that has just been rotated is empty.
-            None if self.skipped.1 == 0 => Ok(None),
-            None => bail!(NO_EVENTS),
+        if self.has_had_an_event {
+            return Ok(None);
         }
+        if let Some(error) = &self.broke_off {
+            bail!("cannot read it: {error}");
+        }
+        // A log that has just been rotated is empty, and that is no error.
+        ensure!(self.skipped_lines == 0, NO_EVENTS);
+        Ok(None)
     }
 
-    /// Returns whether there was one. A line that is too long comes in parts, and none of them is an event.
+    /// Returns whether there was another line. A line that is too long comes in parts, and none of
+    /// them is an event.
     fn read_line(&mut self, line: &mut Vec<u8>) -> bool {
         line.clear();
-        let read = self.text.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', line);
-        let has_one = read.map_err(|error| self.broke_off = Some(error)).is_ok_and(|len| len > 0);
-        self.lines += u64::from(has_one);
-        has_one
+        match self.text.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', line) {
+            Ok(0) => false,
+            Ok(_) => {
+                self.lines += 1;
+                true
+            }
+            Err(error) => {
+                self.broke_off = Some(error);
+                false
+            }
+        }
     }
 }

@@ -22,13 +22,14 @@ use k8s_openapi::jiff::Timestamp;
 use lru::LruCache;
 use tokio::time::Instant;
 
-pub use self::{
-    advice::{Report, Verdict},
-    log::Logs,
-};
 use self::{
-    log::{Event, Stage},
+    advice::LogSummary,
+    log::{AuditEvent, AuditStage},
     watches::Watches,
+};
+pub use self::{
+    advice::{EstimateReport, Recommendation},
+    log::AuditLogs,
 };
 use crate::{
     api::{
@@ -38,7 +39,7 @@ use crate::{
     },
     mirror::Policy,
     rules::Glob,
-    traffic::{Model, Request, Route, Size},
+    traffic::{Model, Request, RequestRoute, Size},
 };
 
 /// Logs that overlap hold some events twice. Read together, the two copies come close to each other.
@@ -46,7 +47,7 @@ const DUPLICATE_WINDOW: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
 const MAX_RESOURCES: usize = 1000;
 const MAX_NODES: usize = 100_000;
 
-pub struct Settings {
+pub struct EstimateSettings {
     pub policy: Policy,
     pub replicas: u32,
     /// Who would use the proxy. If empty, every service account but the controller manager's.
@@ -54,17 +55,19 @@ pub struct Settings {
 }
 
 struct Estimate<S> {
-    settings: Settings,
-    /// Asks the cluster, if there is one.
+    settings: EstimateSettings,
+    /// Asks the cluster for the size of a resource, if there is a cluster to ask.
     size_of: S,
     model: Model,
     watches: Watches,
-    /// By a hash of the group and the plural.
+    /// The size of each resource that was read, by a hash of its group and plural.
     sizes: HashMap<u64, Option<Size>>,
-    /// Those of them that would be cached.
+    /// The keys of `sizes` whose resources would be cached.
     mirrors: HashSet<u64>,
-    /// The log's first moment, and the instant that stands for it.
-    start: (Timestamp, Instant),
+    /// The log's first moment.
+    log_start: Timestamp,
+    /// The model counts in instants, and this one stands for `log_start`.
+    start: Instant,
     now: Instant,
     seen: LruCache<u64, ()>,
     nodes: HashSet<u64>,
@@ -73,14 +76,14 @@ struct Estimate<S> {
 }
 
 pub fn run(
-    mut logs: Logs,
-    settings: Settings,
+    mut logs: AuditLogs,
+    settings: EstimateSettings,
     size_of: impl FnMut(&Resource) -> Option<Size>,
-) -> Result<Report> {
+) -> Result<EstimateReport> {
     let Some(first) = logs.next_event()? else {
         bail!("the log is empty; does the apiserver have an audit policy?")
     };
-    let mut estimate = Estimate::new(settings, size_of, first.stage_timestamp.0);
+    let mut estimate = Estimate::new(settings, size_of, first.logged_at());
     estimate.note(&first);
     while let Some(event) = logs.next_event()? {
         estimate.note(&event);
@@ -90,10 +93,10 @@ pub fn run(
         estimate.model.rows().next().is_some(),
         "the log has only the stage RequestReceived; take ResponseComplete out of the policy's `omitStages`"
     );
-    Ok(estimate.report(logs.warnings()))
+    Ok(advice::report(&estimate.summary(), logs.warnings()))
 }
 
-impl Settings {
+impl EstimateSettings {
     fn would_use_the_proxy(&self, user: &str, user_agent: &str) -> bool {
         if !self.users.is_empty() {
             return self.users.iter().any(|pattern| pattern.matches(user));
@@ -104,7 +107,7 @@ impl Settings {
 }
 
 impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
-    fn new(settings: Settings, size_of: S, start: Timestamp) -> Self {
+    fn new(settings: EstimateSettings, size_of: S, log_start: Timestamp) -> Self {
         let now = Instant::now();
         Self {
             model: Model::new(settings.replicas),
@@ -113,7 +116,8 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             watches: Watches::default(),
             sizes: HashMap::new(),
             mirrors: HashSet::new(),
-            start: (start, now),
+            log_start,
+            start: now,
             now,
             seen: LruCache::sparse(DUPLICATE_WINDOW),
             nodes: HashSet::new(),
@@ -122,43 +126,49 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
     }
 
-    fn note(&mut self, event: &Event) {
-        let received = event.request_received_timestamp.0;
-        let is_watch = event.verb == "watch";
+    fn note(&mut self, event: &AuditEvent) {
         // A caller can choose its audit id, so that alone does not tell requests apart.
-        let id = self.hash((&event.audit_id, received));
-        let is_start = event.stage == Stage::ResponseStarted;
-        let counts = if is_start {
-            is_watch && !self.watches.is_full()
-        } else {
-            event.stage != Stage::RequestReceived
-        };
-        if !counts || self.seen.put(self.hash((id, event.stage)), ()).is_some() {
+        let id = self.hash((&event.audit_id, event.received_at()));
+        if !self.counts_at_this_stage(event) {
             return;
         }
-        self.now = self.now.max(self.instant(event.stage_timestamp.0));
-        if is_watch && !is_start && self.watches.close(id, &mut self.model) {
+        let is_duplicate = self.seen.put(self.hash((id, event.stage)), ()).is_some();
+        if is_duplicate {
             return;
         }
+        self.now = self.now.max(self.instant(event.logged_at()));
+        let ends_a_watch = event.is_watch() && event.stage != AuditStage::ResponseStarted;
+        if ends_a_watch && self.watches.close(id, &mut self.model) {
+            // Its request was weighed when it started.
+            return;
+        }
+        self.weigh(id, event);
+    }
+
+    /// A request counts when it ends. A watch also counts when it starts, if there is room to follow it.
+    fn counts_at_this_stage(&self, event: &AuditEvent) -> bool {
+        match event.stage {
+            AuditStage::RequestReceived => false,
+            AuditStage::ResponseStarted => event.is_watch() && !self.watches.is_full(),
+            AuditStage::ResponseComplete | AuditStage::Panic => true,
+        }
+    }
+
+    fn weigh(&mut self, id: u64, event: &AuditEvent) {
         let method = method_of(&event.verb);
         let uri = event.request_uri.parse::<Uri>().unwrap_or_default();
         let path = decoded_path(&uri);
         let classified = classify(&method, &uri, &HeaderMap::new());
-        let succeeded =
-            event.response_status.code.is_none_or(|code| code < 400) && event.stage != Stage::Panic;
         let info = RequestInfo::of(&method, &uri, &path);
+        let succeeded = event.succeeded();
         let read = classified.read.ok().filter(|_| succeeded);
         let route = self.route_of(event, read.as_deref());
         self.note_caller(event, route);
-        // Anyone's list may have queued, and then only its size tells what it cost.
-        let size = read
-            .as_deref()
-            .filter(|read| {
-                route == Route::Cacheable
-                    || !is_watch && self.settings.policy.allows(&read.resource)
-            })
-            .and_then(|read| self.size_of(&info, read, route));
-        let took = between(received, event.stage_timestamp.0);
+        let size = match read.as_deref() {
+            Some(read) if self.needs_size(event, read, route) => self.size_of(&info, read, route),
+            _ => None,
+        };
+        let took = between(event.received_at(), event.logged_at());
         let row = self.model.note_request(&Request {
             user: &event.user.username,
             user_agent: event.user_agent.as_bytes(),
@@ -167,87 +177,115 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             route,
             token: self.token_of(event),
             succeeded,
-            arrived: self.instant(received),
-            took: if is_watch { Duration::ZERO } else { took },
+            arrived: self.instant(event.received_at()),
+            took: if event.is_watch() { Duration::ZERO } else { took },
             bytes: None,
         });
         if info.is_write() && succeeded {
             self.watches.note_write(&info, &event.object_ref.name);
         }
-        let watch = read
-            .filter(|_| is_watch)
-            .map(|read| self.watches.start(row, &info, &read, size, &mut self.model));
-        if is_start {
+        if !event.is_watch() {
+            return;
+        }
+        let watch = read.map(|read| self.watches.start(row, &info, &read, size, &mut self.model));
+        if event.stage == AuditStage::ResponseStarted {
             self.watches.keep_open(id, watch);
         } else if let Some(watch) = watch {
             // The log does not have its start, so it gets its share of the writes so far.
-            let share =
-                took.div_duration_f64((self.now - self.start.1).max(Duration::from_micros(1)));
-            self.watches.close_unseen(watch, share.min(1.0), &mut self.model);
+            let log_so_far = (self.now - self.start).max(Duration::from_micros(1));
+            let share = took.div_duration_f64(log_so_far).min(1.0);
+            self.watches.close_unseen(watch, share, &mut self.model);
         }
     }
 
-    fn route_of(&self, event: &Event, read: Option<&Read>) -> Route {
-        match read {
-            _ if !self.settings.would_use_the_proxy(&event.user.username, &event.user_agent) => {
-                Route::Direct
-            }
-            Some(read)
-                if event.impersonated_user.is_none()
-                    && self.settings.policy.allows(&read.resource) =>
-            {
-                Route::Cacheable
-            }
-            _ => Route::Forwarded,
+    fn route_of(&self, event: &AuditEvent, read: Option<&Read>) -> RequestRoute {
+        if !self.settings.would_use_the_proxy(&event.user.username, &event.user_agent) {
+            return RequestRoute::Direct;
+        }
+        let is_cached = read.is_some_and(|read| self.settings.policy.allows(&read.resource));
+        if is_cached && event.impersonated_user.is_none() {
+            RequestRoute::Cacheable
+        } else {
+            RequestRoute::Forwarded
         }
     }
 
-    /// The cluster is asked once for each resource.
-    fn size_of(&mut self, info: &RequestInfo<'_>, read: &Read, route: Route) -> Option<Size> {
+    fn needs_size(&self, event: &AuditEvent, read: &Read, route: RequestRoute) -> bool {
+        if route == RequestRoute::Cacheable {
+            return true;
+        }
+        // Anyone's list may have queued, and then only its size tells what it cost.
+        !event.is_watch() && self.settings.policy.allows(&read.resource)
+    }
+
+    /// The size of the resource that is read. The cluster is asked once for each resource.
+    fn size_of(
+        &mut self,
+        info: &RequestInfo<'_>,
+        read: &Read,
+        route: RequestRoute,
+    ) -> Option<Size> {
         let key = self.hash((info.api_group, info.resource));
         if !self.sizes.contains_key(&key) && self.sizes.len() < MAX_RESOURCES {
-            let size = (self.size_of)(&read.resource)
-                .inspect(|size| self.model.note_size(info, read, *size, self.now));
+            let size = (self.size_of)(&read.resource);
+            if let Some(size) = size {
+                self.model.note_size(info, read, size, self.now);
+            }
             self.sizes.insert(key, size);
         }
         let size = *self.sizes.get(&key)?;
-        if route == Route::Cacheable {
+        if route == RequestRoute::Cacheable {
             self.mirrors.insert(key);
         }
         size
     }
 
-    fn note_caller(&mut self, event: &Event, route: Route) {
+    /// Learns the apiserver's version from its own requests, and counts the nodes.
+    fn note_caller(&mut self, event: &AuditEvent, route: RequestRoute) {
         let user = &event.user;
-        if let Some(version) = event
-            .user_agent
-            .strip_prefix("kube-apiserver/")
-            .filter(|_| user.username == "system:apiserver")
+        if user.username == "system:apiserver"
+            && let Some(version) = event.user_agent.strip_prefix("kube-apiserver/")
         {
             self.model.note_version(version);
         }
-        let node = user
-            .node()
-            .or_else(|| user.username.strip_prefix("system:node:"))
-            .map(|node| self.hash(node));
-        let address = event
-            .source_ips
-            .first()
-            .filter(|_| route == Route::Cacheable)
-            .map(|address| self.hash(address));
-        for (set, new) in [(&mut self.nodes, node), (&mut self.addresses, address)] {
-            set.extend(new.filter(|_| set.len() < MAX_NODES));
+        if self.nodes.len() < MAX_NODES
+            && let Some(node) = user.node().or_else(|| user.username.strip_prefix("system:node:"))
+        {
+            self.nodes.insert(self.hash(node));
+        }
+        if route == RequestRoute::Cacheable
+            && self.addresses.len() < MAX_NODES
+            && let Some(address) = event.source_ips.first()
+        {
+            self.addresses.insert(self.hash(address));
         }
     }
 
-    /// Older apiservers do not log a credential's id.
-    fn token_of(&self, Event { user, source_ips, .. }: &Event) -> Option<u64> {
-        let id = user.extra.get(CREDENTIAL_ID).unwrap_or(source_ips);
-        user.username.starts_with("system:serviceaccount:").then(|| self.hash((&user.username, id)))
+    /// What tells the caller's token from others, if it has one.
+    fn token_of(&self, event: &AuditEvent) -> Option<u64> {
+        let user = &event.user;
+        if !user.username.starts_with("system:serviceaccount:") {
+            return None;
+        }
+        // Older apiservers do not log a credential's id, so the caller's address stands in for it.
+        let id = user.extra.get(CREDENTIAL_ID).unwrap_or(&event.source_ips);
+        Some(self.hash((&user.username, id)))
+    }
+
+    fn summary(&self) -> LogSummary<'_> {
+        let mirror_sizes = self.mirrors.iter().filter_map(|key| self.sizes.get(key));
+        LogSummary {
+            settings: &self.settings,
+            model: &self.model,
+            total: self.model.total(self.now),
+            seconds: (self.now - self.start).as_secs_f64(),
+            nodes: if self.nodes.is_empty() { self.addresses.len() } else { self.nodes.len() },
+            mirror_sizes: mirror_sizes.copied().collect(),
+        }
     }
 
     fn instant(&self, at: Timestamp) -> Instant {
-        self.start.1 + between(self.start.0, at)
+        self.start + between(self.log_start, at)
     }
 
     fn hash(&self, value: impl Hash) -> u64 {
@@ -255,7 +293,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
     }
 }
 
-/// Zero if `end` is the earlier one.
+/// The time from `start` to `end`, or zero if `end` is the earlier one.
 fn between(start: Timestamp, end: Timestamp) -> Duration {
     end.duration_since(start).try_into().unwrap_or_default()
 }

@@ -6,7 +6,7 @@ use flate2::{Compression, write::GzEncoder};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
-use super::{Logs, Report, Settings, Verdict, run};
+use super::{AuditLogs, EstimateReport, EstimateSettings, Recommendation, run};
 use crate::{mirror::Policy, traffic::Size};
 
 const CALICO: &str = "system:serviceaccount:kube-system:calico-node";
@@ -44,15 +44,19 @@ fn lists(query: &str, interval: i64, took: i64) -> String {
         .map(|n| request(CALICO, "list", &format!("{AFFINITIES}?{query}"), n * interval, took)))
 }
 
-fn estimate_with(files: &[&[u8]], size: Option<Size>) -> anyhow::Result<Report> {
-    let mut logs = Logs::default();
+fn estimate_with(files: &[&[u8]], size: Option<Size>) -> anyhow::Result<EstimateReport> {
+    let mut logs = AuditLogs::default();
     for file in files {
         logs.add("log".into(), Cursor::new(file.to_vec()))?;
     }
-    run(logs, Settings { policy: Policy::default(), replicas: 3, users: Vec::new() }, |_| size)
+    run(
+        logs,
+        EstimateSettings { policy: Policy::default(), replicas: 3, users: Vec::new() },
+        |_| size,
+    )
 }
 
-fn estimate(log: &str) -> Report {
+fn estimate(log: &str) -> EstimateReport {
     estimate_with(&[log.as_bytes()], None).unwrap()
 }
 
@@ -66,7 +70,7 @@ fn gzip(text: &str) -> Vec<u8> {
 fn consistent_lists_are_absorbed_only_when_they_are_dear_and_frequent() {
     let frequent = estimate(&lists("", 100, 100));
     assert!(
-        frequent.verdict == Verdict::Worthwhile && frequent.saved_work_percent > 90.0,
+        frequent.verdict == Recommendation::Worthwhile && frequent.saved_work_percent > 90.0,
         "{frequent:?}"
     );
     assert!(
@@ -76,7 +80,7 @@ fn consistent_lists_are_absorbed_only_when_they_are_dear_and_frequent() {
     for forwarded in [lists("", 2500, 100), lists("labelSelector=host%3Da", 100, 3)] {
         let report = estimate(&forwarded);
         assert!(report.total.absorbed == 0 && report.saved_work_percent < 0.0, "{report:?}");
-        assert_eq!(report.verdict, Verdict::NotWorthwhile);
+        assert_eq!(report.verdict, Recommendation::NotWorthwhile);
     }
     assert_eq!(estimate(&lists("resourceVersion=0", 2500, 100)).total.absorbed, 200);
 }
@@ -133,7 +137,7 @@ fn a_policy_that_hides_the_reads_gives_no_verdict() {
     ] {
         let report = estimate(&log(requests));
         assert!(
-            report.verdict == Verdict::Unknown && report.warnings[0].contains(warning),
+            report.verdict == Recommendation::Unknown && report.warnings[0].contains(warning),
             "{report:?}"
         );
     }

@@ -13,39 +13,40 @@ use lru::LruCache;
 
 use crate::{
     api::request::{Read, RequestInfo},
-    traffic::{Model, RowId, Size, is_narrow},
+    traffic::{ChargedRow, Model, Size, is_narrow},
 };
 
-/// A watch beyond these is counted when it ends, as one whose start the log does not have.
+/// With this many watches open, a further one is counted when it ends, as if the log lacked its start.
 const MAX_OPEN: usize = 220_000;
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
-/// Without the cluster's own sizes.
+/// How many objects a watch is taken to start with, if the cluster has not told us.
 const USUAL_OBJECTS: u64 = 100;
 
 pub struct Watches {
-    /// `None` for one that was refused, or that we do not understand.
-    open: HashMap<u64, Option<Watch>>,
-    /// By a hash of the resource, the namespace and the name. Either of those is empty for all.
-    scopes: LruCache<u64, Scope>,
+    /// The value is `None` for a watch that was refused, or that we do not understand.
+    open: HashMap<u64, Option<LoggedWatch>>,
+    /// The key is a hash of the resource, the namespace and the name. An empty namespace or name
+    /// stands for all of them.
+    scopes: LruCache<u64, WatchScope>,
     /// How many open watches have each narrow selector.
     selections: HashMap<u64, u32>,
     hasher: RandomState,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Scope {
+struct WatchScope {
     writes: u64,
     selections: u32,
     most_selections: u32,
 }
 
-pub struct Watch {
-    row: (RowId, bool),
+pub struct LoggedWatch {
+    row: ChargedRow,
     scope: u64,
     writes_before: u64,
     object_bytes: f32,
-    /// Only if it selects by a value, other than a name.
+    /// A hash of its selector, if that selects by a value other than a name.
     selection: Option<u64>,
 }
 
@@ -66,28 +67,33 @@ impl Watches {
     }
 
     pub fn note_write(&mut self, info: &RequestInfo<'_>, name: &str) {
-        for namespace in
-            [""].into_iter().chain(Some(info.namespace).filter(|namespace| !namespace.is_empty()))
-        {
-            self.scopes
-                .get_or_insert_mut(self.scope_of(info, namespace, ""), Scope::default)
-                .writes += 1;
-            let named = self
-                .scopes
-                .get_mut(&self.scope_of(info, namespace, name))
-                .filter(|_| !name.is_empty());
-            named.into_iter().for_each(|scope| scope.writes += 1);
+        self.note_write_in("", info, name);
+        if !info.namespace.is_empty() {
+            self.note_write_in(info.namespace, info, name);
+        }
+    }
+
+    fn note_write_in(&mut self, namespace: &str, info: &RequestInfo<'_>, name: &str) {
+        let collection = self.scope_of(info, namespace, "");
+        self.scopes.get_or_insert_mut(collection, WatchScope::default).writes += 1;
+        if name.is_empty() {
+            return;
+        }
+        // The writes to one object are counted only once somebody has watched it by name.
+        let object = self.scope_of(info, namespace, name);
+        if let Some(scope) = self.scopes.get_mut(&object) {
+            scope.writes += 1;
         }
     }
 
     pub fn start(
         &mut self,
-        row: (RowId, bool),
+        row: ChargedRow,
         info: &RequestInfo<'_>,
         read: &Read,
         size: Option<Size>,
         model: &mut Model,
-    ) -> Watch {
+    ) -> LoggedWatch {
         let object_bytes = Size::of_an_object(size);
         if read.options.starts_with_the_state() {
             let objects = match size {
@@ -98,16 +104,18 @@ impl Watches {
             model.note_events(row, objects as f64, object_bytes);
         }
         let key = self.scope_of(info, info.namespace, read.name().unwrap_or_default());
-        let scope = self.scopes.get_or_insert_mut(key, Scope::default);
+        let scope = self.scopes.get_or_insert_mut(key, WatchScope::default);
         let selection = (is_narrow(read) && read.name().is_none())
             .then(|| self.hasher.hash_one(read.selection()));
         if let Some(selection) = selection {
             let watches = self.selections.entry(selection).or_default();
             *watches += 1;
-            scope.selections += u32::from(*watches == 1);
+            if *watches == 1 {
+                scope.selections += 1;
+            }
             scope.most_selections = scope.most_selections.max(scope.selections);
         }
-        Watch {
+        LoggedWatch {
             row,
             scope: key,
             writes_before: scope.writes,
@@ -116,25 +124,24 @@ impl Watches {
         }
     }
 
-    pub fn keep_open(&mut self, id: u64, watch: Option<Watch>) {
+    pub fn keep_open(&mut self, id: u64, watch: Option<LoggedWatch>) {
         self.open.insert(id, watch);
     }
 
-    /// Returns whether it was open.
+    /// Counts the events of a watch that has ended. Returns whether we had seen it start.
     pub fn close(&mut self, id: u64, model: &mut Model) -> bool {
         let Some(watch) = self.open.remove(&id) else { return false };
-        watch.iter().for_each(|watch| self.finish(watch, 1.0, model));
+        if let Some(watch) = watch {
+            self.finish(&watch, 1.0, model);
+        }
         true
     }
 
-    /// For a watch that was open during `share` of the log so far.
-    pub fn close_unseen(&mut self, watch: Watch, share: f64, model: &mut Model) {
-        // We cannot tell how many other selectors there were, so we do not count on such a one's events.
-        self.finish(
-            &Watch { writes_before: 0, ..watch },
-            if watch.selection.is_some() { 0.0 } else { share },
-            model,
-        );
+    /// Counts the events of a watch whose start the log lacks. It was open for `share` of the log so far.
+    pub fn close_unseen(&mut self, watch: LoggedWatch, share: f64, model: &mut Model) {
+        // We cannot tell how many other selectors shared the writes, so a watch by a value gets none.
+        let share = if watch.selection.is_some() { 0.0 } else { share };
+        self.finish(&LoggedWatch { writes_before: 0, ..watch }, share, model);
     }
 
     pub fn close_all(&mut self, model: &mut Model) {
@@ -143,24 +150,27 @@ impl Watches {
         }
     }
 
-    fn finish(&mut self, watch: &Watch, share: f64, model: &mut Model) {
-        let was_the_last =
-            watch.selection.is_some_and(|selection| match self.selections.get_mut(&selection) {
-                Some(watches @ 2..) => {
-                    *watches -= 1;
-                    false
-                }
-                _ => self.selections.remove(&selection).is_some(),
-            });
+    fn finish(&mut self, watch: &LoggedWatch, share: f64, model: &mut Model) {
+        let was_the_last = watch.selection.is_some_and(|selection| self.leave(selection));
         let Some(scope) = self.scopes.get_mut(&watch.scope) else { return };
-        scope.selections = scope.selections.saturating_sub(was_the_last.into());
-        let sharing = watch.selection.map_or(1, |_| scope.most_selections.max(1));
+        if was_the_last {
+            scope.selections = scope.selections.saturating_sub(1);
+        }
+        let sharing = if watch.selection.is_some() { scope.most_selections.max(1) } else { 1 };
         let writes = scope.writes.saturating_sub(watch.writes_before) as f64;
-        model.note_events(
-            watch.row,
-            share * writes / f64::from(sharing),
-            watch.object_bytes.into(),
-        );
+        let events = share * writes / f64::from(sharing);
+        model.note_events(watch.row, events, watch.object_bytes.into());
+    }
+
+    /// Notes the end of a watch with this selector. Returns whether it was the last one.
+    fn leave(&mut self, selection: u64) -> bool {
+        let Some(watches) = self.selections.get_mut(&selection) else { return false };
+        *watches -= 1;
+        if *watches > 0 {
+            return false;
+        }
+        self.selections.remove(&selection);
+        true
     }
 
     fn scope_of(&self, info: &RequestInfo<'_>, namespace: &str, name: &str) -> u64 {

@@ -18,7 +18,7 @@ use crate::{
     api::request::{Bypass, Class, Read, RequestInfo, decoded_path},
     auth::{Caller, Identity},
     http::Body,
-    traffic::{Model, Request, Route, RowId, Work},
+    traffic::{ChargedRow, Model, Request, RequestRoute, Work},
     upstream::OwnClient,
 };
 
@@ -58,7 +58,7 @@ pub struct Observed {
     sent: Instant,
     status: Option<StatusCode>,
     length: Length,
-    row: Option<(RowId, bool)>,
+    row: Option<ChargedRow>,
     /// Its key among the selections.
     selection: Option<u64>,
     /// Whether it is the watch that counts its selection's events.
@@ -177,9 +177,9 @@ impl Observed {
             self.length = Length::Gzip(0);
         }
         if self.stays_open {
-            let row @ (_, is_absorbed) = self.tell_model(Duration::ZERO);
+            let row = self.tell_model(Duration::ZERO);
             self.row = Some(row);
-            if let Some(read) = self.read.as_deref().filter(|_| is_absorbed) {
+            if let Some(read) = self.read.as_deref().filter(|_| row.is_absorbed) {
                 let key = self.observer.hasher.hash_one(read.selection());
                 let State { model, selections } = &mut *self.observer.state.lock();
                 let writes = model.watched_writes(&read.resource);
@@ -214,7 +214,7 @@ impl Observed {
         }
     }
 
-    fn tell_model(&self, took: Duration) -> (RowId, bool) {
+    fn tell_model(&self, took: Duration) -> ChargedRow {
         let (method, uri, user_agent) = &self.head;
         let path = decoded_path(&self.head.1);
         let identity = self.identity.as_ref();
@@ -224,7 +224,11 @@ impl Observed {
             user_agent: user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
             info: RequestInfo::of(method, uri, &path),
             read: self.read.as_deref().filter(|_| succeeded),
-            route: if self.is_cacheable && succeeded { Route::Cacheable } else { Route::Forwarded },
+            route: if self.is_cacheable && succeeded {
+                RequestRoute::Cacheable
+            } else {
+                RequestRoute::Forwarded
+            },
             token: identity
                 .filter(|_| self.has_token)
                 .map(|identity| self.observer.hasher.hash_one(&identity.client)),

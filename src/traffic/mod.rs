@@ -7,7 +7,7 @@ mod table;
 mod tests;
 
 pub use self::{
-    model::{Model, Request, Route, Size, Work, is_narrow},
-    recent::{Recent, Report, Tally},
-    table::{Kind, Names, RowId},
+    model::{ChargedRow, Model, Request, RequestRoute, Size, Work, is_narrow},
+    recent::{Recent, Tally, TrafficRates},
+    table::{Names, RequestKind},
 };

@@ -15,7 +15,10 @@ use lru::LruCache;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{Kind, Names, RowId, table::Table};
+use super::{
+    Names, RequestKind,
+    table::{KindTable, RowId},
+};
 use crate::{
     api::{
         options::{Freshness, ListOptions, Verb, WatchStart},
@@ -26,7 +29,7 @@ use crate::{
     mirror::freshness::{self, Costs, Situation, Way},
 };
 
-/// As measured on kube-apiserver 1.34.
+/// These costs were measured on kube-apiserver 1.34.
 const GET: f64 = 2e-3;
 const WRITE: f64 = 7e-3;
 const REVIEW: f64 = 4e-3;
@@ -38,10 +41,10 @@ const LIST_WORK_PER_SECOND: f64 = 1.4;
 
 const USUAL_OBJECT_BYTES: u64 = 2000;
 
-/// A slower list has mostly waited.
+/// A list that took longer than this has spent most of that time in a queue.
 const MAX_LIST: f64 = 5.0;
 
-/// The defaults of `serve`.
+/// These three are the defaults of `serve`.
 const TOKEN_TTL: Duration = Duration::from_secs(120);
 const ACCESS_TTL: Duration = Duration::from_secs(300);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
@@ -59,29 +62,51 @@ pub struct Request<'a> {
     pub user: &'a str,
     pub user_agent: &'a [u8],
     pub info: RequestInfo<'a>,
-    /// If it is a list or a watch that we understand, and it succeeded.
+    /// This is set only for a list or a watch that we understand, and that succeeded.
     pub read: Option<&'a Read>,
-    pub route: Route,
+    pub route: RequestRoute,
     /// What tells its token from others. A certificate needs no review.
     pub token: Option<u64>,
     pub succeeded: bool,
     pub arrived: Instant,
-    /// Until the end of its response. Zero for a watch.
+    /// The time until its response ended. For a watch it is zero.
     pub took: Duration,
-    /// Of its response, uncompressed. An audit log does not have this.
+    /// The size of its response, uncompressed. An audit log does not have this.
     pub bytes: Option<usize>,
 }
 
-/// Which way it would go.
+/// Which way a request would go if the proxy were installed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum RequestRoute {
     /// Its caller would not use the proxy.
     Direct,
     Forwarded,
     Cacheable,
 }
 
-/// A whole collection.
+/// The row that a request's work went to. The events of a watch go to the same one.
+#[derive(Clone, Copy, Debug)]
+pub struct ChargedRow {
+    id: RowId,
+    /// Whether the cache would answer the request.
+    pub is_absorbed: bool,
+}
+
+/// What one request costs the apiserver, in seconds of CPU.
+struct RequestWork {
+    /// The work of answering it there.
+    direct: f64,
+    /// If the cache would answer it, the work of proving that answer fresh.
+    proof: Option<f64>,
+}
+
+impl RequestWork {
+    fn forwarded(direct: f64) -> Self {
+        Self { direct, proof: None }
+    }
+}
+
+/// The size of a whole collection.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Size {
     pub objects: u64,
@@ -92,23 +117,23 @@ pub struct Size {
 #[serde(rename_all = "camelCase")]
 pub struct Work {
     pub requests: u64,
-    /// Those that the cache would answer.
+    /// How many of the requests the cache would answer.
     pub absorbed: u64,
     pub work_seconds: f64,
-    /// Negative if the proxy would add work.
+    /// This is negative if the proxy would add work.
     pub saved_work_seconds: f64,
 }
 
 pub struct Model {
     replicas: u32,
-    /// Kubernetes 1.30 has none.
+    /// On Kubernetes 1.30, a witness shows nothing.
     has_witness: bool,
-    rows: Table<Work>,
+    rows: KindTable<Work>,
     /// What mirrors' own watches cost. It belongs to no row.
     mirror_work: f64,
-    /// Each of these three is by a hash of its key.
+    /// Each of the next three tables keeps only a hash of its keys.
     collections: LruCache<u64, Collection>,
-    shapes: LruCache<u64, Shape>,
+    shapes: LruCache<u64, ListShape>,
     reviewed_until: LruCache<u64, Instant>,
     hasher: RandomState,
 }
@@ -128,7 +153,7 @@ struct Collection {
 
 /// Lists of one caller that select alike, and so cost alike.
 #[derive(Default)]
-struct Shape {
+struct ListShape {
     page: Option<f64>,
     first_pages: f64,
     later_pages: f64,
@@ -141,7 +166,7 @@ impl Model {
         Self {
             replicas,
             has_witness: true,
-            rows: Table::default(),
+            rows: KindTable::default(),
             mirror_work: 0.0,
             collections: LruCache::sparse(MAX_RESOURCES),
             shapes: LruCache::sparse(MAX_SHAPES),
@@ -150,40 +175,42 @@ impl Model {
         }
     }
 
-    /// Returns its row, and whether the cache would answer it.
-    pub fn note_request(&mut self, request: &Request<'_>) -> (RowId, bool) {
-        let (work, proof) = match request.read {
+    pub fn note_request(&mut self, request: &Request<'_>) -> ChargedRow {
+        let work = match request.read {
             Some(read) => self.weigh_read(request, read),
             None if request.info.is_write() && request.succeeded => {
                 self.note_write(request);
-                (WRITE, None)
+                RequestWork::forwarded(WRITE)
             }
             None if request.info.verb == "list" && request.succeeded => {
-                (self.weigh_page(request, false).0, None)
+                RequestWork::forwarded(self.shape(request).weigh_page(request.took, false))
             }
-            None => (GET, None),
+            None => RequestWork::forwarded(GET),
         };
-        let saved = proof.map_or(0.0, |proof| work - proof) - self.weigh_reviews(request);
+        let is_absorbed = work.proof.is_some();
+        let saved_by_the_cache = work.proof.map_or(0.0, |proof| work.direct - proof);
+        let reviews = self.weigh_reviews(request);
         let (id, row) = self.rows.row(Names::of(request.user, request.user_agent, &request.info));
         row.add(&Work {
             requests: 1,
-            absorbed: proof.is_some().into(),
-            work_seconds: work,
-            saved_work_seconds: saved,
+            absorbed: is_absorbed.into(),
+            work_seconds: work.direct,
+            saved_work_seconds: saved_by_the_cache - reviews,
         });
-        (id, proof.is_some())
+        ChargedRow { id, is_absorbed }
     }
 
-    /// What the apiserver sent on a watch, as [`Self::note_request`] placed it.
-    pub fn note_events(&mut self, (id, absorbed): (RowId, bool), events: f64, bytes_each: f64) {
+    /// Adds what the apiserver sent on a watch to the row that [`Self::note_request`] gave it.
+    pub fn note_events(&mut self, charged: ChargedRow, events: f64, bytes_each: f64) {
+        let Some(row) = self.rows.get_mut(charged.id) else { return };
         let work = events * (EVENT + bytes_each * EVENT_BYTE);
-        if let Some(row) = self.rows.get_mut(id) {
-            row.work_seconds += work;
-            row.saved_work_seconds += if absorbed { work } else { 0.0 };
+        row.work_seconds += work;
+        if charged.is_absorbed {
+            row.saved_work_seconds += work;
         }
     }
 
-    /// What each replica's own watch would be sent.
+    /// Adds events that each replica's own watch would be sent.
     pub fn note_mirror_events(&mut self, events: f64, bytes_each: f64) {
         self.mirror_work += events * (EVENT + bytes_each * EVENT_BYTE) * f64::from(self.replicas);
     }
@@ -211,7 +238,7 @@ impl Model {
         WRITE * unrequested.sum::<f64>()
     }
 
-    /// The apiserver's, such as `v1.34.3`.
+    /// Takes the apiserver's version, such as `v1.34.3`.
     pub fn note_version(&mut self, version: &str) {
         let minor = version
             .strip_prefix("v1.")
@@ -223,7 +250,7 @@ impl Model {
         self.collection(info, read, now).size = Some(size);
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = &(Kind, Work)> {
+    pub fn rows(&self) -> impl Iterator<Item = &(RequestKind, Work)> {
         self.rows.iter()
     }
 
@@ -234,7 +261,9 @@ impl Model {
             mirrored.map(|since| (now - since).div_duration_f64(PROBE_INTERVAL)).sum::<f64>();
         let upkeep = self.mirror_work + probes * GET * f64::from(self.replicas);
         let mut total = Work { saved_work_seconds: -upkeep, ..Work::default() };
-        self.rows().for_each(|(_, row)| total.add(row));
+        for (_, row) in self.rows() {
+            total.add(row);
+        }
         total
     }
 
@@ -248,19 +277,19 @@ impl Model {
         self.note_mirror_events(events, bytes);
     }
 
-    /// Its work, and if the cache would answer it, the work of proving that answer fresh.
-    fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> (f64, Option<f64>) {
+    fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> RequestWork {
         let now = request.arrived;
-        let is_cacheable = request.route == Route::Cacheable;
+        let is_cacheable = request.route == RequestRoute::Cacheable;
         let collection = self.collection(&request.info, read, now);
         collection.mirrored_since = collection.mirrored_since.or(is_cacheable.then_some(now));
         match &read.options.verb {
             Verb::Watch(watch) => {
                 let is_consistent = watch.start == WatchStart::State(Freshness::MostRecent);
-                let proof = is_cacheable.then(|| {
-                    if is_consistent { self.prove(request, read, None) } else { Some(0.0) }
-                });
-                (GET, proof.flatten())
+                if !is_cacheable {
+                    return RequestWork::forwarded(GET);
+                }
+                let proof = if is_consistent { self.prove(request, read, None) } else { Some(0.0) };
+                RequestWork { direct: GET, proof }
             }
             Verb::List(list) => self.weigh_list(request, read, list),
         }
@@ -271,8 +300,9 @@ impl Model {
         request: &Request<'_>,
         read: &Read,
         list: &ListOptions,
-    ) -> (f64, Option<f64>) {
-        let (mut work, shape) = self.weigh_page(request, list.start.is_some());
+    ) -> RequestWork {
+        let shape = self.shape(request);
+        let mut work = shape.weigh_page(request.took, list.start.is_some());
         let pages = 1.0 + shape.later_pages / shape.first_pages.max(1.0);
         let was_absorbed = shape.was_absorbed;
         if !is_narrow(read) {
@@ -288,7 +318,7 @@ impl Model {
             }
         }
         let proof = match list.freshness {
-            _ if request.route != Route::Cacheable => None,
+            _ if request.route != RequestRoute::Cacheable => None,
             _ if list.start.is_some() => was_absorbed.then_some(0.0),
             Freshness::MostRecent => {
                 self.prove(request, read, Some(Duration::from_secs_f64(work * pages)))
@@ -296,22 +326,7 @@ impl Model {
             _ => Some(0.0),
         };
         self.shape(request).was_absorbed = proof.is_some();
-        (work, proof)
-    }
-
-    /// The estimate falls quickly and rises slowly, so it stays near the quickest of recent lists.
-    fn weigh_page(&mut self, request: &Request<'_>, is_later: bool) -> (f64, &Shape) {
-        let shape = self.shape(request);
-        let took = (LIST_WORK_PER_SECOND * request.took.as_secs_f64()).clamp(GET, MAX_LIST);
-        let usual = shape.page.unwrap_or(took);
-        if is_later {
-            shape.later_pages += 1.0;
-        } else {
-            shape.first_pages += 1.0;
-            shape.page =
-                Some(if took < usual { (took + usual) / 2.0 } else { took.min(usual * 1.02) });
-        }
-        (shape.page.unwrap_or(took).min(took), shape)
+        RequestWork { direct: work, proof }
     }
 
     /// Makes the choice that a replica would make. `None` if the read would be forwarded.
@@ -357,15 +372,20 @@ impl Model {
         Some(if is_shared { 0.0 } else { cost.as_secs_f64() })
     }
 
-    /// A node keeps to one replica, while an account's nodes reach them all.
+    /// The work of the reviews that this request would cause. A token is reviewed by one replica,
+    /// because its node keeps to that one. An account's access is reviewed by each of them.
     fn weigh_reviews(&mut self, request: &Request<'_>) -> f64 {
         let Request { user, info, route, token, arrived, .. } = *request;
-        let token = route != Route::Direct
-            && token.is_some()
-            && self.needs_review(token, TOKEN_TTL, arrived);
+        let mut reviews = 0;
+        let shows_a_token = route != RequestRoute::Direct && token.is_some();
+        if shows_a_token && self.needs_review(token, TOKEN_TTL, arrived) {
+            reviews += 1;
+        }
         let access = (user, info.verb, info.api_group, info.resource);
-        let access = route == Route::Cacheable && self.needs_review(access, ACCESS_TTL, arrived);
-        REVIEW * f64::from(u32::from(token) + u32::from(access) * self.replicas)
+        if route == RequestRoute::Cacheable && self.needs_review(access, ACCESS_TTL, arrived) {
+            reviews += self.replicas;
+        }
+        REVIEW * f64::from(reviews)
     }
 
     fn needs_review(&mut self, question: impl Hash, ttl: Duration, now: Instant) -> bool {
@@ -394,14 +414,31 @@ impl Model {
         })
     }
 
-    fn shape(&mut self, Request { user, info, read, .. }: &Request<'_>) -> &mut Shape {
+    fn shape(&mut self, Request { user, info, read, .. }: &Request<'_>) -> &mut ListShape {
         let key =
             (user, info.api_group, info.resource, info.namespace.is_empty(), read.map(is_narrow));
-        self.shapes.get_or_insert_mut(self.hasher.hash_one(key), Shape::default)
+        self.shapes.get_or_insert_mut(self.hasher.hash_one(key), ListShape::default)
     }
 }
 
-/// Whether it selects by a value, such as its own node's name, and not just by leaving a few objects out.
+impl ListShape {
+    /// The work of one page. The estimate falls quickly and rises slowly, so it stays near the
+    /// quickest of recent lists.
+    fn weigh_page(&mut self, took: Duration, is_later: bool) -> f64 {
+        let work = (LIST_WORK_PER_SECOND * took.as_secs_f64()).clamp(GET, MAX_LIST);
+        let usual = self.page.unwrap_or(work);
+        if is_later {
+            self.later_pages += 1.0;
+            return usual.min(work);
+        }
+        self.first_pages += 1.0;
+        let usual = if work < usual { (work + usual) / 2.0 } else { work.min(usual * 1.02) };
+        self.page = Some(usual);
+        usual.min(work)
+    }
+}
+
+/// Whether a read selects by a value, such as its own node's name, and not just by leaving a few objects out.
 pub fn is_narrow(read: &Read) -> bool {
     read.options.fields.iter().any(|term| term.equal)
         || read.options.labels.iter().any(|term| matches!(term.operator, Operator::In(_)))
@@ -409,12 +446,12 @@ pub fn is_narrow(read: &Read) -> bool {
 
 impl Size {
     pub fn of_an_object(collection: Option<Self>) -> f64 {
-        collection
-            .and_then(|size| size.bytes.checked_div(size.objects))
-            .unwrap_or(USUAL_OBJECT_BYTES) as f64
+        let average = collection.and_then(|size| size.bytes.checked_div(size.objects));
+        average.unwrap_or(USUAL_OBJECT_BYTES) as f64
     }
 
     fn of_a_page(self, list: &ListOptions) -> usize {
+        // The apiserver ignores the limit of a list at any revision.
         let limit = list.limit.filter(|_| list.freshness != Freshness::Any);
         let share = limit.map_or(1.0, |limit| (limit as f64 / self.objects.max(1) as f64).min(1.0));
         (self.bytes as f64 * share) as usize
@@ -429,7 +466,7 @@ impl Work {
         self.saved_work_seconds += other.saved_work_seconds;
     }
 
-    /// In percent of the work.
+    /// The saved work, in percent of all the work.
     pub fn saving(&self) -> f64 {
         100.0 * self.saved_work_seconds / self.work_seconds.max(GET)
     }

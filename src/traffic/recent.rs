@@ -14,21 +14,23 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Kind, Names, table::Table};
+use super::{Names, RequestKind, table::KindTable};
 
 const MAX_TICKS: usize = 12;
 
-pub struct Recent(Mutex<State>);
+pub struct Recent {
+    tables: Mutex<RecentTables>,
+}
 
-struct State {
-    kinds: Table<Row>,
-    nodes: Table<Row>,
-    /// Newest first. The oldest may be the start.
+struct RecentTables {
+    kinds: KindTable<RecentRow>,
+    nodes: KindTable<RecentRow>,
+    /// When the totals were noted, newest first. At first, the oldest is when counting began.
     ticks: VecDeque<Instant>,
 }
 
 #[derive(Default)]
-struct Row {
+struct RecentRow {
     /// Open responses share it, so that they count their bytes without a lock.
     totals: Arc<Counts<AtomicU64>>,
     /// The totals at each tick since the row was made, newest first.
@@ -39,19 +41,22 @@ struct Row {
 pub struct Counts<T> {
     pub hits: T,
     pub forwarded: T,
-    /// Refused by the proxy itself, for any reason.
+    /// Requests that the proxy itself refused, for any reason.
     pub shed: T,
-    /// Of response bodies, as they were sent.
+    /// The size of response bodies, as they were sent.
     pub bytes: T,
 }
 
 /// Where one request is counted: its kind, and its node.
-pub struct Tally([Arc<Counts<AtomicU64>>; 2]);
+pub struct Tally {
+    of_kind: Arc<Counts<AtomicU64>>,
+    of_node: Arc<Counts<AtomicU64>>,
+}
 
 /// Rates, each for one second. The busiest rows come first.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Report {
-    /// How far back they go.
+pub struct TrafficRates {
+    /// How long a time the rates cover.
     pub seconds: f64,
     pub rows: Vec<KindRates>,
     pub nodes: Vec<NodeRates>,
@@ -60,14 +65,14 @@ pub struct Report {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct KindRates {
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: RequestKind,
     #[serde(flatten)]
     pub rates: Counts<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NodeRates {
-    /// Its name, or if the caller's credential has none, its address.
+    /// The node's name, or its address if the caller's credential names no node.
     pub node: String,
     #[serde(flatten)]
     pub rates: Counts<f64>,
@@ -79,21 +84,24 @@ impl Recent {
     pub const MAX_WINDOW: Duration = Self::TICK.saturating_mul(MAX_TICKS as u32);
 
     pub fn new(now: Instant) -> Self {
-        Self(Mutex::new(State {
-            kinds: Table::default(),
-            nodes: Table::default(),
+        let tables = RecentTables {
+            kinds: KindTable::default(),
+            nodes: KindTable::default(),
             ticks: [now].into(),
-        }))
+        };
+        Self { tables: Mutex::new(tables) }
     }
 
     pub fn tally(&self, names: Names<'_>, node: &str) -> Tally {
-        let State { kinds, nodes, .. } = &mut *self.0.lock();
-        Tally([kinds.row(names).1.totals.clone(), nodes.row(Names::only(node)).1.totals.clone()])
+        let RecentTables { kinds, nodes, .. } = &mut *self.tables.lock();
+        let (_, of_kind) = kinds.row(names);
+        let (_, of_node) = nodes.row(Names::only(node));
+        Tally { of_kind: of_kind.totals.clone(), of_node: of_node.totals.clone() }
     }
 
     /// Notes the totals, and forgets the rows that have been idle for the whole window.
     pub fn tick(&self, now: Instant) {
-        let State { kinds, nodes, ticks } = &mut *self.0.lock();
+        let RecentTables { kinds, nodes, ticks } = &mut *self.tables.lock();
         ticks.truncate(MAX_TICKS - 1);
         ticks.push_front(now);
         for table in [kinds, nodes] {
@@ -102,40 +110,45 @@ impl Recent {
                 let totals = row.read();
                 row.history.truncate(MAX_TICKS - 1);
                 row.history.push_front(totals);
-                is_open || row.history.get(MAX_TICKS - 1) != Some(&totals)
+                let was_idle = row.history.get(MAX_TICKS - 1) == Some(&totals);
+                is_open || !was_idle
             });
         }
     }
 
-    /// From the oldest tick that is within `window`.
-    pub fn report(&self, window: Duration, now: Instant) -> Report {
-        let State { kinds, nodes, ticks } = &*self.0.lock();
+    /// The rates since the oldest tick that is within `window`.
+    pub fn report(&self, window: Duration, now: Instant) -> TrafficRates {
+        let RecentTables { kinds, nodes, ticks } = &*self.tables.lock();
         let at = ticks.iter().rposition(|tick| now - *tick <= window).unwrap_or(0);
         let seconds = ticks.get(at).map_or(0.0, |tick| (now - *tick).as_secs_f64()).max(1.0);
-        let rates = |(kind, row): &(Kind, Row)| {
+        let rates = |(kind, row): &(RequestKind, RecentRow)| {
             let totals = row.read();
             let then = row.history.get(at).copied().unwrap_or_default();
-            (totals != then).then(|| {
-                (kind.clone(), totals.zip(then, |now, then| (now - then) as f64 / seconds))
-            })
+            if totals == then {
+                return None;
+            }
+            let rates = totals.zip(then, |now, then| (now - then) as f64 / seconds);
+            Some((kind.clone(), rates))
         };
         let nodes = nodes.iter().filter_map(rates).map(|(kind, rates)| (kind.user, rates));
-        Report::new(seconds, kinds.iter().filter_map(rates), nodes)
+        TrafficRates::new(seconds, kinds.iter().filter_map(rates), nodes)
     }
 }
 
-impl Row {
+impl RecentRow {
     fn read(&self) -> Counts<u64> {
-        let Counts { hits, forwarded, shed, bytes } = &*self.totals;
-        let [hits, forwarded, shed, bytes] =
-            [hits, forwarded, shed, bytes].map(|total| total.load(Relaxed));
-        Counts { hits, forwarded, shed, bytes }
+        Counts {
+            hits: self.totals.hits.load(Relaxed),
+            forwarded: self.totals.forwarded.load(Relaxed),
+            shed: self.totals.shed.load(Relaxed),
+            bytes: self.totals.bytes.load(Relaxed),
+        }
     }
 }
 
 impl Tally {
     pub fn add(&self, which: impl Fn(&Counts<AtomicU64>) -> &AtomicU64, amount: usize) {
-        for counts in &self.0 {
+        for counts in [&self.of_kind, &self.of_node] {
             which(counts).fetch_add(amount as u64, Relaxed);
         }
     }
@@ -158,17 +171,17 @@ impl Counts<f64> {
     }
 }
 
-impl Report {
-    /// Of several replicas together.
+impl TrafficRates {
+    /// The rates of several replicas together.
     pub fn sum(reports: Vec<Self>) -> Self {
         let seconds = reports.iter().map(|report| report.seconds).fold(0.0, f64::max);
-        let (rows, nodes): (Vec<_>, Vec<_>) =
-            reports.into_iter().map(|report| (report.rows, report.nodes)).unzip();
-        Self::new(
-            seconds,
-            rows.into_iter().flatten().map(|row| (row.kind, row.rates)),
-            nodes.into_iter().flatten().map(|row| (row.node, row.rates)),
-        )
+        let mut rows = Vec::new();
+        let mut nodes = Vec::new();
+        for report in reports {
+            rows.extend(report.rows.into_iter().map(|row| (row.kind, row.rates)));
+            nodes.extend(report.nodes.into_iter().map(|row| (row.node, row.rates)));
+        }
+        Self::new(seconds, rows.into_iter(), nodes.into_iter())
     }
 
     pub fn first(mut self, count: usize) -> Self {
@@ -179,7 +192,7 @@ impl Report {
 
     fn new(
         seconds: f64,
-        rows: impl Iterator<Item = (Kind, Counts<f64>)>,
+        rows: impl Iterator<Item = (RequestKind, Counts<f64>)>,
         nodes: impl Iterator<Item = (String, Counts<f64>)>,
     ) -> Self {
         Self {

@@ -15,22 +15,28 @@ use crate::api::request::RequestInfo;
 const OTHER: &str = "(other)";
 const MAX_NAME_BYTES: usize = 128;
 
-/// For exact rows, for those without a User-Agent, and for those without a resource too: how many rows
-/// one user, and all together, may already have.
-const LIMITS: [(usize, usize); 3] = [(400, 4000), (500, 4500), (usize::MAX, 5000)];
+/// A new row is made only while there are fewer rows than this.
+struct RowLimit {
+    of_one_user: usize,
+    of_all: usize,
+}
+
+const EXACT_ROWS: RowLimit = RowLimit { of_one_user: 400, of_all: 4000 };
+const ROWS_FOR_ANY_AGENT: RowLimit = RowLimit { of_one_user: 500, of_all: 4500 };
+const ROWS_FOR_ANY_RESOURCE: RowLimit = RowLimit { of_one_user: usize::MAX, of_all: 5000 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Kind {
-    /// Empty if the caller is not authenticated.
+pub struct RequestKind {
+    /// This is empty if the caller is not authenticated.
     pub user: String,
     pub user_agent: String,
     pub verb: String,
-    /// As a rule would name it. Empty for a path such as `/version`.
+    /// The resource as a rule would name it. It is empty for a path such as `/version`.
     pub resource: String,
 }
 
-/// A [`Kind`], as it is found in a request.
+/// A [`RequestKind`], as it is found in a request.
 #[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct Names<'a> {
     user: &'a [u8],
@@ -44,15 +50,15 @@ pub struct Names<'a> {
 pub struct RowId(u64);
 
 #[derive(Debug, Default)]
-pub struct Table<T> {
-    rows: HashMap<RowId, (Kind, T)>,
+pub struct KindTable<T> {
+    rows: HashMap<RowId, (RequestKind, T)>,
     rows_of_user: HashMap<String, usize>,
     hasher: RandomState,
 }
 
 impl<'a> Names<'a> {
     pub fn of(user: &'a str, user_agent: &'a [u8], info: &RequestInfo<'a>) -> Self {
-        // Each kubelet is a user of its own.
+        // Each kubelet is a user of its own, which would give each its own rows.
         let user = if user.starts_with("system:node:") { "system:node:*" } else { user };
         Self {
             user_agent: shortened(user_agent),
@@ -63,20 +69,21 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// For a table whose rows have one name each.
+    /// The key of a row in a table whose rows have only one name, such as a node's.
     pub(super) fn only(user: &'a str) -> Self {
         Self { user: shortened(user.as_bytes()), ..Self::default() }
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> RequestKind {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let [mut resource, group, subresource] = self.resource.map(text);
         for (separator, part) in [(".", group), ("/", subresource)] {
             if !part.is_empty() {
-                resource += separator + &part;
+                resource += separator;
+                resource += &part;
             }
         }
-        Kind {
+        RequestKind {
             user: text(self.user),
             user_agent: text(self.user_agent),
             verb: self.verb.into(),
@@ -89,7 +96,8 @@ fn shortened(name: &[u8]) -> &[u8] {
     &name[..name.len().min(MAX_NAME_BYTES)]
 }
 
-impl<T: Default> Table<T> {
+impl<T: Default> KindTable<T> {
+    /// The row in which a request with these names is counted. It is made if need be.
     pub fn row(&mut self, names: Names<'_>) -> (RowId, &mut T) {
         let (id, names) = self.choose(names);
         let (_, row) = self.rows.entry(id).or_insert_with(|| {
@@ -106,12 +114,14 @@ impl<T: Default> Table<T> {
         let id = |names| RowId(self.hasher.hash_one(names));
         let any_agent = Names { user_agent: other, ..exact };
         let any_resource = Names { resource: [other, b"", b""], ..any_agent };
-        let own =
-            || self.rows_of_user.get(&*String::from_utf8_lossy(exact.user)).copied().unwrap_or(0);
-        for (names, (max_own, max_all)) in [exact, any_agent, any_resource].into_iter().zip(LIMITS)
-        {
+        let choices = [
+            (exact, EXACT_ROWS),
+            (any_agent, ROWS_FOR_ANY_AGENT),
+            (any_resource, ROWS_FOR_ANY_RESOURCE),
+        ];
+        for (names, limit) in choices {
             let id = id(names);
-            if self.rows.contains_key(&id) || (self.rows.len() < max_all && own() < max_own) {
+            if self.rows.contains_key(&id) || self.has_room(exact.user, &limit) {
                 return (id, names);
             }
         }
@@ -119,11 +129,17 @@ impl<T: Default> Table<T> {
         (id(anyone), anyone)
     }
 
+    fn has_room(&self, user: &[u8], limit: &RowLimit) -> bool {
+        let user = String::from_utf8_lossy(user);
+        let own_rows = self.rows_of_user.get(&*user).copied().unwrap_or(0);
+        self.rows.len() < limit.of_all && own_rows < limit.of_one_user
+    }
+
     pub fn get_mut(&mut self, id: RowId) -> Option<&mut T> {
         self.rows.get_mut(&id).map(|(_, row)| row)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &(Kind, T)> {
+    pub fn iter(&self) -> impl Iterator<Item = &(RequestKind, T)> {
         self.rows.values()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderMap, Method, Uri};
 use tokio::time::Instant;
 
-use super::{Model, Names, Recent, Report, Request, Route, Tally};
+use super::{Model, Names, Recent, Request, RequestRoute, Tally, TrafficRates};
 use crate::api::request::{Read, RequestInfo, classify};
 
 fn list(recent: &Recent, user: &str, user_agent: &str, resource: &str) -> Tally {
@@ -21,7 +21,7 @@ fn request<'a>(method: &Method, uri: &'a Uri, read: Option<&'a Read>) -> Request
         user_agent: b"",
         info: RequestInfo::of(method, uri, uri.path()),
         read,
-        route: Route::Forwarded,
+        route: RequestRoute::Forwarded,
         token: None,
         succeeded: true,
         arrived: Instant::now(),
@@ -47,7 +47,7 @@ fn rates_are_of_the_window_and_an_open_watch_keeps_its_row() {
     (31..=45).for_each(|tick| recent.tick(at(tick)));
     watch.add(|counts| &counts.bytes, 1000);
     let twice =
-        Report::sum([(); 2].map(|()| recent.report(Duration::from_secs(10), at(45))).into());
+        TrafficRates::sum([(); 2].map(|()| recent.report(Duration::from_secs(10), at(45))).into());
     assert_eq!(
         (twice.rows.len(), &*twice.nodes[0].node, twice.rows[0].rates.bytes),
         (1, "watcher", 200.0)
@@ -95,7 +95,7 @@ fn a_list_that_has_queued_weighs_by_its_size_unless_it_had_to_search() {
         let uri = Uri::from_static(uri);
         let read = classify(&Method::GET, &uri, &HeaderMap::new()).read.unwrap();
         model.note_request(&Request {
-            route: Route::Cacheable,
+            route: RequestRoute::Cacheable,
             arrived: now,
             took: Duration::from_secs(2),
             bytes,

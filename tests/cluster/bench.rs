@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use kube_levee::bench::{
-    Fixture, Meter, Side, install_provider,
+    Fixture, Side, UsageMeter, install_provider,
     requests::{Operation, Paced},
 };
 use serde_json::Value;
@@ -110,8 +110,8 @@ async fn the_turns_of_a_comparison_add_up_to_one_run_on_each_side() {
     let mut fixture = Fixture::plan(Some(kubeconfig.into()), None).await.unwrap();
     fixture.create().await.unwrap();
     fixture.issue_tokens(3).await.unwrap();
-    let direct = Side::direct(&fixture, Meter::None);
-    let (url, meter) = (proxy.anonymous().url(), Meter::Process(proxy.process.id()));
+    let direct = Side::direct(&fixture, UsageMeter::None);
+    let (url, meter) = (proxy.anonymous().url(), UsageMeter::Process(proxy.process.id()));
     let ours = direct.through("ours", url.parse().unwrap(), &plane.ca.pem(), meter).unwrap();
 
     // Four turns of seven and one of two, which three agents cannot share evenly.

@@ -1,4 +1,4 @@
-//! The load generator's own requests to a cluster, in plain JSON: it makes up its resources.
+//! The load generator's own requests to a cluster, in plain JSON, because it makes up its resources.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,12 +11,12 @@ use crate::upstream::{
     Answer, Credentials, Target, client, credentials::Source, kubeconfig::Choice,
 };
 
-pub struct Cluster {
+pub struct AdminClient {
     pub credentials: Arc<Credentials>,
     client: Client,
 }
 
-impl Cluster {
+impl AdminClient {
     pub async fn connect(choice: &Choice) -> Result<Self> {
         let source = Source { kubeconfig: choice.clone(), front_proxy: None };
         let credentials = Arc::new(Credentials::load(&source)?);
@@ -25,7 +25,7 @@ impl Cluster {
         Ok(Self { credentials, client })
     }
 
-    /// Any answer, whatever its status. A PATCH is a merge patch.
+    /// Returns the answer, whatever its status. A PATCH is a merge patch.
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Answer> {
         let content_type = match method {
             Method::PATCH => "application/merge-patch+json",
