@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{Kind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
+use kube_levee::bench::{ObjectKind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
 
 use crate::{
     fewer_bytes::RULES,
@@ -17,7 +17,7 @@ pub async fn run() {
     let programs =
         Vec::from_iter(std::iter::once(program()).chain(others.split(',').map(String::from)));
     let mut lab = Lab::start(STEADY.agents).await;
-    let custom = lab.fixture.populate(Kind::Custom, 2133).await.unwrap();
+    let custom = lab.fixture.populate(ObjectKind::Custom, 2133).await.unwrap();
     let pods = real_objects::pods(&lab, 500).await;
     let rule = format!("rules: [{{name: r, match: {{users: '*'}}, {RULES}}}]");
     let with_rules = format!("--config {}", lab.plane.folder.write("rule.yaml", rule));

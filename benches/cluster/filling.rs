@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
-use kube_levee::bench::{Kind, Population, Sample, object_name};
+use kube_levee::bench::{ObjectKind, Population, Sample, object_name};
 use serde_json::json;
 use tokio::time::{interval, sleep};
 
@@ -14,7 +14,7 @@ const BETWEEN_WRITES: Duration = Duration::from_millis(10);
 
 pub async fn under_writes(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
-    let pods = lab.fixture.populate(Kind::NodePods, PODS).await.unwrap();
+    let pods = lab.fixture.populate(ObjectKind::NodePods, PODS).await.unwrap();
     let mut quiet = Vec::new();
     let mut busy = Vec::new();
     for _ in 0..runs() {

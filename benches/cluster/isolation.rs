@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, future::join_all, stream};
-use kube_levee::bench::Kind;
+use kube_levee::bench::ObjectKind;
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -12,7 +12,7 @@ use crate::{
         Client, ControlPlane, Options,
         faults::broken_crd,
         fixtures::{CONFIG_MAPS, create_all, everything, named, revision},
-        relay::Relay,
+        faulty_link::FaultyLink,
         until,
     },
     lab::{Lab, Targets, middle, runs},
@@ -25,7 +25,7 @@ const KEPT_MIB: f64 = 16.0;
 
 pub async fn beside_long_scans(targets: &mut Targets) {
     let mut lab = Lab::start(1).await;
-    let pods = lab.fixture.populate(Kind::NodePods, 50_000).await.unwrap();
+    let pods = lab.fixture.populate(ObjectKind::NodePods, 50_000).await.unwrap();
     let (proxy, _) = lab.proxy("--warm pods").await;
     let client = async || proxy.client(&lab.plane.account(&[everything()]).await).protobuf();
     let (polite, rude) = (client().await, client().await);
@@ -161,9 +161,9 @@ pub async fn unread_lists(targets: &mut Targets) {
 /// Two apiservers. The one that feeds the mirror loses etcd, but keeps its connections.
 pub async fn lost_etcd(targets: &mut Targets) {
     let plane = ControlPlane::start(Options::default()).await;
-    let link = Relay::start(&[plane.etcd_address()], Duration::ZERO).await;
+    let link = FaultyLink::start(&[plane.etcd_address()], Duration::ZERO).await;
     let (sick, sound) =
-        (plane.add_apiserver_on(&link).await, Relay::start(&[], Duration::ZERO).await);
+        (plane.add_apiserver_on(&link).await, FaultyLink::start(&[], Duration::ZERO).await);
     let upstreams = format!("--upstream https://{sick} --upstream https://{}", sound.address);
     let proxy = plane.proxy(&format!("{upstreams} --warm nodes")).await;
     let client = proxy.client(&plane.account(&[everything()]).await).protobuf();

@@ -10,10 +10,10 @@ use tokio::{net::TcpStream, time::sleep};
 use crate::harness::{
     ControlPlane, Options, Proxy,
     faults::Fault,
+    faulty_link::FaultyLink,
     fixtures::{create_all, everything},
     informer::{Informers, amid_churn},
     neighbours::Neighbour,
-    relay::Relay,
     trial::Trial,
     until,
 };
@@ -26,8 +26,8 @@ pub async fn faults_and_neighbours() {
         let mut trial = Trial::prepare(&[fault]).await;
         fault.start(&mut trial).await;
         for neighbour in Neighbour::ALL {
-            trial.compare(fault, neighbour, fastrand::u64(..1 << 32)).await;
-            println!("{fault:?} beside {neighbour:?}: no worse than direct");
+            let hits = trial.compare(fault, neighbour, fastrand::u64(..1 << 32)).await;
+            println!("{fault:?} beside {neighbour:?}: no worse than direct, with {hits} hits");
         }
     }
 }
@@ -49,8 +49,8 @@ pub async fn run() {
     };
     create_all(&plane.admin(), &heavy.path(), (0..50).map(object)).await;
     let (link, writer) = (
-        Relay::start(&servers, Duration::ZERO).await,
-        Relay::start(&servers, Duration::ZERO).await,
+        FaultyLink::start(&servers, Duration::ZERO).await,
+        FaultyLink::start(&servers, Duration::ZERO).await,
     );
     let flags = format!(
         "--upstream https://{} --warm {} --probe-interval 2s --max-connection-age 45s --stall-timeout 2s \
@@ -60,7 +60,7 @@ pub async fn run() {
     );
     // One replica lives through it all, and its memory is the one that is watched.
     let (steady, mut other) = (plane.proxy(&flags).await, plane.proxy(&flags).await);
-    let balancer = Relay::start(&[steady.address, other.address], Duration::ZERO).await;
+    let balancer = FaultyLink::start(&[steady.address, other.address], Duration::ZERO).await;
     let (agent, abuser) = (
         plane.account(&[everything()]).await,
         steady.client(&plane.account(&[everything()]).await),
@@ -93,6 +93,8 @@ pub async fn run() {
                     "a replica restarted"
                 }
                 4 => {
+                    let stalled = cut(&steady, "stalled").await;
+                    let evicted = cut(&steady, "evicted").await;
                     let (path, readers) = (
                         format!("{}?resourceVersion=0", heavy.path()),
                         Vec::from_iter((0..20).map(|_| abuser.fresh())),
@@ -102,7 +104,11 @@ pub async fn run() {
                             .await;
                     let _half_open =
                         join_all((0..800).map(|_| TcpStream::connect(steady.address))).await;
-                    sleep(Duration::from_secs(5)).await;
+                    until("both limits have cut connections", async || {
+                        cut(&steady, "stalled").await > stalled
+                            && cut(&steady, "evicted").await > evicted
+                    })
+                    .await;
                     "deaf readers and half-open handshakes"
                 }
                 _ => {
@@ -146,6 +152,10 @@ pub async fn run() {
     let (middle, last) = (peak(&resident[third..2 * third]), peak(&resident[2 * third..]));
     println!("peak memory: {middle} MiB in the middle third, {last} MiB in the last");
     assert!(last <= middle + middle / 5, "memory is not level");
+}
+
+async fn cut(proxy: &Proxy, reason: &str) -> f64 {
+    proxy.metric("levee_connections_cut_total", &[reason]).await
 }
 
 async fn alarms(proxy: &Proxy) -> f64 {

@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::harness::{
     ControlPlane, Options, PROTOBUF,
     fixtures::{CRDS, create_all, everything, revision},
-    relay::Relay,
+    faulty_link::FaultyLink,
     skip, until,
 };
 
@@ -30,8 +30,8 @@ async fn no_read_misses_a_write(replicas: usize, busy: bool, reads: usize) -> [f
         admin.create(&crd.path(), crd.plain(name)).await;
     }
     // Over a slow link a mirror is always behind, so an answer without proof would be caught.
-    let relay = Relay::start(&[plane.address], Duration::from_millis(25)).await;
-    let flags = format!("--upstream https://{} --lone-list-qps 0 --client-qps 0", relay.address);
+    let link = FaultyLink::start(&[plane.address], Duration::from_millis(25)).await;
+    let flags = format!("--upstream https://{} --lone-list-qps 0 --client-qps 0", link.address);
     let (proxies, account) = (
         join_all((0..replicas).map(|_| plane.proxy(&flags))).await,
         plane.account(&[crd.readable()]).await,

@@ -8,10 +8,10 @@ use crate::fewer_bytes::fellow_watchers;
 use crate::harness::{
     ControlPlane, Options, Process, Proxy,
     client::Watch,
+    faulty_link::FaultyLink,
     fixtures::{Account, everything, pod},
     process::run,
     programs::on_path,
-    relay::Relay,
     skip, unique, until,
 };
 
@@ -177,10 +177,10 @@ async fn kube_controller_manager_scales_a_deployment_and_collects_its_garbage() 
     }
 }
 
-/// A network namespace for kube-proxy's rules, whose only way out is a relay to the proxy.
+/// A network namespace for kube-proxy's rules, whose only way out is a link to the proxy.
 struct Sandbox {
     holder: Process,
-    relay: Relay,
+    link: FaultyLink,
     nft: PathBuf,
 }
 
@@ -213,8 +213,8 @@ impl Sandbox {
         });
         let listener = listen.join().unwrap();
         listener.set_nonblocking(true).unwrap();
-        let relay = Relay::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
-        Self { holder, relay, nft: on_path("nft").unwrap() }
+        let link = FaultyLink::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
+        Self { holder, link, nft: on_path("nft").unwrap() }
     }
 
     fn command(&self, program: &OsStr) -> Command {
@@ -224,7 +224,7 @@ impl Sandbox {
     }
 
     fn start_kube_proxy(&self, stage: &Stage, account: &Account, node: &str) -> Process {
-        let client = stage.proxy.client(account).at(self.relay.address);
+        let client = stage.proxy.client(account).at(self.link.address);
         let kubeconfig = client.kubeconfig(&stage.proxy.folder, "client");
         // The zeros leave the machine's own settings alone.
         let flags = format!(
@@ -283,26 +283,21 @@ async fn kube_proxy_with_streaming_lists_starts_from_the_cache_while_there_is_no
         return;
     }
     let proxy = plane.proxy("").await;
-    let mut stage = Stage { plane: plane.clone(), proxy, streaming: false, fellows: Vec::new() };
+    let stage = Stage { plane: plane.clone(), proxy, streaming: true, fellows: Vec::new() };
     let account = kube_proxy_account(&plane).await;
     let node = stage.node().await;
 
-    // A run without streaming lists fills the mirrors, and has `list` and `watch` reviewed.
+    // A first run fills the mirrors. It sends only streaming lists, so only `watch` is reviewed.
     {
         let sandbox = Sandbox::new(&stage).await;
         let mut kube_proxy = sandbox.start_kube_proxy(&stage, &account, &node);
         sandbox.until_rules_have(&mut kube_proxy, "10.96.0.1").await;
-        let is_watching_all = async || {
-            let hits =
-                async |class| stage.proxy.metric("levee_requests_total", &[class, "hit"]).await;
-            hits(r#"class="watch""#).await >= hits(r#"class="list""#).await
-        };
-        until("each list is followed by a watch", is_watching_all).await;
+        stage.proxy.until_metric("levee_watchers", &[], 4.0).await;
+        assert_eq!(stage.proxy.metric("levee_requests_total", &[r#"class="list""#]).await, 0.0);
     }
     plane.kill_apiserver(plane.address);
     stage.proxy.until_metric("levee_upstream_endpoints", &["down"], 1.0).await;
 
-    stage.streaming = true;
     let sandbox = Sandbox::new(&stage).await;
     let mut kube_proxy = sandbox.start_kube_proxy(&stage, &account, &node);
     sandbox.until_rules_have(&mut kube_proxy, "10.96.0.1").await;

@@ -14,10 +14,10 @@ use tokio::sync::OnceCell;
 
 use super::{
     Client, Process, Scratch,
+    faulty_link::FaultyLink,
     pki::{Ca, Pair},
     process::{self, free_address},
     programs::Programs,
-    relay::Relay,
     sum_metric, unique, until,
 };
 
@@ -42,7 +42,7 @@ pub struct ControlPlane {
     etcd_addresses: [SocketAddr; 2],
     apiservers: Mutex<Vec<(SocketAddr, Process)>>,
     etcd: Mutex<Option<Process>>,
-    events_link: Option<Relay>,
+    events_link: Option<FaultyLink>,
     pub folder: Scratch,
 }
 
@@ -90,7 +90,7 @@ impl ControlPlane {
         plane.start_etcd();
         if plane.options.events_apart {
             plane.events_link =
-                Some(Relay::start(&plane.etcd_addresses[..1], Duration::ZERO).await);
+                Some(FaultyLink::start(&plane.etcd_addresses[..1], Duration::ZERO).await);
         }
         plane.start_apiserver(plane.address).await;
         plane.minor_version =
@@ -110,14 +110,26 @@ impl ControlPlane {
         self.anonymous().certificate(&self.admin_pair)
     }
 
-    /// Whether it serves `sendInitialEvents`. If only an old etcd is in the way, that is reported.
+    /// Whether it serves `sendInitialEvents`. If not, `what` is reported as skipped.
     pub fn streams_lists(&self, what: &str) -> bool {
-        let by_default = self.minor_version == 32 || self.minor_version >= 34;
-        if by_default && !self.programs.etcd_is_recent() {
+        let minor = self.minor_version;
+        if minor < 32 || minor == 33 {
+            super::skip_even_in_ci(what, &format!("Kubernetes 1.{minor} has streaming lists off"));
+            return false;
+        }
+        if !self.programs.etcd_is_recent() {
             super::skip(what, "streaming lists need etcd 3.5.13 or later");
             return false;
         }
-        by_default
+        true
+    }
+
+    /// Whether it is Kubernetes 1.`minor` or later. If not, `what` is reported as skipped.
+    pub fn is_at_least(&self, minor: u32, what: &str) -> bool {
+        if self.minor_version < minor {
+            super::skip_even_in_ci(what, &format!("it needs Kubernetes 1.{minor} or later"));
+        }
+        self.minor_version >= minor
     }
 
     pub fn start_etcd(&self) {
@@ -206,7 +218,7 @@ impl ControlPlane {
     }
 
     /// One that reaches etcd through `link`.
-    pub async fn add_apiserver_on(&self, link: &Relay) -> SocketAddr {
+    pub async fn add_apiserver_on(&self, link: &FaultyLink) -> SocketAddr {
         let address = free_address();
         self.start_apiserver_with(&self.programs, address, link.address).await;
         address

@@ -10,6 +10,7 @@ pub mod backup;
 pub mod client;
 pub mod control_plane;
 pub mod faults;
+pub mod faulty_link;
 pub mod fixtures;
 pub mod h2_client;
 pub mod https;
@@ -22,7 +23,6 @@ pub mod pki;
 pub mod process;
 pub mod programs;
 pub mod proxy;
-pub mod relay;
 pub mod replicas;
 pub mod trial;
 pub mod wire;
@@ -34,7 +34,7 @@ pub use self::{
     control_plane::{ControlPlane, Options},
     fixtures::{Crd, unique},
     process::{Process, Scratch},
-    programs::skip,
+    programs::{skip, skip_even_in_ci},
     proxy::Proxy,
     wire::{Event, Item, PROTOBUF},
 };

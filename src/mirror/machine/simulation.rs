@@ -239,7 +239,8 @@ impl World {
     fn take_a_chance(&mut self) {
         self.chances_left -= 1;
         if self.chances_left > 0 {
-            let pause = self.up_to(2 * self.pace);
+            let is_at_once = self.rng.u8(..4) == 0;
+            let pause = if is_at_once { Duration::ZERO } else { self.up_to(3 * self.pace) };
             self.plan(pause, Happening::Chance);
         }
         match self.rng.u8(..100) {
