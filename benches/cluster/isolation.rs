@@ -11,8 +11,8 @@ use crate::{
     harness::{
         Client, ControlPlane, Options,
         faults::broken_crd,
-        fixtures::{CONFIG_MAPS, create_all, everything, named, revision},
         faulty_link::FaultyLink,
+        fixtures::{CONFIG_MAPS, create_all, everything, named, revision},
         until,
     },
     lab::{Lab, Targets, middle, runs},

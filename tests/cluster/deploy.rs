@@ -131,7 +131,7 @@ async fn each_preset_serves_its_agent_from_the_cache() {
         plane.grant(&agent.user(), None, &[everything()]).await;
         let mut wanted = subscriptions(preset);
         wanted.retain(|subscription| {
-            plane.minor_version >= 33 || !subscription.path.contains("servicecidrs")
+            !subscription.path.contains("servicecidrs") || plane.is_at_least(33, "ServiceCIDRs")
         });
         let (streams, mut reviews) =
             (plane.streams_lists("streaming lists under a preset"), Vec::new());

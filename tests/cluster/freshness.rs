@@ -10,8 +10,8 @@ use serde_json::json;
 
 use crate::harness::{
     ControlPlane, Options, PROTOBUF,
-    fixtures::{CRDS, create_all, everything, revision},
     faulty_link::FaultyLink,
+    fixtures::{CRDS, create_all, everything, revision},
     skip, until,
 };
 
@@ -212,9 +212,9 @@ async fn a_storm_of_consistent_paged_lists_stays_off_the_apiserver() {
         admin.create(&crd.path(), crd.plain("new")).await;
         assert_eq!(list().await.last().unwrap(), "new");
     };
-    tokio::join!(join_all((0..100).map(|_| list())), meanwhile);
+    tokio::join!(join_all((0..200).map(|_| list())), meanwhile);
     let upstream = plane.audit(&crd.path()).iter().filter(|event| event["verb"] == "list").count();
-    assert!(upstream < 125, "the apiserver served {upstream} of 500 pages");
+    assert!(upstream < 150, "the apiserver served {upstream} of 1,000 pages");
 }
 
 #[tokio::test]

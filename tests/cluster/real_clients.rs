@@ -213,7 +213,8 @@ impl Sandbox {
         });
         let listener = listen.join().unwrap();
         listener.set_nonblocking(true).unwrap();
-        let link = FaultyLink::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
+        let link =
+            FaultyLink::on(listener.try_into().unwrap(), &[stage.proxy.address], Duration::ZERO);
         Self { holder, link, nft: on_path("nft").unwrap() }
     }
 

@@ -194,7 +194,9 @@ async fn an_upgrade_of_the_apiserver_makes_no_informer_list_again() {
     assert_eq!(informers.relists(), [].into());
     let direct = plane.admin().get(templates).await.list().items.remove(0).bytes;
     assert!(direct != before && direct == bytes().await);
-    if plane.programs.etcd_is_recent() {
+    if !plane.programs.etcd_is_recent() {
+        crate::harness::skip("a streaming list after an upgrade", "it needs etcd 3.5.13 or later");
+    } else {
         let streaming = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
         client.watch(&format!("{templates}?{streaming}")).await.hit();
     }
