@@ -43,7 +43,7 @@ const LAST_RETRY: Duration = Duration::from_millis(700);
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
-pub struct Trust {
+pub struct ClientTrust {
     roots: Vec<CertificateDer<'static>>,
     pub verifier: Arc<dyn ClientCertVerifier>,
 }
@@ -53,7 +53,7 @@ enum ClientCaState {
     /// Upstream has not answered yet.
     Unknown,
     Missing,
-    Known(Arc<Trust>),
+    Known(Arc<ClientTrust>),
 }
 
 pub struct ClientCa {
@@ -92,7 +92,7 @@ impl ClientCa {
         Ok(client_ca)
     }
 
-    pub async fn trust(&self) -> Result<Option<Arc<Trust>>, Shed> {
+    pub async fn trust(&self) -> Result<Option<Arc<ClientTrust>>, Shed> {
         if matches!(*self.state.borrow(), ClientCaState::Unknown)
             && !self.upstream.endpoints.is_down()
         {
@@ -181,7 +181,7 @@ impl ClientCa {
                     .build();
             info!(certificates = roots.len(), "loaded the client CA");
             *state = verifier.map_or(ClientCaState::Missing, |verifier| {
-                ClientCaState::Known(Arc::new(Trust { roots, verifier }))
+                ClientCaState::Known(Arc::new(ClientTrust { roots, verifier }))
             });
             true
         });

@@ -32,11 +32,11 @@ pub struct Mirror {
     /// It is named by `--warm`, so it never expires, and is filled again without being asked.
     pub is_pinned: AtomicBool,
     pub expired: CancellationToken,
-    published: watch::Sender<Published>,
+    state: watch::Sender<MirrorState>,
 }
 
 #[derive(Clone)]
-struct Published {
+struct MirrorState {
     phase: MirrorPhase,
     last_verification: Option<PastVerification>,
 }
@@ -89,33 +89,33 @@ impl Mirror {
             used_at: Mutex::new(Instant::now()),
             is_pinned: AtomicBool::new(false),
             expired: CancellationToken::new(),
-            published: watch::Sender::new(Published { phase, last_verification: None }),
+            state: watch::Sender::new(MirrorState { phase, last_verification: None }),
         }
     }
 
     pub fn live(&self) -> Option<Arc<Live>> {
-        match &self.published.borrow().phase {
+        match &self.state.borrow().phase {
             MirrorPhase::Live(live) => Some(live.clone()),
             _ => None,
         }
     }
 
     pub fn is_filling(&self) -> bool {
-        self.published.borrow().is_filling()
+        self.state.borrow().is_filling()
     }
 
     pub fn is_dropped(&self) -> bool {
-        matches!(self.published.borrow().phase, MirrorPhase::Dropped { .. })
+        matches!(self.state.borrow().phase, MirrorPhase::Dropped { .. })
     }
 
     /// Done when the fill has ended, well or badly.
     pub async fn until_not_filling(&self) {
-        self.until(|published| !published.is_filling()).await;
+        self.until(|state| !state.is_filling()).await;
     }
 
     /// Done when somebody has asked for a dropped mirror to be filled again.
     pub async fn until_wanted(&self) {
-        self.until(Published::is_filling).await;
+        self.until(MirrorState::is_filling).await;
     }
 
     /// Done when callers have waited for the fill for as long as that is worth it.
@@ -129,11 +129,11 @@ impl Mirror {
     }
 
     pub fn ask_for_refill(&self) {
-        self.published.send_if_modified(|published| {
-            let MirrorPhase::Dropped { retry_at, .. } = published.phase else { return false };
+        self.state.send_if_modified(|state| {
+            let MirrorPhase::Dropped { retry_at, .. } = state.phase else { return false };
             let is_due = retry_at <= Instant::now();
             if is_due {
-                published.phase = MirrorPhase::filling_for(MAX_RETRY_WAIT);
+                state.phase = MirrorPhase::filling_for(MAX_RETRY_WAIT);
             }
             is_due
         });
@@ -141,16 +141,16 @@ impl Mirror {
 
     /// Lets the callers of a fill wait as if it had only just begun.
     pub fn restart_fill_wait(&self) {
-        self.change_quietly(|published| {
-            if published.is_filling() {
-                published.phase = MirrorPhase::filling_for(MAX_FILL_WAIT);
+        self.change_quietly(|state| {
+            if state.is_filling() {
+                state.phase = MirrorPhase::filling_for(MAX_FILL_WAIT);
             }
         });
     }
 
     pub fn note_fill_progress(&self) {
-        self.change_quietly(|published| {
-            if let MirrorPhase::Filling { progress_expected_by, .. } = &mut published.phase {
+        self.change_quietly(|state| {
+            if let MirrorPhase::Filling { progress_expected_by, .. } = &mut state.phase {
                 *progress_expected_by = Instant::now() + MAX_FILL_SILENCE;
             }
         });
@@ -158,7 +158,7 @@ impl Mirror {
 
     pub fn note_verification(&self, result: VerificationResult, differing_object: Option<Key>) {
         let verification = PastVerification { at: Instant::now(), result, differing_object };
-        self.change_quietly(|published| published.last_verification = Some(verification));
+        self.change_quietly(|state| state.last_verification = Some(verification));
     }
 
     pub fn set_filling(&self) {
@@ -174,7 +174,7 @@ impl Mirror {
     }
 
     pub fn status(&self) -> MirrorStatus {
-        let Published { phase, last_verification } = self.published.borrow().clone();
+        let MirrorState { phase, last_verification } = self.state.borrow().clone();
         let mut status = MirrorStatus {
             resource: self.key.resource.to_string(),
             version: self.key.resource.version.clone(),
@@ -210,7 +210,7 @@ impl Mirror {
     }
 
     fn fill_deadline(&self) -> Option<Instant> {
-        match self.published.borrow().phase {
+        match self.state.borrow().phase {
             MirrorPhase::Filling { end_expected_by, progress_expected_by } => {
                 Some(end_expected_by.min(progress_expected_by))
             }
@@ -219,25 +219,25 @@ impl Mirror {
     }
 
     fn set_phase(&self, phase: MirrorPhase) {
-        self.published.send_modify(|published| published.phase = phase);
+        self.state.send_modify(|state| state.phase = phase);
     }
 
     /// For a change that nobody waits for.
-    fn change_quietly(&self, change: impl FnOnce(&mut Published)) {
-        self.published.send_if_modified(|published| {
-            change(published);
+    fn change_quietly(&self, change: impl FnOnce(&mut MirrorState)) {
+        self.state.send_if_modified(|state| {
+            change(state);
             false
         });
     }
 
-    async fn until(&self, condition: impl FnMut(&Published) -> bool) {
-        let mut published = self.published.subscribe();
+    async fn until(&self, condition: impl FnMut(&MirrorState) -> bool) {
+        let mut state = self.state.subscribe();
         // The sender is our own, so this cannot fail.
-        let _ = published.wait_for(condition).await;
+        let _ = state.wait_for(condition).await;
     }
 }
 
-impl Published {
+impl MirrorState {
     fn is_filling(&self) -> bool {
         matches!(self.phase, MirrorPhase::Filling { .. })
     }

@@ -35,7 +35,7 @@ pub struct Live {
     /// `None` if a watch from a revision that we never saw simply gets 410.
     pub resumes: Option<Resumes>,
     pub(super) last_break: Option<Break>,
-    pub(super) progress: watch::Sender<Progress>,
+    pub(super) standing: watch::Sender<Standing>,
     cache: Mutex<Cache>,
     task: mpsc::UnboundedSender<Message>,
     max_staleness: Duration,
@@ -53,7 +53,7 @@ pub struct Break {
 
 /// What the task tells readers.
 #[derive(Clone, Debug)]
-pub struct Progress {
+pub struct Standing {
     pub revision: Revision,
     /// When the upstream watch was last known to be alive.
     pub alive_at: Instant,
@@ -116,13 +116,13 @@ impl Live {
         task: mpsc::UnboundedSender<Message>,
     ) -> Self {
         let max_lasting = settings.max_forwarded_resumes;
-        let progress =
-            Progress { revision: cache.revision(), alive_at: Instant::now(), apiserver: None };
+        let standing =
+            Standing { revision: cache.revision(), alive_at: Instant::now(), apiserver: None };
         Self {
             schema: cache.schema().clone(),
             resumes: (max_lasting > 0).then(|| Resumes::new(max_lasting)),
             last_break,
-            progress: watch::Sender::new(progress),
+            standing: watch::Sender::new(standing),
             cache: Mutex::new(cache),
             task,
             max_staleness: settings.max_staleness,
@@ -136,16 +136,16 @@ impl Live {
     }
 
     pub fn revision(&self) -> Revision {
-        self.progress.borrow().revision
+        self.standing.borrow().revision
     }
 
     pub fn apiserver(&self) -> Option<Target> {
-        self.progress.borrow().apiserver.clone()
+        self.standing.borrow().apiserver.clone()
     }
 
     /// The time since the upstream watch was last known to be alive.
     pub fn staleness(&self) -> Duration {
-        self.progress.borrow().alive_at.elapsed()
+        self.standing.borrow().alive_at.elapsed()
     }
 
     pub fn is_stale(&self) -> bool {
@@ -153,9 +153,9 @@ impl Live {
     }
 
     pub async fn reached(&self, revision: Revision) {
-        let mut progress = self.progress.subscribe();
+        let mut standing = self.standing.subscribe();
         // The sender is our own, so this cannot fail.
-        let _ = progress.wait_for(|progress| progress.revision >= revision).await;
+        let _ = standing.wait_for(|standing| standing.revision >= revision).await;
     }
 
     /// Asks for the mirror to reach etcd's present revision, whether or not the future is awaited.

@@ -106,8 +106,8 @@ impl Writer {
             log_demand: self.log_demand.sum(now) as usize,
         };
         let revision = cache.revision();
-        self.live.progress.send_if_modified(|progress| {
-            let before = std::mem::replace(&mut progress.revision, revision);
+        self.live.standing.send_if_modified(|standing| {
+            let before = std::mem::replace(&mut standing.revision, revision);
             before != revision
         });
         let wakers = cache.take_wakers(now.into());
@@ -145,14 +145,14 @@ impl Writer {
 
     pub fn set_alive_at(&self, alive_at: Instant) {
         // Nobody waits for this to change.
-        self.live.progress.send_if_modified(|progress| {
-            progress.alive_at = alive_at;
+        self.live.standing.send_if_modified(|standing| {
+            standing.alive_at = alive_at;
             false
         });
     }
 
     pub fn set_apiserver(&self, apiserver: Target) {
-        self.live.progress.send_modify(|progress| progress.apiserver = Some(apiserver));
+        self.live.standing.send_modify(|standing| standing.apiserver = Some(apiserver));
     }
 
     /// Gives back its part of the budget. Readers who still wait for a ruling get none.

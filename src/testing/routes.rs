@@ -21,7 +21,7 @@ use crate::{
     upstream::ConnectionKind,
 };
 
-struct Call {
+struct ScriptedCall {
     asked: Asked,
     method: Method,
     path: String,
@@ -42,7 +42,7 @@ pub async fn answer(
         response.headers_mut().insert("x-kubernetes-pf-prioritylevel-uid", 1.into());
         return response;
     }
-    let call = Call::read(kind, request).await;
+    let call = ScriptedCall::read(kind, request).await;
     let fault = {
         let mut state = apiserver.state.lock();
         state.received.push(call.asked);
@@ -68,7 +68,7 @@ fn respond(code: u16, body: impl ToString) -> Response<Body> {
     response.body(Body::full(body.to_string())).unwrap()
 }
 
-impl Call {
+impl ScriptedCall {
     async fn read(kind: ConnectionKind, request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
@@ -111,7 +111,7 @@ impl Call {
 }
 
 impl Apiserver {
-    fn respond(self: Arc<Self>, call: Call) -> Response<Body> {
+    fn respond(self: Arc<Self>, call: ScriptedCall) -> Response<Body> {
         let resources = |kind, names: &[&str]| {
             let info = |name| json!({ "name": name, "namespaced": false, "kind": kind, "verbs": ["list", "watch"], "storageVersionHash": "h" });
             respond(200, json!({ "resources": Vec::from_iter(names.iter().map(info)) }))
@@ -150,7 +150,7 @@ impl Apiserver {
         }
     }
 
-    fn collection(self: Arc<Self>, plural: &str, shape: Shape, call: Call) -> Response<Body> {
+    fn collection(self: Arc<Self>, plural: &str, shape: Shape, call: ScriptedCall) -> Response<Body> {
         if call.method == Method::POST {
             self.etcd.put(plural, call.body["metadata"]["name"].as_str().unwrap());
             return respond(201, "{}");
@@ -209,7 +209,7 @@ impl Apiserver {
         self: Arc<Self>,
         plural: String,
         shape: Shape,
-        call: Call,
+        call: ScriptedCall,
         from: Revision,
         frames: mpsc::UnboundedSender<Vec<u8>>,
     ) {

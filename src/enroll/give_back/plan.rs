@@ -18,7 +18,7 @@ use crate::enroll::{
 };
 
 #[derive(Debug, Default)]
-pub struct NextStep {
+pub struct GiveBackStep {
     pub delete: Vec<Arc<PodState>>,
     /// Empty once every pod has been given back, and its successor is available.
     pub waits_for: Vec<String>,
@@ -30,7 +30,7 @@ pub fn next_step(
     pods: &[Arc<PodState>],
     fleet: &Fleet,
     now: SystemTime,
-) -> NextStep {
+) -> GiveBackStep {
     let name = format!("{}/{}", daemon_set.namespace().unwrap_or_default(), daemon_set.name_any());
     let spec = daemon_set.spec.clone().unwrap_or_default();
     let min_ready = Duration::from_secs(spec.min_ready_seconds.unwrap_or(0).unsigned_abs().into());
@@ -68,7 +68,7 @@ pub fn next_step(
     if missing > 0 {
         waits_for.push(format!("the DaemonSet {name} to create {missing} of its pods"));
     }
-    let Some(first) = enrolled.first() else { return NextStep { delete: Vec::new(), waits_for } };
+    let Some(first) = enrolled.first() else { return GiveBackStep { delete: Vec::new(), waits_for } };
 
     let left = enrolled.len();
     let strategy = spec.update_strategy.and_then(|strategy| strategy.type_);
@@ -79,7 +79,7 @@ pub fn next_step(
              ({left} left, such as {first})"
         );
         waits_for.insert(0, request);
-        return NextStep { delete: Vec::new(), waits_for };
+        return GiveBackStep { delete: Vec::new(), waits_for };
     }
     waits_for.push(format!("the enrolled pods of {name} ({left} left)"));
 
@@ -94,7 +94,7 @@ pub fn next_step(
         candidates.retain(|pod| is_alive(pod));
     }
     candidates.truncate(max_unavailable(daemon_set).saturating_sub(unavailable));
-    NextStep { delete: candidates, waits_for }
+    GiveBackStep { delete: candidates, waits_for }
 }
 
 /// Nothing would replace such a pod, and its node may need it.

@@ -55,7 +55,7 @@ enum Happening {
     Demand,
     /// A request reaches the apiserver, and later its outcome reaches us.
     Served(Errand),
-    Returned(Reply),
+    Returned(ErrandResult),
     /// The watch brings everything up to this revision.
     Delivery(Revision),
 }
@@ -71,7 +71,7 @@ enum Errand {
 }
 
 #[derive(Debug)]
-enum Reply {
+enum ErrandResult {
     Connected,
     Filled { outcome: FillOutcome, writes: BTreeSet<Revision> },
     WatchOpened { after: Revision, etcd_revision: Revision, connection: ConnectionNumber },
@@ -452,7 +452,7 @@ impl World {
         }
         let mut delay = self.latency();
         let reply = match errand {
-            Errand::Connect => Reply::Connected,
+            Errand::Connect => ErrandResult::Connected,
             Errand::Fill { asked_at } => {
                 delay += self.up_to(self.pace * 5);
                 let outcome = FillOutcome {
@@ -461,11 +461,11 @@ impl World {
                     keeps_readers: self.mirror.is_some() && self.rng.u8(..4) > 0,
                     has_streaming_lists: self.release != Release::V1_30,
                 };
-                Reply::Filled { outcome, writes: self.visible_writes(0, Revision::MAX).collect() }
+                ErrandResult::Filled { outcome, writes: self.visible_writes(0, Revision::MAX).collect() }
             }
             Errand::Watch { after } => {
                 let etcd_revision = self.etcd_revision;
-                Reply::WatchOpened { after, etcd_revision, connection: self.connection }
+                ErrandResult::WatchOpened { after, etcd_revision, connection: self.connection }
             }
             Errand::Probe(kind) => {
                 let moves_cache = match self.release {
@@ -478,14 +478,14 @@ impl World {
                 }
                 let answer =
                     ProbeAnswer { revision: self.etcd_revision, connection: self.connection };
-                Reply::Probed(Ok(answer))
+                ErrandResult::Probed(Ok(answer))
             }
-            Errand::Witness(plan) => Reply::Witnessed(Ok(self.testify(plan))),
+            Errand::Witness(plan) => ErrandResult::Witnessed(Ok(self.testify(plan))),
             Errand::Verify { revision } => {
                 delay += self.up_to(self.pace * 5);
                 match self.lacks_a_write(revision) {
-                    true => Reply::Verified(Judgement::Wrong("object".into())),
-                    false => Reply::Verified(Judgement::Right),
+                    true => ErrandResult::Verified(Judgement::Wrong("object".into())),
+                    false => ErrandResult::Verified(Judgement::Right),
                 }
             }
         };
@@ -517,29 +517,29 @@ impl World {
             _ => Failure::Busy("500".into()),
         };
         let (time_limit, reply) = match errand {
-            Errand::Probe(_) => (PROBE_INTERVAL, Reply::Probed(Err(failure))),
-            Errand::Witness(_) => (WITNESS_LIFETIME, Reply::Witnessed(Err(failure))),
-            Errand::Verify { .. } => (seconds(70), Reply::Verified(Judgement::Unknown)),
-            _ => (seconds(70), Reply::Failed(failure)),
+            Errand::Probe(_) => (PROBE_INTERVAL, ErrandResult::Probed(Err(failure))),
+            Errand::Witness(_) => (WITNESS_LIFETIME, ErrandResult::Witnessed(Err(failure))),
+            Errand::Verify { .. } => (seconds(70), ErrandResult::Verified(Judgement::Unknown)),
+            _ => (seconds(70), ErrandResult::Failed(failure)),
         };
         let delay = if is_silent { time_limit } else { self.latency() };
         self.plan(delay, Happening::Returned(reply));
     }
 
-    fn report(&mut self, reply: Reply) {
+    fn report(&mut self, reply: ErrandResult) {
         let now = self.now;
         match reply {
-            Reply::Connected => {
+            ErrandResult::Connected => {
                 let is_another_build = self.has_faults && self.rng.u8(..10) == 0;
                 self.machine.handle_connected(is_another_build);
             }
-            Reply::Filled { outcome, writes } => {
+            ErrandResult::Filled { outcome, writes } => {
                 self.mirror = Some((writes, outcome.revision));
                 self.lost_its_link = false;
                 self.unverified_since = None;
                 self.machine.handle_filled(outcome, now);
             }
-            Reply::WatchOpened { after, etcd_revision, connection } => {
+            ErrandResult::WatchOpened { after, etcd_revision, connection } => {
                 self.watch = Some(after);
                 self.last_delivery = now;
                 self.machine.handle_watch_opened(connection, etcd_revision, after, now);
@@ -548,9 +548,9 @@ impl World {
                 }
                 self.send_bookmark();
             }
-            Reply::Probed(answer) => self.machine.handle_probe(answer, now),
-            Reply::Witnessed(testimony) => self.machine.handle_witness(testimony, now),
-            Reply::Verified(judgement) => {
+            ErrandResult::Probed(answer) => self.machine.handle_probe(answer, now),
+            ErrandResult::Witnessed(testimony) => self.machine.handle_witness(testimony, now),
+            ErrandResult::Verified(judgement) => {
                 if judgement == Judgement::Right {
                     self.lost_its_link = false;
                     self.unverified_since = None;
@@ -558,7 +558,7 @@ impl World {
                 self.totals.wrong_mirrors += usize::from(matches!(judgement, Judgement::Wrong(_)));
                 self.machine.handle_verification(judgement, now);
             }
-            Reply::Failed(failure) => self.machine.handle_failure(failure, now),
+            ErrandResult::Failed(failure) => self.machine.handle_failure(failure, now),
         }
         if self.machine.trust == Trust::Behind {
             self.unverified_since = None;
