@@ -22,6 +22,7 @@ mod lists;
 mod nginx;
 mod operating;
 mod real_objects;
+mod rollout;
 mod soak;
 mod staying_right;
 mod watches;
@@ -73,6 +74,7 @@ async fn main() {
         "old-apiserver" => consistent::old_apiserver,
         "ipam" => lists::ipam,
         "lists" => lists::storms,
+        "rollout" => rollout::node_agents,
         "forwarding" => forwarding::against_nginx,
         "relay" => forwarding::through_a_relay,
         "fairness" => forwarding::beside_a_flood,

@@ -13,7 +13,7 @@ use super::{
     noise::Noise,
     object::Object,
     render::{Detail, ListMeta, Renderer},
-    request::classify,
+    request::{PathShape, classify},
     resource::{Pattern, Resource},
     schema::{Schema, Types, WatchList},
     selector::{Attribute, Operator},
@@ -41,7 +41,15 @@ pub fn request(input: &[u8]) {
     let accept = lines.next().and_then(|accept| HeaderValue::from_bytes(accept).ok());
     let headers = HeaderMap::from_iter(accept.map(|accept| (header::ACCEPT, accept)));
     if let Ok(read) = classify(&Method::GET, &uri, &headers).read {
-        assert_eq!(read.resource.path(read.namespace.as_deref()), uri.path());
+        let root = read.resource.discovery_path();
+        let collection = read.resource.path(read.namespace.as_deref());
+        let watched = collection.replacen(&root, &format!("{root}/watch"), 1);
+        let expected = match read.shape {
+            PathShape::Collection => collection,
+            PathShape::WatchedCollection => watched,
+            PathShape::WatchedObject => format!("{watched}/{}", read.name().unwrap_or_default()),
+        };
+        assert_eq!(expected, uri.path());
         assert!(!["%", "//", "/."].iter().any(|odd| uri.path().contains(odd)));
         assert!(read.name().is_none_or(|name| !name.contains('/')));
     }

@@ -1,6 +1,6 @@
 //! The grammar of `fieldSelector`.
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FieldTerm {
     pub label: String,
     pub equal: bool,

@@ -19,7 +19,8 @@ pub const MAX_SELECTOR_BYTES: usize = 4096;
 pub struct Options {
     pub labels: Vec<Requirement>,
     pub fields: Vec<FieldTerm>,
-    /// As the caller wrote it, for the authorizer.
+    /// The selectors as the apiserver gives them to its authorizer: as the caller wrote them, but
+    /// empty on a legacy watch path.
     pub label_selector: String,
     pub field_selector: String,
     pub pretty: Option<bool>,
@@ -55,6 +56,9 @@ pub struct WatchOptions {
     pub start: WatchStart,
     /// The caller sent `sendInitialEvents`, which not every upstream accepts.
     pub needs_watch_list: bool,
+    /// Whether the query says `watch`. If only the path does, the apiserver never turns the watch into
+    /// a streaming list, so its initial events may be of any age and end in no bookmark.
+    pub has_watch_parameter: bool,
     pub bookmarks: bool,
     pub timeout: Option<Duration>,
 }
@@ -71,6 +75,27 @@ pub enum WatchStart {
 
 impl Options {
     pub fn parse(query: &str) -> Result<Self, Bypass> {
+        Self::parse_with(query, false)
+    }
+
+    /// The query of a legacy `watch/` path, which may end in the name of one object.
+    pub fn parse_legacy_watch(query: &str, name: Option<&str>) -> Result<Self, Bypass> {
+        let mut options = Self::parse_with(query, true)?;
+        options.label_selector.clear();
+        options.field_selector.clear();
+        let Some(name) = name else { return Ok(options) };
+        if options.fields.is_empty() {
+            let label = "metadata.name".into();
+            options.fields.push(FieldTerm { label, equal: true, value: name.into() });
+        }
+        // The apiserver refuses a field selector that does not repeat the name.
+        if fields::required(&options.fields, "metadata.name") != Some(name) {
+            return Err(Bypass::Selector);
+        }
+        Ok(options)
+    }
+
+    fn parse_with(query: &str, path_watches: bool) -> Result<Self, Bypass> {
         let query = Query::parse(query).ok_or(Bypass::Parameter)?;
         let label_selector = query.get("labelSelector").unwrap_or_default();
         let field_selector = query.get("fieldSelector").unwrap_or_default();
@@ -83,7 +108,7 @@ impl Options {
             label_selector: label_selector.into(),
             field_selector: field_selector.into(),
             pretty: query.optional("pretty", parse_pretty).ok_or(Bypass::Parameter)?,
-            verb: query.verb().ok_or(Bypass::Parameter)?,
+            verb: query.verb(path_watches).ok_or(Bypass::Parameter)?,
         })
     }
 
@@ -146,7 +171,7 @@ impl<'a> Query<'a> {
         self.get(key).map_or(Some(None), |value| parse(value).map(Some))
     }
 
-    fn verb(&self) -> Option<Verb> {
+    fn verb(&self, path_watches: bool) -> Option<Verb> {
         self.optional("timeout", |value| parse_duration(value).ok())?;
         let limit = self.optional("limit", |value| value.parse::<i64>().ok())?;
         let timeout = self.optional("timeoutSeconds", |value| value.parse::<u32>().ok())?;
@@ -156,18 +181,25 @@ impl<'a> Query<'a> {
             Some(text) => Some(parse_revision(text.as_bytes())?),
             None => None,
         };
-        if self.optional("watch", parse_bool)? == Some(true) {
+        let has_watch_parameter = self.optional("watch", parse_bool)? == Some(true);
+        // Without `watch`, the apiserver validates the query as that of a list, whatever the path.
+        if initial_events.is_some() && !has_watch_parameter {
+            return None;
+        }
+        if has_watch_parameter || path_watches {
+            let start = match self.watch_start(revision, initial_events)? {
+                WatchStart::State(_) if !has_watch_parameter => WatchStart::State(Freshness::Any),
+                start => start,
+            };
             return Some(Verb::Watch(WatchOptions {
-                start: self.watch_start(revision, initial_events)?,
+                start,
                 needs_watch_list: initial_events.is_some(),
+                has_watch_parameter,
                 bookmarks,
                 timeout: timeout.filter(|s| *s > 0).map(|s| Duration::from_secs(s.into())),
             }));
         }
         let limit = limit.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
-        if initial_events.is_some() {
-            return None;
-        }
         self.list(revision, limit).map(Verb::List)
     }
 

@@ -60,11 +60,22 @@ pub enum Class {
     Stream,
 }
 
+/// What the path of a read names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PathShape {
+    Collection,
+    /// A collection after the legacy `watch/` prefix.
+    WatchedCollection,
+    /// One object after the legacy `watch/` prefix.
+    WatchedObject,
+}
+
 /// A LIST or WATCH that a mirror could answer.
 #[derive(Clone, Debug)]
 pub struct Read {
     pub resource: Resource,
     pub namespace: Option<String>,
+    pub shape: PathShape,
     pub options: Options,
     pub form: Form,
     pub gzip: bool,
@@ -80,16 +91,15 @@ impl Read {
 
     /// Equal for reads that are about the same objects.
     pub fn selection(&self) -> impl Hash {
-        (
-            &self.resource,
-            &self.namespace,
-            &self.options.label_selector,
-            &self.options.field_selector,
-        )
+        (&self.resource, &self.namespace, &self.options.labels, &self.options.fields)
     }
 
     /// The name that the apiserver gives its authorizer.
     pub fn name(&self) -> Option<&str> {
+        // On a legacy path, the apiserver takes no name from the selector.
+        if self.shape == PathShape::WatchedCollection {
+            return None;
+        }
         fields::required(&self.options.fields, "metadata.name")
             .filter(|name| !matches!(*name, "" | "." | "..") && !name.contains(['/', '%']))
     }
@@ -292,11 +302,19 @@ impl<'a> ResourcePath<'a> {
         let canonical = (self.group.is_empty() || is_dns_subdomain(self.group))
             && [self.version, self.plural].into_iter().chain(self.namespace).all(is_dns_label)
             && self.plural != "proxy"
-            && resource.path(self.namespace) == uri.path();
-        if !canonical {
+            && self.name.is_none_or(is_dns_subdomain)
+            && self.canonical_text(&resource) == uri.path();
+        // The apiserver takes the name of a namespace for the request's namespace too.
+        let is_one_namespace = self.plural == "namespaces" && self.name.is_some();
+        if !canonical || is_one_namespace {
             return Err(Bypass::Path);
         }
-        let options = Options::parse(uri.query().unwrap_or_default())?;
+        let query = uri.query().unwrap_or_default();
+        let shape = self.shape();
+        let options = match shape {
+            PathShape::Collection => Options::parse(query)?,
+            _ => Options::parse_legacy_watch(query, self.name)?,
+        };
         let watch = matches!(options.verb, Verb::Watch(_));
         let accept = headers.get(header::ACCEPT).map_or(Ok(""), |accept| accept.to_str());
         let form =
@@ -309,7 +327,28 @@ impl<'a> ResourcePath<'a> {
             return Err(Bypass::Accept);
         }
         let namespace = self.namespace.map(Into::into);
-        Ok(Read { resource, namespace, options, form, gzip: accepts_gzip(headers) })
+        Ok(Read { resource, namespace, shape, options, form, gzip: accepts_gzip(headers) })
+    }
+
+    fn shape(&self) -> PathShape {
+        match self.name {
+            _ if !self.legacy_watch => PathShape::Collection,
+            None => PathShape::WatchedCollection,
+            Some(_) => PathShape::WatchedObject,
+        }
+    }
+
+    /// The only spelling of this path that a mirror answers. It never has a subresource.
+    fn canonical_text(&self, resource: &Resource) -> String {
+        let mut text = resource.path(self.namespace);
+        if self.legacy_watch {
+            text.insert_str(resource.discovery_path().len(), "/watch");
+            if let Some(name) = self.name {
+                text.push('/');
+                text.push_str(name);
+            }
+        }
+        text
     }
 }
 
@@ -341,7 +380,19 @@ mod tests {
             ("/api/v1/namespaces//pods", Class::List, Some(Bypass::Path)),
             ("/api/v1/pods/", Class::List, Some(Bypass::Path)),
             ("/apis//v1/pods", Class::List, Some(Bypass::Path)),
-            ("/api/v1/watch/pods", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/watch/pods", Class::Watch, None),
+            ("/api/v1/watch/namespaces?watch=false", Class::Watch, None),
+            ("/apis/a.io/v1/watch/namespaces/a/ws/x.y", Class::Watch, None),
+            ("/api/v1/watch/pods/", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/watch/nodes/..", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/watch/nodes/x/status", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/watch/namespaces/a", Class::Watch, Some(Bypass::Path)),
+            ("/api/v1/watch/nodes/x?fieldSelector=a=b", Class::Watch, Some(Bypass::Selector)),
+            (
+                "/api/v1/watch/pods?sendInitialEvents=true&resourceVersionMatch=NotOlderThan",
+                Class::Watch,
+                Some(Bypass::Parameter),
+            ),
             ("/api/v1/namespaces/a/pods/x/log", Class::Stream, Some(Bypass::Verb)),
             (
                 "/apis/coordination.k8s.io/v1/namespaces/a/leases/x",
@@ -389,6 +440,21 @@ mod tests {
         {
             assert!(!get(uri).for_object, "{uri}");
         }
+    }
+
+    #[test]
+    fn a_legacy_watch_is_authorised_by_its_path_alone() {
+        let read = |path| get(&format!("/api/v1/watch/{path}")).read.unwrap();
+        let selected = read("nodes?fieldSelector=metadata.name=x&labelSelector=a");
+        assert_eq!((selected.verb(), selected.name()), ("watch", None));
+        let options = &selected.options;
+        assert_eq!((options.fields.len(), options.labels.len()), (1, 1));
+        assert_eq!((&*options.field_selector, &*options.label_selector), ("", ""));
+
+        let named = read("nodes/x");
+        assert_eq!(named.name(), Some("x"));
+        assert_eq!(named.options.fields, options.fields);
+        assert_eq!(read("nodes/x?fieldSelector=a=b,metadata.name=x").name(), Some("x"));
     }
 
     #[test]

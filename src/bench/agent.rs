@@ -264,6 +264,24 @@ impl Agent {
         Ok(head)
     }
 
+    /// Opens a watch, again after each 429, and leaves it open. Returns once its headers are in.
+    pub async fn open_watch(&mut self, request: &AgentRequest) -> Result<Head> {
+        for _ in 0..=MAX_RETRIES {
+            let ours = self.start(request);
+            let head = loop {
+                match timeout(SILENCE, self.next()).await?? {
+                    (stream, _) if stream != ours => {}
+                    (_, StreamPart::Head(head)) => break head,
+                    _ => bail!("the server reset {}", request.path),
+                }
+            };
+            let Some(seconds) = head.retry_after else { return Ok(head) };
+            self.retries += 1;
+            sleep(Duration::from_secs(seconds)).await;
+        }
+        bail!("{} was refused {MAX_RETRIES} times", request.path)
+    }
+
     /// The body of a successful answer.
     pub async fn fetch(&mut self, request: &AgentRequest) -> Result<Vec<u8>> {
         let mut body = Vec::new();

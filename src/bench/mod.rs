@@ -12,6 +12,7 @@ mod operations;
 pub mod other_writes;
 pub mod report;
 pub mod requests;
+pub mod rollout;
 mod sample;
 mod side;
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::api::resource::{Pattern, Resource};
 
 /// What node agents read.
-const DEFAULT_BUILTINS: [(&str, &str); 10] = [
+const DEFAULT_BUILTINS: [(&str, &str); 16] = [
     ("", "endpoints"),
     ("", "namespaces"),
     ("", "nodes"),
@@ -13,7 +13,13 @@ const DEFAULT_BUILTINS: [(&str, &str); 10] = [
     ("", "serviceaccounts"),
     ("", "services"),
     ("apiextensions.k8s.io", "customresourcedefinitions"),
+    ("apps", "daemonsets"),
+    ("apps", "deployments"),
+    ("apps", "replicasets"),
+    ("apps", "statefulsets"),
+    ("batch", "jobs"),
     ("discovery.k8s.io", "endpointslices"),
+    ("networking.k8s.io", "ingresses"),
     ("networking.k8s.io", "networkpolicies"),
     ("networking.k8s.io", "servicecidrs"),
 ];
@@ -78,6 +84,8 @@ mod tests {
     fn defaults_cover_what_agents_read() {
         assert!(allows(&[], &[], "pods"));
         assert!(allows(&[], &[], "gateways.gateway.networking.k8s.io"));
+        assert!(allows(&[], &[], "replicasets.apps"));
+        assert!(!allows(&[], &[], "controllerrevisions.apps"));
         assert!(!allows(&[], &[], "configmaps"));
     }
 

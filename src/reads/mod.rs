@@ -20,7 +20,7 @@ use crate::{
     api::{
         options::{Freshness, Verb},
         render::Detail,
-        request::{Bypass, Read},
+        request::{Bypass, PathShape, Read},
         schema::Schema,
         selector::Selector,
     },
@@ -107,6 +107,11 @@ impl Reads {
     ) -> Result<Response<Body>, Miss> {
         let key = MirrorKey { resource: read.resource.clone(), encoding: read.form.encoding };
         let live = self.mirrors.get(&key, terms.client).await?.ok_or(Bypass::NoMirror)?;
+        // The apiserver has no path for one object of a namespaced resource outside a namespace.
+        let lacks_namespace = live.schema.namespaced && read.namespace.is_none();
+        if read.shape == PathShape::WatchedObject && lacks_namespace {
+            return Err(Bypass::Path.into());
+        }
         let options = &read.options;
         let selector = Selector::resolve(
             &live.schema,

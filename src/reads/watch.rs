@@ -55,7 +55,7 @@ impl Reading<'_> {
         end_requested: BoxFuture<'static, ()>,
     ) -> Result<Response<Body>, Miss> {
         let live = self.live.clone();
-        let streams = live.schema.watch_list != WatchList::Refused;
+        let streams = live.schema.watch_list != WatchList::Refused && options.has_watch_parameter;
         if options.needs_watch_list && !streams {
             return Err(Bypass::Parameter.into());
         }

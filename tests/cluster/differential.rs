@@ -15,7 +15,7 @@ use serde_json::json;
 
 use self::generator::{Case, Generator};
 use crate::harness::{
-    Client, ControlPlane, Event, Item, Options, Reply,
+    Client, ControlPlane, Event, Item, Options, PROTOBUF, Reply,
     fixtures::{everything, named},
     skip_even_in_ci,
 };
@@ -53,6 +53,7 @@ async fn run(version: Option<&'static str>) {
         }
         pair.compare_watches(&mut generator).await;
     }
+    pair.compare_legacy_watches(&mut generator).await;
     pair.compare_revision_from_the_future(&plane).await;
     pair.compare_one_name_with_a_limit().await;
     pair.compare_field_labels(&plane).await;
@@ -64,6 +65,8 @@ async fn run(version: Option<&'static str>) {
         ("gzip", 3),
         ("watch hit", 30),
         ("event", 100),
+        ("legacy watch hit", 15),
+        ("legacy event", 15),
     ] {
         assert!(pair.counts.get(what) >= Some(&least), "too few of {what}: {:?}", pair.counts);
     }
@@ -187,22 +190,31 @@ impl Pair {
                     });
                     events
                 });
-            let shape = |events: &[Event]| Vec::from_iter(events.iter().map(Event::summary));
-            assert_eq!(shape(&ours), shape(&theirs), "{case:?}");
-            for (ours, theirs) in ours.iter().zip(&theirs) {
-                match &*ours.kind {
-                    "BOOKMARK" => assert!(
-                        ours.item.annotations.keys().eq(theirs.item.annotations.keys()),
-                        "{case:?}"
-                    ),
-                    _ if case.reordered => {
-                        assert_eq!(ours.item.json(), theirs.item.json(), "{case:?}")
-                    }
-                    _ => assert_eq!(ours, theirs, "{case:?}"),
-                }
-            }
+            compare_events(case, &ours, &theirs);
             self.count("event", ours.len());
             self.count("watch hit", usize::from(case.hit));
+        }
+    }
+
+    /// Nothing is written meanwhile. The events are the initial ones, or those since an earlier revision.
+    async fn compare_legacy_watches(&mut self, generator: &mut Generator) {
+        let mut cases = Vec::new();
+        for _ in 0..60 {
+            cases.push(generator.legacy_watch(Duration::from_secs(4)).await);
+        }
+        let read = async |case: &Case| {
+            let [ours, theirs] = self.clients(case);
+            tokio::join!(ours.get(&case.uri), theirs.get(&case.uri))
+        };
+        let replies = join_all(cases.iter().map(read)).await;
+        for (case, (ours, theirs)) in cases.iter().zip(replies) {
+            compare_heads(case, &ours, &theirs);
+            if case.hit {
+                let events = events_of(&ours);
+                compare_events(case, &events, &events_of(&theirs));
+                self.count("legacy watch hit", 1);
+                self.count("legacy event", events.len());
+            }
         }
     }
 
@@ -329,4 +341,28 @@ fn compare_items(case: &Case, ours: &[Item], theirs: &[Item]) {
         true => assert!(ours.iter().map(Item::json).eq(theirs.iter().map(Item::json)), "{case:?}"),
         false => assert_eq!(ours, theirs, "{case:?}"),
     }
+}
+
+fn compare_events(case: &Case, ours: &[Event], theirs: &[Event]) {
+    let shape = |events: &[Event]| Vec::from_iter(events.iter().map(Event::summary));
+    assert_eq!(shape(ours), shape(theirs), "{case:?}");
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        match &*ours.kind {
+            "BOOKMARK" => {
+                assert!(ours.item.annotations.keys().eq(theirs.item.annotations.keys()), "{case:?}")
+            }
+            _ if case.reordered => {
+                assert_eq!(ours.item.json(), theirs.item.json(), "{case:?}")
+            }
+            _ => assert_eq!(ours, theirs, "{case:?}"),
+        }
+    }
+}
+
+/// The events of a watch that has ended, without the bookmarks that only mark time.
+fn events_of(reply: &Reply) -> Vec<Event> {
+    let is_protobuf = reply.header("content-type").starts_with(PROTOBUF);
+    let mut body = bytes::BytesMut::from(&reply.body[..]);
+    let events = std::iter::from_fn(|| Event::take(&mut body, is_protobuf));
+    events.filter(|event| event.kind != "BOOKMARK" || event.ends_initial_events()).collect()
 }

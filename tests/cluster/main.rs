@@ -23,6 +23,7 @@ mod identity;
 mod incident;
 mod kubectl;
 mod mirrors;
+mod other_agents;
 mod outages;
 mod real_clients;
 mod relay;

@@ -410,6 +410,31 @@ impl Generator {
         );
         case
     }
+
+    /// A watch by a legacy `watch/` path. Unlike [`Self::watch`], its URI is complete.
+    pub async fn legacy_watch(&mut self, lifetime: Duration) -> Case {
+        let (mut case, _, n) = self.base(true).await;
+        let (path, selectors) = case.uri.split_once('?').unwrap();
+        let mut path = path.replacen("/v1/", "/v1/watch/", 1);
+        let can_name = path.contains("/namespaces/") || path.ends_with("/nodes");
+        if can_name && !selectors.contains("fieldSelector") && self.rng.bool() {
+            path += "/x";
+        }
+        let revision = self.pick(&[String::new(), "0".into(), n.to_string()]);
+        let watch = self.pick(&["", "", "&watch=false", "&watch=true"]);
+        let mut initial = "";
+        if self.rng.u8(..5) == 0 {
+            initial = "&sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
+            case.hit &= self.streams && watch == "&watch=true";
+        }
+        case.uri = format!(
+            "{path}?{selectors}&resourceVersion={revision}{watch}{initial}\
+             &allowWatchBookmarks={}&timeoutSeconds={}",
+            self.rng.bool(),
+            lifetime.as_secs()
+        );
+        case
+    }
 }
 
 fn merged(mut object: Value, key: &str, value: Value) -> Value {
