@@ -177,6 +177,8 @@ async fn watch_list_support(
             Some(Event::Change(..)) => continue,
             Some(Event::Bookmark(end)) if end.has_blueprint => WatchList::ServedWithBlueprint,
             Some(Event::Bookmark(end)) if end.ends_initial_events => WatchList::Served,
+            // 1.30 does not ask etcd for progress, so it accepts a streaming list and may then time out.
+            Some(Event::Error { code: 504, .. }) => WatchList::Served,
             // An etcd that is too old to report its progress causes a 500.
             Some(Event::Error { code, message }) if code != 500 => {
                 return Err(Failure::from_code(code, &message));

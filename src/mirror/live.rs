@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
-    sync::{self, OwnedMutexGuard, mpsc, oneshot, watch},
+    sync::{self, mpsc, oneshot, watch},
     task::spawn_blocking,
     time::{Instant, timeout},
 };
@@ -67,8 +67,7 @@ pub enum Message {
     LaterPage,
     AddIndex {
         index: BuiltIndex,
-        /// The next builder, and the caller of this one, wait until this is dropped.
-        turn: OwnedMutexGuard<()>,
+        added: oneshot::Sender<()>,
     },
     /// Free what has gone unused.
     Sweep,
@@ -233,8 +232,14 @@ impl Live {
         let Some(missing) = missing_index() else { return };
         // It is added even if this caller hangs up, so that nobody can have it built over and over.
         let live = self.clone();
-        spawn_blocking(move || live.send(Message::AddIndex { index: missing.build(), turn }));
-        let _until_it_is_added = self.indexing.lock().await;
+        let build = async move {
+            let _turn = turn;
+            let Ok(index) = spawn_blocking(move || missing.build()).await else { return };
+            let (added, is_added) = oneshot::channel();
+            live.send(Message::AddIndex { index, added });
+            live.reply(is_added).await;
+        };
+        let _ = tokio::spawn(build).await;
     }
 
     pub(super) fn send(&self, message: Message) {
@@ -251,7 +256,20 @@ impl Live {
     fn ask(&self, question: Question) -> impl Future<Output = Ruling> + use<> {
         let (reader, ruling) = oneshot::channel();
         self.send(Message::Ask(question, reader));
+        let ruling = self.reply(ruling);
         async move { ruling.await.unwrap_or(Ruling::NoProof) }
+    }
+
+    /// `None` if this history is replaced first. A message that is sent just then may never be dropped.
+    fn reply<T>(&self, reply: oneshot::Receiver<T>) -> impl Future<Output = Option<T>> + use<T> {
+        let task = self.task.clone();
+        async move {
+            tokio::select! {
+                biased;
+                reply = reply => reply.ok(),
+                () = task.closed() => None,
+            }
+        }
     }
 }
 

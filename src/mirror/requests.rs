@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{Revision, event::Event, schema::Schema},
     retry::Backoff,
-    upstream::{Health, Link, OwnClient, Preference},
+    upstream::{ConnectionNumber, Health, Link, OwnClient, Preference},
 };
 
 /// The apiserver itself may wait 3 s for its cache before it answers a probe.
@@ -54,17 +54,23 @@ pub async fn connect(
     Ok(Connected { link, build })
 }
 
+/// `build` is what the link's first connection found.
 pub async fn open_watch(
     link: &Link,
+    build: &Bytes,
     schema: &Arc<Schema>,
     after: Revision,
 ) -> Result<OpenedWatch, Failure> {
     let source = Source::new(link, schema);
-    let etcd_revision = source.probe().await?.revision;
+    let probed = source.probe().await?;
+    // Behind a balancer, the connection after a GOAWAY may lead to an apiserver that has been upgraded.
+    if probed.connection != ConnectionNumber::default() && apiserver_build(link).await? != build {
+        return Err(Failure::Transient("its apiserver is now of another build".into()));
+    }
     // client-go chooses its watches' lifetimes in the same way.
     let lifetime = Duration::from_secs(fastrand::u64(300..600));
     let watch = source.watch(schema, after, lifetime).await?;
-    Ok(OpenedWatch { watch, after, etcd_revision })
+    Ok(OpenedWatch { watch, after, etcd_revision: probed.revision })
 }
 
 pub async fn probe(

@@ -138,15 +138,7 @@ impl MirrorTask {
         match action {
             Action::Connect => self.connect(),
             Action::Fill => self.fill(),
-            Action::OpenWatch { after } => {
-                self.watch = None;
-                self.start_beside_watch(move |link, live| async move {
-                    match requests::open_watch(&link, &live.schema, after).await {
-                        Ok(opened) => JobDone::WatchOpened(Box::new(opened)),
-                        Err(failure) => JobDone::Failed(failure),
-                    }
-                });
-            }
+            Action::OpenWatch { after } => self.open_watch(after),
             Action::Probe(kind) => self.start_beside_watch(move |link, live| async move {
                 JobDone::Probed(requests::probe(&link, &live.schema, kind, probe_interval).await)
             }),
@@ -210,6 +202,17 @@ impl MirrorTask {
         self.start(async move {
             match fill(&context, &mirror, &link, plan).await {
                 Ok(filled) => JobDone::Filled(Box::new(filled)),
+                Err(failure) => JobDone::Failed(failure),
+            }
+        });
+    }
+
+    fn open_watch(&mut self, after: Revision) {
+        self.watch = None;
+        let Some(build) = self.link.as_ref().map(|open| open.build.clone()) else { return };
+        self.start_beside_watch(move |link, live| async move {
+            match requests::open_watch(&link, &build, &live.schema, after).await {
+                Ok(opened) => JobDone::WatchOpened(Box::new(opened)),
                 Err(failure) => JobDone::Failed(failure),
             }
         });
@@ -361,8 +364,9 @@ impl MirrorTask {
                 self.machine.handle_question(question, reader, now);
             }
             Summons::Message(Message::LaterPage) => self.machine.handle_later_page(now),
-            Summons::Message(Message::AddIndex { index, turn: _turn }) => {
+            Summons::Message(Message::AddIndex { index, added }) => {
                 writer.update(|cache| cache.add_index(index));
+                let _ = added.send(());
             }
             Summons::Message(Message::Sweep) => writer.sweep(),
             Summons::MemoryIsShort => self.fit_the_budget(),

@@ -89,7 +89,8 @@ impl ListVerdict {
             Self::Equal | Self::ApiserverWrong(_) => Judgement::Right,
             Self::MirrorWrong(difference) => Judgement::Wrong(difference.key.clone()),
             Self::MirrorOutdated(_) => Judgement::Outdated,
-            Self::Unsettled(_) | Self::Failed => Judgement::Unknown,
+            Self::Unsettled(_) => Judgement::Disputed,
+            Self::Failed => Judgement::Unknown,
         }
     }
 

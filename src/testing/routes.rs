@@ -150,7 +150,12 @@ impl Apiserver {
         }
     }
 
-    fn collection(self: Arc<Self>, plural: &str, shape: Shape, call: ScriptedCall) -> Response<Body> {
+    fn collection(
+        self: Arc<Self>,
+        plural: &str,
+        shape: Shape,
+        call: ScriptedCall,
+    ) -> Response<Body> {
         if call.method == Method::POST {
             self.etcd.put(plural, call.body["metadata"]["name"].as_str().unwrap());
             return respond(201, "{}");

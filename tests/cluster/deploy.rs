@@ -208,7 +208,7 @@ async fn the_usual_values_reach_the_pods_and_what_is_cached_gets_its_rights() {
         ("/spec/priorityClassName", json!("p")),
         ("/metadata/annotations/a", json!("b")),
         ("/metadata/labels/c", json!("d")),
-        ("/spec/containers/0/env/4/name", json!("E")),
+        ("/spec/containers/0/env/6/name", json!("E")),
         ("/spec/volumes/5/name", json!("v")),
     ] {
         assert_eq!(pod.pointer(pointer), Some(&expected), "{pointer}");

@@ -16,8 +16,8 @@ use serde_json::json;
 use self::generator::{Case, Generator};
 use crate::harness::{
     Client, ControlPlane, Event, Item, Options, Reply,
-    fixtures::{everything, named},
-    skip_even_in_ci,
+    fixtures::{everything, named, revision},
+    skip_even_in_ci, until,
 };
 
 fn setting(name: &str) -> Option<&'static str> {
@@ -39,7 +39,9 @@ async fn run(version: Option<&'static str>) {
     let plane = ControlPlane::start(Options { version, ..Options::default() }).await;
     let proxy = plane.proxy("--client-qps 0 --lone-list-qps 0 --cache * --cache secrets").await;
     let ours = proxy.client(&plane.account(&[everything()]).await);
-    let mut pair = Pair { theirs: ours.at(plane.address), ours, counts: BTreeMap::new() };
+    let has_witness = plane.minor_version > 30;
+    let mut pair =
+        Pair { theirs: ours.at(plane.address), ours, has_witness, counts: BTreeMap::new() };
     let number = |name, default| setting(name).map_or(default, |text: &str| text.parse().unwrap());
     let mut generator = Generator::new(&plane, &pair.ours, number("seed", 1)).await;
 
@@ -72,6 +74,8 @@ async fn run(version: Option<&'static str>) {
 struct Pair {
     ours: Client,
     theirs: Client,
+    /// Without one, a consistent list is a hit only if the last write to etcd was to its resource.
+    has_witness: bool,
     counts: BTreeMap<&'static str, usize>,
 }
 
@@ -88,6 +92,9 @@ impl Pair {
     async fn compare_list(&mut self, case: &Case, generator: &mut Generator) {
         let clients = self.clients(case);
         let (ours, theirs) = tokio::join!(clients[0].get(&case.uri), clients[1].get(&case.uri));
+        let is_consistent = !case.uri.contains("resourceVersion");
+        let is_excused = is_consistent && !self.has_witness && ours.served() == "no-proof";
+        let case = &Case { hit: case.hit && !is_excused, ..case.clone() };
         compare_heads(case, &ours, &theirs);
         self.count(if case.hit { "list hit" } else { "list forwarded" }, 1);
         self.count("gzip", usize::from(case.hit && ours.header("content-encoding") == "gzip"));
@@ -228,8 +235,8 @@ impl Pair {
     async fn compare_one_name_with_a_limit(&self) {
         let path = "/api/v1/namespaces/default/configmaps";
         self.ours.get(&format!("{path}?resourceVersion=0")).await.hit();
-        self.theirs.create(path, named("one")).await;
-        let earlier = self.ours.get(path).await.hit().revision;
+        let earlier = revision(&self.theirs.create(path, named("one")).await);
+        until_mirrored(&self.ours, path, earlier).await;
         self.theirs.patch(&format!("{path}/one"), json!({ "data": { "a": "b" } })).await;
         let present = self.theirs.get(&format!("{path}?fieldSelector=metadata.name%3Done")).await;
         let uri =
@@ -284,9 +291,10 @@ impl Pair {
             }
             let mut object = object;
             object["metadata"] = named("labelled")["metadata"].take();
-            self.theirs.create(path, object).await;
+            let mut written = self.theirs.create(path, object).await;
             if let Some(status) = status {
-                self.theirs
+                written = self
+                    .theirs
                     .patch(&format!("{path}/labelled/status"), json!({ "status": status }))
                     .await;
             }
@@ -295,7 +303,9 @@ impl Pair {
                 (terms.into(), self.ours.protobuf()),
                 (terms.replace('=', "!="), self.ours.protobuf()),
             ] {
-                let uri = format!("{path}?fieldSelector={selector}");
+                let written = revision(&written);
+                until_mirrored(&client, path, written).await;
+                let uri = format!("{path}?fieldSelector={selector}&resourceVersion={written}");
                 let ours = client.get(&uri).await.hit();
                 assert_eq!(
                     ours.items,
@@ -306,6 +316,12 @@ impl Pair {
             }
         }
     }
+}
+
+async fn until_mirrored(client: &Client, path: &str, revision: u64) {
+    let any = format!("{path}?resourceVersion=0");
+    until("the mirror has the write", async || client.get(&any).await.hit().revision >= revision)
+        .await;
 }
 
 fn compare_heads(case: &Case, ours: &Reply, theirs: &Reply) {

@@ -1,7 +1,10 @@
 //! Consistent reads from the cache are never stale.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -133,14 +136,40 @@ async fn on_a_quiet_resource() {
     }
 }
 
+#[tokio::test]
+async fn streaming_lists_are_served_on_1_30_with_the_feature_gates() {
+    streaming_lists_are_served("1.30.3", "WatchList=true,ConsistentListFromCache=true").await;
+}
+
 /// There a list does not move the watch cache, so a witness needs a streaming list for its probe.
 #[tokio::test]
-async fn a_streaming_list_is_served_on_1_30_with_the_feature_gate() {
-    let flags = vec!["--feature-gates=WatchList=true".into()];
-    let plane =
-        ControlPlane::start(Options { version: Some("1.30.3"), flags, ..Options::default() }).await;
+async fn streaming_lists_are_served_where_consistent_lists_read_etcd() {
+    streaming_lists_are_served("1.33.4", "WatchList=true,ConsistentListFromCache=false").await;
+}
+
+/// Its own streaming lists time out on a quiet resource.
+#[tokio::test]
+async fn a_resource_is_mirrored_on_1_30_with_only_the_gate_for_streaming_lists() {
+    let plane = plane_with("1.30.3", "WatchList=true").await;
+    let crd = plane.crd(false).await;
+    let client_account = plane.account(&[crd.readable()]).await;
+    plane.admin().create(&crd.path(), crd.plain("w")).await;
+    plane.unrelated_write().await;
+    let proxy = plane.proxy(&format!("--warm {}", crd.name())).await;
+    let list =
+        proxy.client(&client_account).get(&format!("{}?resourceVersion=0", crd.path())).await;
+    assert_eq!(list.hit().names(), ["w"]);
+}
+
+async fn plane_with(version: &'static str, gates: &str) -> Arc<ControlPlane> {
+    let flags = vec![format!("--feature-gates={gates}")];
+    ControlPlane::start(Options { version: Some(version), flags, ..Options::default() }).await
+}
+
+async fn streaming_lists_are_served(version: &'static str, gates: &str) {
+    let plane = plane_with(version, gates).await;
     if !plane.programs.etcd_is_recent() {
-        return skip("streaming lists on 1.30", "they need etcd 3.5.13 or later");
+        return skip("streaming lists behind a feature gate", "they need etcd 3.5.13 or later");
     }
     let crd = plane.crd(false).await;
     let proxy = plane.proxy(&format!("--warm {}", crd.name())).await;

@@ -68,7 +68,9 @@ pub fn next_step(
     if missing > 0 {
         waits_for.push(format!("the DaemonSet {name} to create {missing} of its pods"));
     }
-    let Some(first) = enrolled.first() else { return GiveBackStep { delete: Vec::new(), waits_for } };
+    let Some(first) = enrolled.first() else {
+        return GiveBackStep { delete: Vec::new(), waits_for };
+    };
 
     let left = enrolled.len();
     let strategy = spec.update_strategy.and_then(|strategy| strategy.type_);

@@ -157,5 +157,7 @@ pub enum Judgement {
     Wrong(Key),
     /// It holds an object that etcd no longer has. The deletion was missed, or is on its way.
     Outdated,
+    /// An apiserver disagrees with it, and nothing says which is right.
+    Disputed,
     Unknown,
 }

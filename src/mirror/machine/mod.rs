@@ -87,7 +87,8 @@ enum Trust {
     Dropped,
     /// It has missed changes that no watch can bring, and will be filled again.
     Behind,
-    /// The apiserver that fed it may be gone, and that one's mistakes must not outlive it.
+    /// An apiserver disagrees with it. Or the one that fed it may be gone, and that one's mistakes must not
+    /// outlive it.
     Unverified {
         /// Reads wait for the verification until then. It is set when there is a watch again.
         awaited_until: Option<Instant>,
@@ -300,6 +301,10 @@ impl<R> Machine<R> {
             Judgement::Unknown if self.trust == Trust::Trusted => {
                 self.verifications.after_interval(now);
             }
+            Judgement::Disputed => {
+                self.trust = Trust::Unverified { awaited_until: Some(now) };
+                self.verifications.after_a_pause(now);
+            }
             Judgement::Unknown => self.verifications.after_a_pause(now),
             Judgement::Outdated => {
                 self.handle_failure(Failure::Gap("it holds an object that etcd has not"), now);
@@ -456,6 +461,9 @@ impl<R> Machine<R> {
     fn note_health_of_watch(&mut self, now: Instant) {
         if self.watch().is_some_and(|watch| now >= watch.opened_at + HEALTHY_WATCH) {
             self.retries.note_healthy_watch();
+            if self.trust == Trust::Trusted {
+                self.verifications.forget_failures();
+            }
         }
     }
 

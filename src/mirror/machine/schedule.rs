@@ -42,8 +42,11 @@ impl VerificationSchedule {
         self.set((!wait.is_zero()).then_some(now + wait));
     }
 
-    pub fn at_once(&mut self, now: Instant) {
+    pub fn forget_failures(&mut self) {
         self.retries.reset();
+    }
+
+    pub fn at_once(&mut self, now: Instant) {
         self.set(Some(now));
     }
 

@@ -131,7 +131,7 @@ struct World {
     last_delivery: Instant,
     /// The writes that the mirror holds, and its revision.
     mirror: Option<(BTreeSet<Revision>, Revision)>,
-    lost_its_link: bool,
+    needs_verifying: bool,
     unverified_since: Option<Instant>,
 }
 
@@ -172,7 +172,7 @@ impl World {
             watch: None,
             last_delivery: now,
             mirror: None,
-            lost_its_link: false,
+            needs_verifying: false,
             unverified_since: None,
             rng,
         }
@@ -395,7 +395,7 @@ impl World {
             Action::Witness(plan) => self.send(Errand::Witness(plan)),
             Action::Verify { after_lost_link } => {
                 self.totals.verifications += 1;
-                self.check(after_lost_link == self.lost_its_link, "a needless verification");
+                self.check(after_lost_link == self.needs_verifying, "a needless verification");
                 self.send(Errand::Verify { revision: self.mirror.as_ref().unwrap().1 });
             }
             Action::Disconnect(_) => self.disconnect(),
@@ -424,7 +424,7 @@ impl World {
         self.has_link = false;
         self.is_stalled = false;
         self.watch = None;
-        self.lost_its_link = true;
+        self.needs_verifying = true;
         if self.machine.trust == Trust::Behind {
             self.unverified_since = None;
         }
@@ -461,7 +461,10 @@ impl World {
                     keeps_readers: self.mirror.is_some() && self.rng.u8(..4) > 0,
                     has_streaming_lists: self.release != Release::V1_30,
                 };
-                ErrandResult::Filled { outcome, writes: self.visible_writes(0, Revision::MAX).collect() }
+                ErrandResult::Filled {
+                    outcome,
+                    writes: self.visible_writes(0, Revision::MAX).collect(),
+                }
             }
             Errand::Watch { after } => {
                 let etcd_revision = self.etcd_revision;
@@ -519,6 +522,9 @@ impl World {
         let (time_limit, reply) = match errand {
             Errand::Probe(_) => (PROBE_INTERVAL, ErrandResult::Probed(Err(failure))),
             Errand::Witness(_) => (WITNESS_LIFETIME, ErrandResult::Witnessed(Err(failure))),
+            Errand::Verify { .. } if self.rng.bool() => {
+                (seconds(1), ErrandResult::Verified(Judgement::Disputed))
+            }
             Errand::Verify { .. } => (seconds(70), ErrandResult::Verified(Judgement::Unknown)),
             _ => (seconds(70), ErrandResult::Failed(failure)),
         };
@@ -535,7 +541,7 @@ impl World {
             }
             ErrandResult::Filled { outcome, writes } => {
                 self.mirror = Some((writes, outcome.revision));
-                self.lost_its_link = false;
+                self.needs_verifying = false;
                 self.unverified_since = None;
                 self.machine.handle_filled(outcome, now);
             }
@@ -543,7 +549,7 @@ impl World {
                 self.watch = Some(after);
                 self.last_delivery = now;
                 self.machine.handle_watch_opened(connection, etcd_revision, after, now);
-                if self.lost_its_link && self.machine.watch().is_some() {
+                if self.needs_verifying && self.machine.watch().is_some() {
                     self.unverified_since.get_or_insert(now);
                 }
                 self.send_bookmark();
@@ -552,9 +558,10 @@ impl World {
             ErrandResult::Witnessed(testimony) => self.machine.handle_witness(testimony, now),
             ErrandResult::Verified(judgement) => {
                 if judgement == Judgement::Right {
-                    self.lost_its_link = false;
+                    self.needs_verifying = false;
                     self.unverified_since = None;
                 }
+                self.needs_verifying |= judgement == Judgement::Disputed;
                 self.totals.wrong_mirrors += usize::from(matches!(judgement, Judgement::Wrong(_)));
                 self.machine.handle_verification(judgement, now);
             }

@@ -86,3 +86,34 @@ async fn a_mirror_whose_watches_are_all_cut_short_is_filled_less_and_less_often(
     }
     assert!((10..30).contains(&apiserver.count(Asked::List)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_tenth_shutdown_of_an_apiserver_is_verified_as_soon_as_the_first() {
+    let cluster = Cluster::with_apiservers(1);
+    let apiserver = &cluster.apiservers[0];
+    let proxy = cluster.proxy("--verify-interval 0").await;
+    let _watch = proxy.watch(NODES).await;
+    for shutdowns in 1..=10 {
+        sleep(seconds(15)).await;
+        apiserver.send_goaway();
+        sleep(millis(10)).await;
+        apiserver.end_watches();
+        sleep(seconds(2)).await;
+        assert_eq!(apiserver.count(Asked::Verification), shutdowns);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_that_moves_to_another_build_after_a_goaway_gets_that_builds_bytes() {
+    let cluster = Cluster::with_apiservers(1);
+    let apiserver = &cluster.apiservers[0];
+    cluster.etcd.put("nodes", "a");
+    let proxy = cluster.proxy("").await;
+    let _watch = proxy.watch(NODES).await;
+    sleep(seconds(1)).await;
+    apiserver.send_goaway();
+    apiserver.start_upgraded();
+    sleep(seconds(15)).await;
+    let list = proxy.get(&format!("{NODES}?resourceVersion=0")).await;
+    assert_eq!((list.hit().len(), &list.json["items"][0]["build"]), (1, &1.into()));
+}

@@ -137,9 +137,12 @@ async fn without_the_right_to_get_a_list_that_lacks_an_object_is_no_evidence_aga
         assert_eq!(proxy.get(ANY).await.hit(), ["a", "b"]);
         assert_eq!(proxy.counter("mirror_fills", ""), 1);
         // While the mirror is in doubt, the apiservers answer for themselves.
-        let served = if loses_its_link { "no-proof" } else { "hit" };
-        assert_eq!(proxy.get(WIDGETS).await.served, served);
-        assert!(faulty.count(Asked::Verification) <= if loses_its_link { 12 } else { 42 });
+        assert_eq!(proxy.get(WIDGETS).await.served, "no-proof");
+        assert!(faulty.count(Asked::Verification) <= 12);
+
+        faulty.start();
+        sleep(seconds(600)).await;
+        assert_eq!(proxy.get(WIDGETS).await.hit(), ["a", "b"]);
     }
 }
 

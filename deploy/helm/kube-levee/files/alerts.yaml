@@ -30,6 +30,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} found a cache that differs from etcd. Its log names the object."
+      - alert: KubeLeveeUnsettledDifference
+        expr: increase(levee_mirror_verifications_total{result="unsettled"}[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "A mirror on {{ $labels.instance }} keeps differing from an apiserver. Its log names the object."
       - alert: KubeLeveeShedding
         expr: sum by (instance) (rate(levee_requests_total{outcome="shed"}[5m])) > 0.05 * sum by (instance) (rate(levee_requests_total[5m]))
         for: 10m
