@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 
-use super::{Identity, client_ca::Trust, sha256};
+use super::{Identity, client_ca::ClientTrust, sha256};
 use crate::{
     api::identity::{AUTHENTICATED, CREDENTIAL_ID, UserInfo},
     tls::pki::not_after,
@@ -30,7 +30,7 @@ pub struct PeerCertificate {
 
 #[derive(Debug)]
 struct CertificateVerdict {
-    trust: Weak<Trust>,
+    trust: Weak<ClientTrust>,
     until: SystemTime,
     identity: Option<Arc<Identity>>,
 }
@@ -42,7 +42,7 @@ impl PeerCertificate {
 
     /// The chain is verified again when the CA changes or the certificate expires, even on an open
     /// connection.
-    pub(super) fn identity(&self, trust: &Arc<Trust>) -> Option<Arc<Identity>> {
+    pub(super) fn identity(&self, trust: &Arc<ClientTrust>) -> Option<Arc<Identity>> {
         let mut verdict = self.verdict.lock();
         let now = SystemTime::now();
         verdict.take_if(|verdict| {
@@ -59,7 +59,7 @@ impl PeerCertificate {
         verdict.identity.clone()
     }
 
-    fn verify(&self, trust: &Trust) -> Option<Identity> {
+    fn verify(&self, trust: &ClientTrust) -> Option<Identity> {
         let (leaf, intermediates) = self.chain.split_first()?;
         trust.verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).ok()?;
         let (_, parsed) = parse_x509_certificate(leaf).ok()?;
