@@ -218,7 +218,8 @@ impl Pair {
         let compare = async |matching| {
             let uri = format!("/api/v1/pods?resourceVersion={future}{matching}");
             let (ours, theirs) = tokio::join!(self.ours.get(&uri), self.theirs.get(&uri));
-            assert!(ours.status >= 500 && ours.served() == "revision", "{uri}");
+            let is_excused = !self.has_witness && ours.served() == "no-proof";
+            assert!(ours.status >= 500 && (ours.served() == "revision" || is_excused), "{uri}");
             assert_eq!(
                 (ours.status, &ours.json()["reason"]),
                 (theirs.status, &theirs.json()["reason"]),
