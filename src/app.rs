@@ -79,13 +79,14 @@ pub async fn run<F: Future<Output = ()> + Send + 'static>(
     tokio::spawn(tls.clone().follow(settings.upstream.reload_interval));
     tokio::spawn(Admin::new(app.parts.clone(), tls.clone(), registry).accept(admin_listener));
 
-    let Parts { connections, lifecycle, off_switch, .. } = app.parts.clone();
+    let Parts { connections, lifecycle, off_switch, endpoints, .. } = app.parts.clone();
     let server = ConnectionServer {
         tls,
         stack: app.stack,
         connections: connections.clone(),
         lifecycle: lifecycle.clone(),
         off_switch,
+        endpoints,
         is_ready: Box::new(move || app.parts.unreadiness().is_none()),
         handshake_timeout: settings.handshake_timeout,
         stall_timeout: settings.stall_timeout,

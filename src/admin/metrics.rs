@@ -25,10 +25,11 @@ impl fmt::Debug for Gauges {
 
 type MirrorGauge = (&'static str, &'static str, fn(&mirror::MirrorStatus) -> f64);
 
-const MIRROR_GAUGES: [MirrorGauge; 5] = [
+const MIRROR_GAUGES: [MirrorGauge; 6] = [
     ("mirror_staleness_seconds", "Time since the upstream watch was known alive", |m| {
         m.staleness_seconds.unwrap_or_default()
     }),
+    ("mirror_idle_seconds", "Time since a caller last read or watched it", |m| m.idle_seconds),
     ("mirror_objects", "Objects held", |m| m.usage.objects as f64),
     ("mirror_bytes", "Memory for objects, indexes and history", |m| {
         (m.usage.store_bytes + m.usage.history_bytes) as f64

@@ -55,6 +55,7 @@ impl Authorizer {
         let broad = AccessQuestion { identity, read, verb: read.verb(), exact: false };
         let options = &read.options;
         let narrows = read.namespace.is_some()
+            || read.name().is_some()
             || !options.label_selector.is_empty()
             || !options.field_selector.is_empty();
         let deadline = Instant::now() + MAX_READ_WAIT;

@@ -270,6 +270,10 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let text = match text.split_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        // The chart puts a node's address in brackets without knowing its family.
+        Some((host, port)) if host.ends_with(']') => {
+            format!("{}:{port}", host.trim_matches(['[', ']']))
+        }
         _ => text.into(),
     };
     text.parse()

@@ -14,10 +14,13 @@ use super::{
     sightings::Sightings,
     state::{has_ended, port_of},
 };
-use crate::upstream::{
-    ConnectionKind, Credentials,
-    client::OrCannot,
-    directory::{Directory, PublishedApiserver, Replica},
+use crate::{
+    tls::relay_link::SERVICE_NAME,
+    upstream::{
+        ConnectionKind, Credentials,
+        client::OrCannot,
+        directory::{Directory, PublishedApiserver, Replica},
+    },
 };
 
 #[derive(Default)]
@@ -73,7 +76,7 @@ impl Addresses {
         let present =
             endpoints.into_iter().map(|ServiceEndpoint { address, .. }| PublishedApiserver {
                 // Every apiserver's certificate has this name, while few have its address.
-                url: format!("https://kubernetes.default.svc:{}", address.port()),
+                url: format!("https://{SERVICE_NAME}:{}", address.port()),
                 address: Some(address),
             });
         self.sightings.note(present, Instant::now());
@@ -108,7 +111,7 @@ async fn replicas(
     Ok(Vec::from_iter(replicas))
 }
 
-fn replica_in(pod: &Pod) -> Option<Replica> {
+pub fn replica_in(pod: &Pod) -> Option<Replica> {
     let status = pod.status.as_ref().filter(|_| !has_ended(pod))?;
     let host = status.pod_ip.as_ref()?.parse().ok()?;
     let address = SocketAddr::new(host, port_of(pod, "https")?);
@@ -123,13 +126,13 @@ async fn own_address(installation: &Installation) -> Result<Option<SocketAddr>> 
     Ok(best.map(|endpoint| endpoint.address))
 }
 
-struct ServiceEndpoint {
-    address: SocketAddr,
+pub struct ServiceEndpoint {
+    pub address: SocketAddr,
     is_ready: bool,
 }
 
 /// For a Service that has one port.
-async fn endpoints_of(
+pub async fn endpoints_of(
     installation: &Installation,
     namespace: &str,
     service: &str,

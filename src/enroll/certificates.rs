@@ -17,7 +17,7 @@ use super::{names::RELAY_HOST, state::PodState};
 use crate::tls::{
     files,
     pki::{self, Authority, Issued, LIFETIME, RENEW_BEFORE},
-    relay_link::REPLICA_NAME,
+    relay_link::{REPLICA_NAME, SERVICE_NAME},
 };
 
 const RENEW_AUTHORITY_BEFORE: Duration = LIFETIME.saturating_mul(3);
@@ -52,6 +52,11 @@ impl Stored {
         files.map(|(name, pem)| (name.into(), ByteString(pem.clone().into_bytes()))).into()
     }
 
+    pub fn covers(&self, name: &str) -> bool {
+        let Ok(pair) = self.pair.parse() else { return false };
+        pair.cert.first().is_some_and(|certificate| pki::covers(certificate, name))
+    }
+
     /// One that is damaged has no time left.
     pub fn lasts(&self, time: Duration, now: SystemTime) -> bool {
         let end = self.pair.parse().ok().and_then(|pair| pki::not_after(pair.cert.first()?));
@@ -77,15 +82,26 @@ impl Certificates {
             // Every node has its key, so it names nothing that one node could use against another.
             None => issue(&authority, &[RELAY_HOST], 10 * LIFETIME)?,
         };
-        let replica = match replica.filter(|old| old.lasts(RENEW_REPLICA_BEFORE, now)) {
+        let is_good =
+            |old: &Stored| old.lasts(RENEW_REPLICA_BEFORE, now) && old.covers(SERVICE_NAME);
+        let replica = match replica.filter(is_good) {
             Some(old) => old,
-            None => issue(&authority, &[REPLICA_NAME], LIFETIME)?,
+            None => issue(&authority, &[REPLICA_NAME, SERVICE_NAME], LIFETIME)?,
         };
         Ok(Self { authority, relay, replica })
     }
 
     pub fn all(&self) -> [&Stored; 3] {
         [&self.authority, &self.relay, &self.replica]
+    }
+
+    /// Our part of the CAs that enrolled pods trust. The relay's comes first.
+    pub fn trust_for_pods(&self) -> String {
+        let mut authorities = self.trust_for(&self.relay);
+        if !authorities.contains(&self.replica.authority) {
+            authorities += &self.replica.authority;
+        }
+        authorities
     }
 
     /// The CAs to trust for `certificate`: the one that signed it, and the one that will sign the next.
@@ -110,14 +126,14 @@ pub fn fingerprints(pem: &str) -> Vec<String> {
     certificates.iter().map(|der| fingerprint(der)).collect()
 }
 
-/// The CA that signed the relay's certificate.
+/// The CA that signed the relay's certificate, or the replicas'.
 #[derive(Clone, Debug)]
-pub struct RelayCa {
+pub struct SigningCa {
     pub fingerprint: String,
     pub valid_from: SystemTime,
 }
 
-impl RelayCa {
+impl SigningCa {
     /// From the first certificate in `pem`.
     pub fn parse(pem: &str) -> Option<Self> {
         let valid_from = pki::not_before(files::parse_certificates(pem).ok()?.first()?)?;

@@ -8,13 +8,17 @@ use kube::{Api, api::ListParams};
 
 use super::{
     Installation,
-    state::{Containers, NodeState, PodState},
+    state::{Containers, NodeState, PodState, Way},
     watched::{Watched, list},
 };
 
-/// How things stood at one moment, by the node's name.
+/// How things stood at one moment.
 #[derive(Debug, Default)]
-pub struct Fleet(BTreeMap<String, Host>);
+pub struct Fleet {
+    /// By the node's name.
+    hosts: BTreeMap<String, Host>,
+    on_the_service: Vec<Arc<PodState>>,
+}
 
 #[derive(Debug, Default)]
 pub struct Host {
@@ -22,6 +26,7 @@ pub struct Host {
     pub node: Option<Arc<NodeState>>,
     /// Two while one replaces the other.
     pub relays: Vec<Arc<PodState>>,
+    /// Only those that use the relay.
     pub enrolled: Vec<Arc<PodState>>,
 }
 
@@ -39,10 +44,14 @@ impl Fleet {
         for relay in relays.into_iter().filter(|relay| !relay.is_terminating) {
             hosts.entry(relay.node.clone()).or_default().relays.push(relay);
         }
-        for pod in enrolled {
-            hosts.entry(pod.node.clone()).or_default().enrolled.push(pod);
+        let mut on_the_service = Vec::new();
+        for pod in enrolled.into_iter().filter(|pod| !pod.has_ended) {
+            match pod.enrolment {
+                Some(Way::Service) => on_the_service.push(pod),
+                _ => hosts.entry(pod.node.clone()).or_default().enrolled.push(pod),
+            }
         }
-        Self(hosts)
+        Self { hosts, on_the_service }
     }
 
     pub async fn list(installation: &Installation) -> Result<Self> {
@@ -52,13 +61,11 @@ impl Fleet {
         let summarise = |pod: &Pod| Arc::new(PodState::of(pod));
         let relays = ListParams::default().labels(&installation.relay_selector());
         let relays = list(&installation.own(), relays, summarise).await?;
-        let enrolled = ListParams::default().labels(&installation.enrolled_selector());
-        let enrolled = list(&Api::all(installation.client.clone()), enrolled, summarise).await?;
-        Ok(Self::new(nodes, relays, enrolled))
+        Ok(Self::new(nodes, relays, list_enrolled(installation).await?))
     }
 
     pub fn host(&self, node: &str) -> Option<&Host> {
-        self.0.get(node)
+        self.hosts.get(node)
     }
 
     pub fn is_alive(&self, node: &str) -> bool {
@@ -67,12 +74,27 @@ impl Fleet {
 
     /// Those whose kubelet is alive. The status of any other node's pods is stale.
     pub fn live_hosts(&self) -> impl Iterator<Item = (&NodeState, &Host)> {
-        self.0.values().filter_map(|host| Some((host.live_node()?, host)))
+        self.hosts.values().filter_map(|host| Some((host.live_node()?, host)))
     }
 
     pub fn enrolled(&self) -> impl Iterator<Item = &Arc<PodState>> {
-        self.0.values().flat_map(|host| &host.enrolled)
+        self.hosts.values().flat_map(|host| &host.enrolled).chain(&self.on_the_service)
     }
+
+    pub fn on_the_service(&self) -> impl Iterator<Item = &Arc<PodState>> {
+        self.on_the_service.iter()
+    }
+}
+
+/// Consistent lists of the pods that are enrolled in either way.
+pub async fn list_enrolled(installation: &Installation) -> Result<Vec<Arc<PodState>>> {
+    let pods = Api::<Pod>::all(installation.client.clone());
+    let mut enrolled = Vec::new();
+    for selector in [installation.enrolled_selector(), installation.on_service_selector()] {
+        let params = ListParams::default().labels(&selector);
+        enrolled.extend(list(&pods, params, |pod| Arc::new(PodState::of(pod))).await?);
+    }
+    Ok(enrolled)
 }
 
 impl Host {
@@ -94,6 +116,7 @@ pub struct WatchedFleet {
     nodes: Watched<NodeState>,
     relays: Watched<PodState>,
     enrolled: Watched<PodState>,
+    on_the_service: Watched<PodState>,
 }
 
 impl WatchedFleet {
@@ -101,14 +124,17 @@ impl WatchedFleet {
         let client = &installation.client;
         let relays = installation.relay_selector();
         let enrolled = installation.enrolled_selector();
+        let on_the_service = installation.on_service_selector();
         Self {
             nodes: Watched::start(Api::all(client.clone()), "", NodeState::of),
             relays: Watched::start(installation.own(), &relays, PodState::of),
             enrolled: Watched::start(Api::all(client.clone()), &enrolled, PodState::of),
+            on_the_service: Watched::start(Api::all(client.clone()), &on_the_service, PodState::of),
         }
     }
 
     pub fn current(&self) -> Result<Fleet> {
-        Ok(Fleet::new(self.nodes.current()?, self.relays.current()?, self.enrolled.current()?))
+        let enrolled = [self.enrolled.current()?, self.on_the_service.current()?].concat();
+        Ok(Fleet::new(self.nodes.current()?, self.relays.current()?, enrolled))
     }
 }

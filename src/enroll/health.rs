@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -13,7 +14,7 @@ use prometheus_client::{
 };
 use tracing::{info, warn};
 
-use super::certificates::{Certificates, RelayCa};
+use super::certificates::{Certificates, SigningCa};
 
 #[derive(Default)]
 pub struct EnrollHealth {
@@ -21,6 +22,8 @@ pub struct EnrollHealth {
     pub certificates: ArcSwapOption<Certificates>,
     /// The nodes that we have repaired, for as long as they exist.
     pub repaired: Mutex<BTreeSet<String>>,
+    /// The ClusterIP of our Service, once it is known.
+    pub service_address: Mutex<Option<IpAddr>>,
     /// Why each of our jobs failed the last time, if it did.
     problems: Mutex<BTreeMap<&'static str, String>>,
     failing: Gauge,
@@ -78,7 +81,7 @@ impl EnrollHealth {
         problems.iter().map(|(job, problem)| format!("cannot {job}: {problem}")).collect()
     }
 
-    pub fn relay_ca(&self) -> Option<RelayCa> {
-        RelayCa::parse(&self.certificates.load().as_ref()?.relay.authority)
+    pub fn relay_ca(&self) -> Option<SigningCa> {
+        SigningCa::parse(&self.certificates.load().as_ref()?.relay.authority)
     }
 }

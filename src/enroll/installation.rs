@@ -8,7 +8,7 @@ use k8s_openapi::{
     NamespaceResourceScope,
     api::{
         apps::v1::{DaemonSet, Deployment},
-        core::v1::{ConfigMap, Pod},
+        core::v1::{ConfigMap, Pod, Service},
     },
 };
 use kube::{
@@ -18,7 +18,7 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
-    names::{ENROLLED, GIVING_BACK, RELAY, REPLICA_SELECTOR},
+    names::{ENROLLED, ENROLLED_ON_SERVICE, GIVING_BACK, RELAY, REPLICA_SELECTOR, SERVICE_PART},
     state::PodState,
 };
 use crate::upstream::client::{OrCannot, has_status};
@@ -35,8 +35,13 @@ pub struct Installation {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EnrolmentSettings {
-    /// `NAMESPACE:NAME`
+    /// Those of the chosen presets, as `NAMESPACE:NAME`. Only their DaemonSets on the host network are enrolled.
     pub accounts: Vec<String>,
+    /// The same, by preset.
+    pub presets: BTreeMap<String, Vec<String>>,
+    /// `enroll.accounts`, whose `NAME` may be `*`.
+    pub workloads: Vec<String>,
+    pub without_relays: bool,
     pub node_selector: BTreeMap<String, String>,
     /// Empty for the addresses behind the `kubernetes` Service.
     pub upstreams: Vec<String>,
@@ -45,8 +50,18 @@ pub struct EnrolmentSettings {
 }
 
 impl EnrolmentSettings {
+    /// The namespace and the name of each, whether a preset or `enroll.accounts` has it.
     pub fn accounts(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.accounts.iter().filter_map(|account| account.split_once(':'))
+        let all = self.accounts.iter().chain(&self.workloads);
+        all.filter_map(|account| account.split_once(':'))
+    }
+
+    pub fn is_of_a_preset(&self, namespace: &str, account: &str) -> bool {
+        self.accounts.contains(&format!("{namespace}:{account}"))
+    }
+
+    pub fn is_a_workload(&self, namespace: &str, account: &str) -> bool {
+        [account, "*"].iter().any(|name| self.workloads.contains(&format!("{namespace}:{name}")))
     }
 }
 
@@ -113,6 +128,10 @@ impl Installation {
         self.get(&self.namespace, &self.named("relay")).await
     }
 
+    pub(super) async fn service(&self) -> Result<Option<Service>> {
+        self.get(&self.namespace, &self.named(SERVICE_PART)).await
+    }
+
     /// `None` if enrolment is turned off.
     pub(super) async fn settings(&self) -> Result<Option<EnrolmentSettings>> {
         let name = self.named("enroll");
@@ -134,6 +153,10 @@ impl Installation {
 
     pub(super) fn enrolled_selector(&self) -> String {
         format!("{ENROLLED}={}", self.name)
+    }
+
+    pub(super) fn on_service_selector(&self) -> String {
+        format!("{ENROLLED_ON_SERVICE}={}", self.name)
     }
 
     pub(super) fn relay_selector(&self) -> String {

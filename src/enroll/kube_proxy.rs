@@ -105,7 +105,7 @@ struct ClientConnection {
 /// kube's own type would not show us a key that it does not know, and any such key is a doubt.
 #[derive(Deserialize)]
 struct Kubeconfig {
-    #[serde(rename = "current-context")]
+    #[serde(default, rename = "current-context")]
     current_context: String,
     contexts: Vec<KubeconfigEntry>,
     clusters: Vec<KubeconfigEntry>,
@@ -114,6 +114,7 @@ struct Kubeconfig {
 
 #[derive(Deserialize)]
 struct KubeconfigEntry {
+    #[serde(default)]
     name: String,
     #[serde(alias = "context", alias = "cluster", alias = "user")]
     keys: BTreeMap<String, serde_json::Value>,

@@ -10,6 +10,7 @@
 
 mod addresses;
 mod certificates;
+mod cni_config;
 mod decision;
 mod edits;
 mod facts;
@@ -26,6 +27,7 @@ mod port;
 mod publish;
 mod redirect;
 mod repair;
+mod service;
 mod sightings;
 mod skip;
 mod state;
@@ -34,6 +36,8 @@ pub mod survey;
 mod tests;
 mod watched;
 mod webhook;
+mod workload;
+mod writes;
 
 use std::{collections::BTreeSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -95,6 +99,7 @@ pub async fn run(installation: Installation, listen: SocketAddr, interval: Durat
     tokio::select! {
         ended = serve => ended,
         () = publish => Ok(()),
+        () = service::follow(&installation, &fleet, &health, interval) => Ok(()),
         () = repairer.run() => Ok(()),
         () = give_back::follow(&installation, &fleet, &health, interval) => Ok(()),
         () = stop.next() => Ok(()),
@@ -109,7 +114,8 @@ async fn publish_once(
 ) -> Result<()> {
     let fleet = fleet.current().unwrap_or_default();
     let namespaces = BTreeSet::from_iter(fleet.enrolled().map(|pod| pod.namespace.clone()));
-    let published = publisher.publish(namespaces).await?;
+    let service_address = *health.service_address.lock();
+    let published = publisher.publish(namespaces, service_address).await?;
     port.use_authority(&published.certificates.authority)?;
     health.certificates.store(Some(Arc::new(published.certificates)));
     published.problem.map_or(Ok(()), Err)

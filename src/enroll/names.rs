@@ -12,7 +12,18 @@ pub const ENROLLED: &str = "kube-levee.io/enrolled";
 pub const RELAY: &str = "kube-levee.io/relay";
 pub const PUBLISHED: &str = "kube-levee.io/published";
 
-/// An annotation. With `false`, a pod or a DaemonSet opts out.
+/// The same for pods that are enrolled on the pod network, and for the replicas that can serve them.
+pub const ENROLLED_ON_SERVICE: &str = "kube-levee.io/enrolled-on-service";
+pub const SERVES_PODS: &str = "kube-levee.io/serves-pods";
+
+/// It follows the installation's name in that of the Service for those pods.
+pub const SERVICE_PART: &str = "api";
+
+/// An annotation of that Service: the `kubernetes` Service's address. Pods are enrolled only while it is there.
+pub const SECOND_ADDRESS: &str = "kube-levee.io/second-address";
+
+/// An annotation of a pod or its workload. With `false` it opts out. With `true` it is enrolled although
+/// a NetworkPolicy or a proxy may stand in its way.
 pub const OPT_IN: &str = "kube-levee.io/enroll";
 
 /// An annotation of an enrolled pod: the fingerprints of the CAs that it was given.

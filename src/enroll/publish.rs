@@ -1,43 +1,36 @@
 //! Keeping the Secrets, the ConfigMaps and the webhook's CA as they should be.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::SystemTime,
-};
+use std::{collections::BTreeSet, net::IpAddr, time::SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::{
     ByteString,
     api::{
-        admissionregistration::v1::MutatingWebhookConfiguration,
-        apps::v1::DaemonSet,
-        core::v1::{ConfigMap, Namespace, Secret},
+        admissionregistration::v1::MutatingWebhookConfiguration, apps::v1::DaemonSet,
+        core::v1::Secret,
     },
 };
 use kube::{
     Api, ResourceExt,
-    api::{ListParams, ObjectMeta, Patch, PatchParams, PostParams},
+    api::{ListParams, Patch, PatchParams},
 };
-use serde::Serialize;
 use serde_json::json;
-use tracing::info;
 
 use super::{
     Installation,
     addresses::Addresses,
     certificates::{Certificates, Stored},
     edits::Edits,
-    installation::{Namespaced, is_giving_back, value_in},
-    names::{BUNDLE, PUBLISHED, RELAY, SECRETS},
+    installation::{is_giving_back, value_in},
+    names::{BUNDLE, RELAY, SECRETS},
     redirect::ROOT_CA_CONFIG_MAP,
+    writes::Writes,
 };
 use crate::upstream::{client::OrCannot, directory::Directory};
 
 pub struct Publisher<'a> {
     installation: &'a Installation,
     addresses: Addresses,
-    /// Not during a give-back, which is about to delete all that we make.
-    may_create: bool,
 }
 
 /// The outcome of a round that got as far as the relays and the webhook need.
@@ -49,37 +42,47 @@ pub struct Published {
 
 impl<'a> Publisher<'a> {
     pub fn new(installation: &'a Installation) -> Self {
-        Self { installation, addresses: Addresses::default(), may_create: false }
+        Self { installation, addresses: Addresses::default() }
     }
 
     /// Pods in `enrolled_namespaces` need the bundle, even if their preset is no longer chosen.
-    pub async fn publish(&mut self, enrolled_namespaces: BTreeSet<String>) -> Result<Published> {
+    pub async fn publish(
+        &mut self,
+        enrolled_namespaces: BTreeSet<String>,
+        service_address: Option<IpAddr>,
+    ) -> Result<Published> {
         let installation = self.installation;
         // In the reverse of the order in which a give-back deletes them.
         let old = installation.published().await?;
-        let relays = installation.relays().await?.context("the relays' DaemonSet is gone")?;
+        let relays = installation.relays().await?;
         let settings = installation.settings().await?.context("enrolment is turned off")?;
-        if old.is_none() {
-            let daemon_sets = Api::<DaemonSet>::all(installation.client.clone());
-            let all = daemon_sets.list(&ListParams::default().labels(RELAY)).await;
-            check_that_no_relays_are_older(&relays, &all.or_cannot("list DaemonSets")?.items)?;
+        if !settings.without_relays {
+            let relays = relays.context("the relays' DaemonSet is gone")?;
+            if old.is_none() {
+                let daemon_sets = Api::<DaemonSet>::all(installation.client.clone());
+                let all = daemon_sets.list(&ListParams::default().labels(RELAY)).await;
+                check_that_no_relays_are_older(&relays, &all.or_cannot("list DaemonSets")?.items)?;
+            }
         }
-        self.may_create = !old.as_ref().is_some_and(is_giving_back);
+        let writes = Writes { installation, may_create: !old.as_ref().is_some_and(is_giving_back) };
 
-        let certificates = self.renew_certificates().await?;
+        let certificates = self.renew_certificates(&writes).await?;
         let cluster_ca = self.cluster_ca().await?;
-        let bundle = cluster_ca.clone() + &certificates.trust_for(&certificates.relay);
+        let bundle = cluster_ca.clone() + &certificates.trust_for_pods();
         let old_directory = old.as_ref().map(|old| value_in(old, Directory::ENDPOINTS));
-        let old_directory = old_directory.and_then(|text| serde_json::from_str(text).ok());
-        let (directory, mut problem) =
+        let old_directory: Option<Directory> =
+            old_directory.and_then(|text| serde_json::from_str(text).ok());
+        let old_service_address = old_directory.as_ref().and_then(|old| old.service);
+        let (mut directory, mut problem) =
             self.addresses.find(installation, &settings, &cluster_ca, old_directory).await?;
+        directory.service = service_address.or(old_service_address);
         let data = [
             (BUNDLE, bundle.clone()),
             (Directory::CLUSTER_CA, cluster_ca),
             (Directory::REPLICA_CA, certificates.trust_for(&certificates.replica)),
             (Directory::ENDPOINTS, serde_json::to_string_pretty(&directory)?),
         ];
-        self.write_config_map(&installation.namespace, old, data).await?;
+        writes.write_config_map(&installation.namespace, old, data).await?;
         self.have_the_apiserver_trust(&certificates.authority).await?;
 
         let mut namespaces = enrolled_namespaces;
@@ -87,14 +90,14 @@ impl<'a> Publisher<'a> {
         namespaces.remove(&installation.namespace);
         // A quota in one namespace must not keep the bundle from the others.
         for namespace in namespaces {
-            if let Err(error) = self.publish_bundle(&namespace, &bundle).await {
+            if let Err(error) = writes.publish_bundle(&namespace, &bundle).await {
                 problem = Some(error);
             }
         }
         Ok(Published { certificates, problem })
     }
 
-    async fn renew_certificates(&self) -> Result<Certificates> {
+    async fn renew_certificates(&self, writes: &Writes<'_>) -> Result<Certificates> {
         let installation = self.installation;
         let names = SECRETS.map(|part| installation.named(part));
         let mut secrets: [Option<Secret>; 3] = Default::default();
@@ -102,7 +105,7 @@ impl<'a> Publisher<'a> {
             *secret = installation.get(&installation.namespace, name).await?;
         }
         // A certificate that is not stored would be another one in every round.
-        let can_store = self.may_create || secrets.iter().all(Option::is_some);
+        let can_store = writes.may_create || secrets.iter().all(Option::is_some);
         ensure!(
             can_store,
             "a Secret of ours is gone, and none is made while agents are given back"
@@ -111,12 +114,12 @@ impl<'a> Publisher<'a> {
         let certificates = Certificates::renew(stored, SystemTime::now())?;
         for ((name, old), stored) in names.iter().zip(secrets).zip(certificates.all()) {
             let mut new = old.clone().unwrap_or_else(|| Secret {
-                metadata: self.metadata(name),
+                metadata: writes.metadata(name),
                 type_: Some("kubernetes.io/tls".into()),
                 ..Secret::default()
             });
             new.data = Some(stored.to_data());
-            self.write(&installation.namespace, old, new).await?;
+            writes.write(&installation.namespace, old, new).await?;
         }
         Ok(certificates)
     }
@@ -147,53 +150,6 @@ impl<'a> Publisher<'a> {
                 api.patch(&name, &PatchParams::default(), &Patch::<()>::Json(patch)).await;
             patched.or_cannot("set our webhook's CA")?;
         }
-        Ok(())
-    }
-
-    async fn publish_bundle(&self, namespace: &str, bundle: &str) -> Result<()> {
-        let namespaces = Api::<Namespace>::all(self.installation.client.clone());
-        let found = namespaces.get_opt(namespace).await.or_cannot("read a namespace")?;
-        if found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()) {
-            return Ok(());
-        }
-        let old = self.installation.published_in(namespace).await?;
-        self.write_config_map(namespace, old, [(BUNDLE, bundle.to_owned())]).await
-    }
-
-    async fn write_config_map(
-        &self,
-        namespace: &str,
-        old: Option<ConfigMap>,
-        data: impl IntoIterator<Item = (&str, String)>,
-    ) -> Result<()> {
-        let mut new = old.clone().unwrap_or_else(|| ConfigMap {
-            metadata: self.metadata(&self.installation.named("relay")),
-            ..ConfigMap::default()
-        });
-        new.data = Some(data.into_iter().map(|(key, value)| (key.into(), value)).collect());
-        self.write(namespace, old, new).await
-    }
-
-    fn metadata(&self, name: &str) -> ObjectMeta {
-        let labels = BTreeMap::from([(PUBLISHED.into(), self.installation.name.clone())]);
-        ObjectMeta { name: Some(name.into()), labels: Some(labels), ..ObjectMeta::default() }
-    }
-
-    /// `new` is made from `old`, so the write fails if somebody has changed the object since.
-    async fn write<K>(&self, namespace: &str, old: Option<K>, new: K) -> Result<()>
-    where
-        K: Namespaced + PartialEq + Serialize,
-    {
-        let api = self.installation.api_in::<K>(namespace);
-        let name = new.name_any();
-        let written = match old {
-            Some(old) if old != new => api.replace(&name, &PostParams::default(), &new).await,
-            None if self.may_create => api.create(&PostParams::default(), &new).await,
-            _ => return Ok(()),
-        };
-        let kind = K::kind(&());
-        written.or_cannot(format!("write the {kind} {namespace}/{name}"))?;
-        info!(%kind, namespace, name, "published");
         Ok(())
     }
 }

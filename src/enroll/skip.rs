@@ -8,11 +8,23 @@ pub enum Skip {
     TurnedOff,
     #[error("agents are being given back")]
     GivingBack,
-    #[error("its service account is in no chosen preset")]
+    #[error("its service account is in no chosen preset, and not in enroll.accounts")]
     OtherAccount,
     #[error("it is not a DaemonSet's pod on the host network")]
     NotAnAgent,
-    #[error("it or its DaemonSet has the annotation {OPT_IN}: \"false\"")]
+    #[error("no DaemonSet, Deployment or StatefulSet would replace it")]
+    NotReplaced,
+    #[error("it is one of kube-levee's own")]
+    OurOwn,
+    #[error("it is on the host network, and enroll.relays is false")]
+    NoRelays,
+    #[error("our Service for the pod network is not ready")]
+    NoService,
+    #[error("an egress NetworkPolicy selects it, and it lacks the annotation {OPT_IN}: \"true\"")]
+    EgressPolicy,
+    #[error("it sets HTTPS_PROXY, and lacks the annotation {OPT_IN}: \"true\"")]
+    HttpsProxy,
+    #[error("it or its workload has the annotation {OPT_IN}: \"false\"")]
     OptedOut,
     #[error("its node is not known")]
     NoNode,
@@ -49,7 +61,16 @@ impl Skip {
     pub fn is_chosen(&self) -> bool {
         matches!(
             self,
-            Self::GivingBack | Self::OptedOut | Self::NodeNotChosen | Self::NoRelayWanted
+            Self::GivingBack
+                | Self::OptedOut
+                | Self::NodeNotChosen
+                | Self::NoRelayWanted
+                | Self::NoRelays
         )
+    }
+
+    /// Whether the pod merely shares its account with those that are meant, as Typha does with calico-node.
+    pub fn is_a_bystander(&self) -> bool {
+        matches!(self, Self::NotAnAgent | Self::NotReplaced | Self::OurOwn | Self::OtherAccount)
     }
 }

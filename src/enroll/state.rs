@@ -9,7 +9,10 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::names::{ENROLLED, TRUSTS};
+use super::{
+    names::{ENROLLED, ENROLLED_ON_SERVICE, TRUSTS},
+    workload::WorkloadName,
+};
 
 #[derive(Clone, Debug)]
 pub struct PodState {
@@ -20,14 +23,23 @@ pub struct PodState {
     /// The node that it runs on or is meant for. Empty if there is none yet.
     pub node: String,
     pub address: Option<IpAddr>,
-    /// The name of the DaemonSet that controls it.
-    pub daemon_set: Option<String>,
-    pub is_enrolled: bool,
+    /// What would replace it.
+    pub workload: Option<WorkloadName>,
+    pub enrolment: Option<Way>,
     /// The annotation [`TRUSTS`].
     pub trusts: Option<String>,
     pub is_terminating: bool,
+    /// It will never run again. Such a pod of a Deployment stays for a long time beside its successor.
+    pub has_ended: bool,
     pub containers: Containers,
     pub readiness: Readiness,
+}
+
+/// How an enrolled pod reaches us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Relay,
+    Service,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,13 +81,18 @@ impl PodState {
             created: time_of(pod.metadata.creation_timestamp.as_ref()),
             node: node_of(pod).unwrap_or_default().into(),
             address: status.pod_ip.as_ref().and_then(|address| address.parse().ok()),
-            daemon_set: daemon_set_of(pod).map(String::from),
-            is_enrolled: pod.labels().contains_key(ENROLLED),
+            workload: WorkloadName::of(pod),
+            enrolment: Way::of(pod),
+            has_ended: has_ended(pod),
             trusts: pod.annotations().get(TRUSTS).cloned(),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             containers: Containers::of(status),
             readiness: Readiness::of(status),
         }
+    }
+
+    pub fn is_enrolled(&self) -> bool {
+        self.enrolment.is_some()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -89,6 +106,19 @@ impl PodState {
             Containers::Starting => "starting",
             Containers::Running => "running, but not ready",
             Containers::Stuck(reason) => reason,
+        }
+    }
+}
+
+impl Way {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        [Self::Relay, Self::Service].into_iter().find(|way| pod.labels().contains_key(way.label()))
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Relay => ENROLLED,
+            Self::Service => ENROLLED_ON_SERVICE,
         }
     }
 }
@@ -165,13 +195,6 @@ impl NodeState {
             taints: node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default(),
         }
     }
-}
-
-/// The name of the DaemonSet that controls a pod.
-pub fn daemon_set_of(pod: &Pod) -> Option<&str> {
-    let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true))?;
-    let is_daemon_set = controller.api_version == "apps/v1" && controller.kind == "DaemonSet";
-    is_daemon_set.then_some(&controller.name)
 }
 
 /// The node that a pod is bound to or, before that, the one that the DaemonSet controller made it for.

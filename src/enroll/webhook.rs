@@ -21,17 +21,20 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
 };
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::{
     Installation,
-    decision::{self, Candidate},
+    decision::{self, Candidate, Facts},
     edits::Edits,
     facts,
     fleet::WatchedFleet,
     health::EnrollHealth,
+    installation::value_in,
+    names::BUNDLE,
     skip::Skip,
     state::{NodeState, node_of},
+    writes::Writes,
 };
 use crate::{
     api::resource::is_dns_subdomain,
@@ -101,8 +104,9 @@ impl Webhook {
         let namespace = request.namespace.unwrap_or_default();
         let pod = object.metadata.generate_name.clone().unwrap_or_default();
         object.metadata.namespace = Some(namespace.clone());
-        let decided = timeout_at(deadline, self.decide(object)).await;
+        let decided = timeout_at(deadline, self.decide(object, request.dry_run)).await;
         match decided.context("the apiserver took too long").flatten() {
+            Ok(Ok(patch)) if patch.is_empty() => {}
             Ok(Ok(patch)) => {
                 info!(?namespace, ?pod, "enrolled a pod");
                 return Some(patch);
@@ -115,9 +119,12 @@ impl Webhook {
         None
     }
 
-    async fn decide(&self, object: DynamicObject) -> Result<Result<Patch, Skip>> {
+    async fn decide(&self, object: DynamicObject, is_dry_run: bool) -> Result<Result<Patch, Skip>> {
         let pod: Pod = object.try_parse()?;
-        let facts = facts::gather(&self.installation, &pod).await?;
+        if let Some(patch) = decision::readmit(&pod, &self.installation.named("relay")) {
+            return Ok(Ok(patch));
+        }
+        let mut facts = facts::gather(&self.installation, &pod).await?;
         // A new node may not have reached our watch yet.
         let node = match node_of(&pod).filter(|name| is_dns_subdomain(name)) {
             Some(name) => {
@@ -129,9 +136,25 @@ impl Webhook {
         let node = node.as_ref().map(NodeState::of);
         let candidate = node.as_ref().map(|node| {
             let was_repaired = self.health.repaired.lock().contains(&node.name);
-            Candidate { node, was_repaired }
+            Candidate { node, may_be_trusted: !was_repaired }
         });
         let fleet = self.fleet.current()?;
-        Ok(decision::enrol(&pod, &facts, candidate, &fleet, SystemTime::now()))
+        let decide =
+            |facts: &Facts| decision::enrol(&pod, facts, candidate, &fleet, SystemTime::now());
+        let decided = decide(&facts);
+        let (Err(Skip::NoBundle), Some(published), false) =
+            (&decided, &facts.published, is_dry_run)
+        else {
+            return Ok(decided);
+        };
+        // A namespace that was applied together with its DaemonSet is younger than our last round.
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        let writes = Writes { installation: &self.installation, may_create: true };
+        if let Err(error) = writes.publish_bundle(namespace, value_in(published, BUNDLE)).await {
+            // Usually the review of a sibling has just done it.
+            debug!("{error:#}");
+        }
+        facts.bundle = self.installation.published_in(namespace).await?;
+        Ok(decide(&facts))
     }
 }

@@ -74,6 +74,8 @@ pub struct MirrorStatus {
     pub problem: Option<String>,
     pub revision: u64,
     pub staleness_seconds: Option<f64>,
+    /// The time since a caller last read or watched it.
+    pub idle_seconds: f64,
     #[serde(flatten)]
     pub usage: Usage,
     pub verification: Option<VerificationResult>,
@@ -183,6 +185,7 @@ impl Mirror {
             problem: None,
             revision: 0,
             staleness_seconds: None,
+            idle_seconds: self.used_at.lock().elapsed().as_secs_f64(),
             usage: Usage::default(),
             verification: None,
             verification_age_seconds: None,

@@ -90,6 +90,20 @@ mod tests {
     }
 
     #[test]
+    fn the_chart_grants_what_is_cached_by_default() {
+        let file = include_str!("../../deploy/helm/kube-levee/files/cached-by-default.yaml");
+        let granted = file.lines().filter_map(|line| line.strip_prefix("  - "));
+        let mut granted = Vec::from_iter(granted.map(|name| {
+            let (plural, group) = name.split_once('.').unwrap_or((name, ""));
+            (group, plural)
+        }));
+        granted.sort();
+        let mut cached = DEFAULT_BUILTINS;
+        cached.sort();
+        assert_eq!(granted, cached);
+    }
+
+    #[test]
     fn secrets_need_naming_and_events_are_never_cached() {
         assert!(!allows(&["*"], &[], "secrets"));
         assert!(allows(&["secrets"], &[], "secrets"));

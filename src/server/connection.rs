@@ -16,7 +16,9 @@ use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 use tower::ServiceExt;
 use tracing::debug;
 
-use super::{Connections, Lifecycle, OffSwitch, Stack, peer::Peer, refusal::MAX_HEAD_BYTES};
+use super::{
+    Connections, Lifecycle, OffSwitch, Stack, pass_on, peer::Peer, refusal::MAX_HEAD_BYTES,
+};
 use crate::{
     auth::PeerCertificate,
     http::{Body, ServerConnection, Stall, StallDetector},
@@ -24,6 +26,7 @@ use crate::{
         Tls,
         relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
     },
+    upstream::Endpoints,
 };
 
 /// Up to here an oversized request gets a `Status`. Beyond it, hyper answers a bare 431.
@@ -45,6 +48,7 @@ pub struct ConnectionServer {
     pub connections: Arc<Connections>,
     pub lifecycle: Arc<Lifecycle>,
     pub off_switch: Arc<OffSwitch>,
+    pub endpoints: Arc<Endpoints>,
     pub is_ready: Box<dyn Fn() -> bool + Send + Sync>,
     pub handshake_timeout: Duration,
     pub stall_timeout: Duration,
@@ -129,6 +133,21 @@ impl ConnectionServer {
         id: u64,
         deadline: Instant,
     ) -> Option<Box<TlsStream<TcpStream>>> {
+        if self.off_switch.is_off() && self.tls.serves_enrolled_pods() {
+            let is_a_pod = self.finish_step(pass_on::is_an_enrolled_pod(&tcp), address, deadline);
+            if is_a_pod.await? {
+                if self.connections.admit(id) {
+                    pass_on::to_an_apiserver(
+                        tcp,
+                        &self.endpoints,
+                        &self.off_switch,
+                        &self.lifecycle,
+                    )
+                    .await;
+                }
+                return None;
+            }
+        }
         let hello = LazyConfigAcceptor::new(Acceptor::default(), tcp);
         let hello = self.finish_step(hello, address, deadline).await?;
         let is_check = hello.client_hello().alpn().is_some_and(|names| names.eq([CHECK_PROTOCOL]));

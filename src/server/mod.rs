@@ -17,6 +17,7 @@ mod metrics;
 mod observer;
 mod off_switch;
 mod own_writes;
+mod pass_on;
 mod peer;
 mod refusal;
 mod rescue;

@@ -1,7 +1,8 @@
 //! The off switch: a ConfigMap whose existence takes every replica out of the agents' way.
 //!
 //! A replica that is switched off stays ready, so that an upgrade neither waits on it nor undoes the
-//! switch. It fails the relays' checks, sends its connections away, and forwards what still arrives.
+//! switch. It fails the relays' checks, sends its connections away, passes enrolled pods' new ones on to an
+//! apiserver, and forwards what else arrives.
 
 use std::{future::pending, time::Duration};
 
@@ -59,6 +60,10 @@ impl OffSwitch {
             Position::On | Position::Unread => false,
         };
         let _ = self.position.subscribe().wait_for(applies).await;
+    }
+
+    pub(super) async fn until_on(&self) {
+        let _ = self.position.subscribe().wait_for(|position| *position == Position::On).await;
     }
 
     /// Reads the switch again and again, for ever.

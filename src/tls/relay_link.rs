@@ -9,6 +9,10 @@ use std::time::Duration;
 /// The name in every replica's certificate. A relay's own certificate does not have it.
 pub const REPLICA_NAME: &str = "replica.kube-levee.invalid";
 
+/// The name that enrolled pods on the pod network ask for. The apiservers' certificates have it too, and a
+/// relay's must never have it.
+pub const SERVICE_NAME: &str = "kubernetes.default.svc";
+
 /// The ALPN name of a check.
 pub const CHECK_PROTOCOL: &[u8] = b"kube-levee-check";
 

@@ -21,7 +21,7 @@ use tracing::{info, warn};
 
 use super::{
     files, pki,
-    relay_link::{CHECK_PROTOCOL, REPLICA_NAME},
+    relay_link::{CHECK_PROTOCOL, REPLICA_NAME, SERVICE_NAME},
 };
 use crate::file_follower::{FileDigests, FileFollower, FileNews};
 
@@ -64,7 +64,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Relays get `for_relays`, if there is one, and everybody else `usual`.
+    /// Relays and enrolled pods get `for_relays`, if there is one, and everybody else `usual`.
     pub fn new(usual: Certificate, for_relays: Option<Certificate>) -> Result<Self> {
         let usual = Current::load(usual)?;
         let for_relays = for_relays.map(Current::load).transpose()?;
@@ -80,6 +80,11 @@ impl Tls {
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Self { acceptor: Arc::new(config).into(), certificates })
+    }
+
+    /// Whether a caller who asks for [`SERVICE_NAME`] is an enrolled pod, which trusts the apiservers too.
+    pub fn serves_enrolled_pods(&self) -> bool {
+        self.certificates.for_enrolled_pods().is_some()
     }
 
     pub fn expires_at(&self) -> Option<std::time::SystemTime> {
@@ -103,13 +108,25 @@ impl ServingCertificates {
     fn all(&self) -> impl Iterator<Item = &Current> {
         [&self.usual].into_iter().chain(&self.for_relays)
     }
+
+    /// `None` if the operator's own certificate has their name, for agents that trust nothing else.
+    fn for_enrolled_pods(&self) -> Option<Arc<CertifiedKey>> {
+        let ours = self.for_relays.as_ref()?.pair.load_full();
+        let usual = self.usual.pair.load();
+        let covers = |name| usual.cert.first().is_some_and(|leaf| pki::covers(leaf, name));
+        let is_taken = covers(SERVICE_NAME) && !covers(REPLICA_NAME);
+        (!is_taken).then_some(ours)
+    }
 }
 
 impl ResolvesServerCert for ServingCertificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let for_relays =
-            self.for_relays.as_ref().filter(|_| hello.server_name() == Some(REPLICA_NAME));
-        Some(for_relays.unwrap_or(&self.usual).pair.load_full())
+        let ours = match hello.server_name() {
+            Some(REPLICA_NAME) => self.for_relays.as_ref().map(|current| current.pair.load_full()),
+            Some(SERVICE_NAME) => self.for_enrolled_pods(),
+            _ => None,
+        };
+        Some(ours.unwrap_or_else(|| self.usual.pair.load_full()))
     }
 }
 

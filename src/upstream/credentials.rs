@@ -93,6 +93,12 @@ impl Credentials {
         Self::new(config, FileDigests::default())
     }
 
+    /// The server's certificate must have this name, whatever its URL.
+    pub fn asking_for(mut self, name: &'static str) -> Self {
+        self.server_name = ServerName::try_from(name).ok();
+        self
+    }
+
     pub fn new(mut config: Config, files_read: FileDigests) -> Result<Self> {
         check_server(&config.cluster_url).map_err(|error| anyhow!("`server`: {error}"))?;
         if let Some(proxy) = &config.proxy_url {

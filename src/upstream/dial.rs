@@ -113,6 +113,24 @@ impl Target {
         self.dial_over(credentials, kind, alpn, |tcp| tcp).await
     }
 
+    /// A connection without TLS, for a caller who brings its own.
+    pub(super) async fn dial_tcp(&self, credentials: &Credentials) -> Result<TcpStream, SendError> {
+        match timeout(CONNECT_TIMEOUT, self.open_socket(credentials)).await {
+            Ok(connected) => connected.map_err(|error| SendError::from_dialing(&*error)),
+            Err(_) => Err(SendError::NotSent("connecting timed out".into())),
+        }
+    }
+
+    async fn open_socket(&self, credentials: &Credentials) -> Result<TcpStream, BoxError> {
+        let tcp = match (&credentials.proxy, self.address) {
+            (Some(proxy), _) => through(proxy, self.url.clone()).await?,
+            (None, Some(address)) => TcpStream::connect(address).await?,
+            (None, None) => connector().oneshot(self.url.clone()).await?.into_inner(),
+        };
+        configure_socket(&tcp)?;
+        Ok(tcp)
+    }
+
     /// TLS runs over whatever `wrap` makes of the socket.
     async fn dial_over<T: Io>(
         &self,
@@ -123,12 +141,7 @@ impl Target {
     ) -> Result<TlsStream<T>, SendError> {
         let connect = async {
             let (host, _) = self.host_and_port();
-            let tcp = match (&credentials.proxy, self.address) {
-                (Some(proxy), _) => through(proxy, self.url.clone()).await?,
-                (None, Some(address)) => TcpStream::connect(address).await?,
-                (None, None) => connector().oneshot(self.url.clone()).await?.into_inner(),
-            };
-            configure_socket(&tcp)?;
+            let tcp = self.open_socket(credentials).await?;
             let mut tls = credentials.tls(kind).clone();
             tls.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
             let name = match &credentials.server_name {

@@ -3,7 +3,10 @@
 //! They reach each pod as a file of a ConfigMap, so nobody needs DNS or a Service to start. During an
 //! upgrade, an older program reads what a newer one wrote: keys may be added, and never changed.
 
-use std::{net::SocketAddr, path::Path};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -21,6 +24,9 @@ pub struct Directory {
     /// Where `doctor` can ask `kube-levee enroll` for its findings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enroll: Option<SocketAddr>,
+    /// The ClusterIP that enrolled pods on the pod network have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use http::{Request, Response, StatusCode};
-use tokio::{sync::watch, time::timeout};
+use tokio::{net::TcpStream, sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use super::{
@@ -143,6 +143,13 @@ impl Endpoints {
                 }
             }
         }
+    }
+
+    /// A connection without TLS to any apiserver that is ready.
+    pub async fn dial_tcp(&self) -> Result<TcpStream, SendError> {
+        let endpoint = self.choose(Preference::Any).await?;
+        let dialled = endpoint.target.dial_tcp(&self.connector.credentials()).await;
+        dialled.inspect_err(|_| self.recheck(&endpoint))
     }
 
     /// A connection outside the pools, for the proxy's own requests.

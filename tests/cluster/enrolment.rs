@@ -9,7 +9,9 @@ mod life;
 mod new_nodes;
 mod no_repair;
 mod off_switch;
+mod platforms;
 mod witness;
+mod workloads;
 
 use std::time::Instant;
 
@@ -91,6 +93,22 @@ async fn alarms_and_repairs_come_only_with_cause() {
         no_repair::when_a_node_reboots,
         no_repair::when_the_relays_roll,
         no_repair::when_the_apiserver_is_away_for_three_minutes,
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn any_workload_on_any_platform() {
+    let Some(cluster) = Cluster::start().await else { return };
+    stages! { cluster:
+        platforms::install_beside_another_listener_on_loopback,
+        platforms::pods_of_talos_and_calicos_operator_come_out_right,
+        platforms::a_namespace_and_its_daemon_set_may_come_together,
+        workloads::one_value_and_a_restart_move_them,
+        workloads::a_client_that_knows_only_the_name_is_served_by_a_replica,
+        workloads::they_go_on_without_replicas_and_without_enroll,
+        workloads::a_deleted_service_comes_back_at_its_address,
+        workloads::they_work_after_a_rollback,
+        workloads::an_uninstall_keeps_budgets_and_leaves_nothing,
     }
 }
 

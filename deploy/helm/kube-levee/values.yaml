@@ -7,6 +7,12 @@ upstreams: []
 # node. It needs no load balancer and no certificate of yours. See docs/deploying.md.
 enroll:
   enabled: false
+  # More service accounts whose DaemonSets, Deployments and StatefulSets are enrolled, on either network. Write
+  # each as NAMESPACE:NAME, or as NAMESPACE:* for all of a namespace. The replicas may then read all that they
+  # cache by default, and load it when somebody asks for it.
+  accounts: []
+  # With false, no relay runs, and only pods on the pod network are enrolled.
+  relays: true
   # Enrol only the agents on nodes with these labels. This does not move the relays.
   nodeSelector: {}
   # Ports on the host network. The control plane must be able to reach the webhook's. The relay itself
@@ -44,15 +50,19 @@ enroll:
 # SubjectAccessReviews (--shared-identity). files/presets.yaml lists the resources and accounts.
 presets:
   calico: false
+  # For Calico with Typha, as its operator runs it. It holds only what the CNI plugin still lists.
+  calico-typha: false
   cilium: false
   flannel: false
   kube-proxy: false
+# More accounts for a chosen preset, as NAMESPACE:NAME, where its agent runs as another than the usual one.
+# For example: {flannel: ["kube-system:flannel"]}. They are enrolled, and get the preset's rules.
+presetAccounts: {}
 
 # More resources to cache and load at startup. The chart grants get, list and watch on them. Write them as
 # for --warm: `configmaps`, `ippools.whereabouts.cni.cncf.io`, `nodes:json`.
 extraResources: []
-# More accounts for --shared-identity, as system:serviceaccount:NAMESPACE:NAME. Use this if an agent
-# runs in a different namespace from the one that its preset expects.
+# More accounts for --shared-identity, as system:serviceaccount:NAMESPACE:NAME.
 extraSharedIdentities: []
 
 # Add the rules of each chosen preset. Recommended. They compress the agents' watches, leave out fields and

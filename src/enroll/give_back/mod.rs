@@ -5,6 +5,7 @@
 //! runs does the same, in case `enroll` is gone, and it alone removes anything.
 
 pub mod plan;
+mod removal;
 pub mod replacer;
 
 use std::time::Duration;
@@ -13,7 +14,7 @@ use anyhow::{Result, bail};
 use http::StatusCode;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{ConfigMap, Pod, Secret},
+    core::v1::{ConfigMap, Secret, Service},
 };
 use kube::{
     Api, ResourceExt,
@@ -22,15 +23,13 @@ use kube::{
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use self::replacer::Replacer;
+use self::{removal::Rights, replacer::Replacer};
 use super::{
     Installation,
-    fleet::WatchedFleet,
+    fleet::{WatchedFleet, list_enrolled},
     health::EnrollHealth,
     installation::{Namespaced, is_giving_back},
-    names::{GIVING_BACK, PUBLISHED, SECRETS},
-    state::PodState,
-    watched::list,
+    names::{GIVING_BACK, PUBLISHED, SECRETS, SERVICE_PART},
     webhook::MAX_DECISION_TIME,
 };
 use crate::{
@@ -54,7 +53,8 @@ pub async fn follow(
     loop {
         let stepped = match installation.published().await {
             Ok(Some(published)) if is_giving_back(&published) => {
-                let replacer = replacer.get_or_insert_with(|| Replacer::new(installation, fleet));
+                let replacer = replacer
+                    .get_or_insert_with(|| Replacer::new(installation, fleet, Rights::DeleteOnly));
                 replacer.step(Some(published)).await.map(drop)
             }
             Ok(_) => {
@@ -98,7 +98,7 @@ enum GiveBackEnding {
 
 async fn until_given_back(installation: &Installation, waits_for: &mut String) -> GiveBackEnding {
     let fleet = WatchedFleet::start(installation);
-    let mut replacer = Replacer::new(installation, &fleet);
+    let mut replacer = Replacer::new(installation, &fleet, Rights::MayEvict);
     let mut backoff = Backoff::new(STEP_INTERVAL, 2 * STEP_INTERVAL);
     while let Err(error) = announce(installation).await {
         *waits_for = format!("the end of this failure: {error:#}");
@@ -147,10 +147,8 @@ async fn announce(installation: &Installation) -> Result<()> {
 
 /// A watch can lag, so the last word is a consistent list's.
 async fn none_is_enrolled(installation: &Installation) -> Result<bool> {
-    let pods = Api::<Pod>::all(installation.client.clone());
-    let enrolled = ListParams::default().labels(&installation.enrolled_selector());
-    let left = list(&pods, enrolled, PodState::of).await?;
-    Ok(left.iter().all(|pod| pod.is_terminating))
+    let left = list_enrolled(installation).await?;
+    Ok(left.iter().all(|pod| pod.is_terminating || pod.has_ended))
 }
 
 /// Our own ConfigMap goes last, since its annotation keeps the others from being made again.
@@ -161,7 +159,11 @@ async fn remove_relays(installation: &Installation) -> Result<()> {
     let config_maps = Api::<ConfigMap>::all(installation.client.clone());
     let config_maps = config_maps.list(&named).await.or_cannot("list our ConfigMaps")?;
 
+    // Without its settings, `enroll` makes nothing again.
+    remove::<ConfigMap>(installation, own_namespace, &installation.named("enroll")).await?;
     remove::<DaemonSet>(installation, own_namespace, &name).await?;
+    // Its EndpointSlices go with it.
+    remove::<Service>(installation, own_namespace, &installation.named(SERVICE_PART)).await?;
     for part in SECRETS {
         remove::<Secret>(installation, own_namespace, &installation.named(part)).await?;
     }

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use crate::enroll::{
-    certificates::RelayCa,
+    certificates::SigningCa,
     decision::NEW_NODE_AGE,
     fleet::{Fleet, Host},
     state::{Containers, NodeState, PodState, Readiness},
@@ -46,18 +46,18 @@ impl fmt::Display for Cause {
     }
 }
 
-/// The pods of a node that are cut off, and that their DaemonSet would replace.
+/// The pods of a node that are cut off, and that their workload would replace.
 pub fn cut_off(
     node: &NodeState,
     host: &Host,
-    relay_ca: Option<&RelayCa>,
+    relay_ca: Option<&SigningCa>,
 ) -> Vec<(Arc<PodState>, Cause)> {
     let relay_fault = relay_fault(node, host);
     let cause = |pod: &PodState| {
         let trusts_the_relay = relay_ca.is_none_or(|ca| ca.is_trusted_by(pod));
         relay_fault.clone().or((!trusts_the_relay).then_some(Cause::RelayNotTrusted))
     };
-    let pods = host.enrolled.iter().filter(|pod| !pod.is_terminating && pod.daemon_set.is_some());
+    let pods = host.enrolled.iter().filter(|pod| !pod.is_terminating && pod.workload.is_some());
     pods.filter_map(|pod| Some((pod.clone(), cause(pod)?))).collect()
 }
 
@@ -89,7 +89,12 @@ struct Broken {
 
 impl RepairQueue {
     /// Call it every [`LOOK_INTERVAL`]. Returns the nodes to repair now.
-    pub fn look(&mut self, fleet: &Fleet, relay_ca: Option<&RelayCa>, now: Instant) -> Vec<String> {
+    pub fn look(
+        &mut self,
+        fleet: &Fleet,
+        relay_ca: Option<&SigningCa>,
+        now: Instant,
+    ) -> Vec<String> {
         if self.last_look.replace(now).is_some_and(|last| now - last > MAX_GAP) {
             self.broken.clear();
         }

@@ -7,8 +7,9 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::enroll::{
-    certificates::RelayCa,
+    certificates::SigningCa,
     fleet::{Fleet, Host},
+    names::ENROLLED,
     placement,
     repair::plan::cut_off,
     skip::Skip,
@@ -29,6 +30,9 @@ pub struct Survey {
 pub struct EnrolmentSurvey {
     /// If not, its relays are left over from a rollback or a removal without hooks.
     pub is_turned_on: bool,
+    pub is_without_relays: bool,
+    /// The chosen presets and accounts that no pod runs as.
+    pub choices_without_pods: Vec<String>,
     pub is_giving_back: bool,
     /// Each answers with what it is failing to do.
     pub enroll: Option<Deployed<Vec<String>>>,
@@ -36,7 +40,7 @@ pub struct EnrolmentSurvey {
     pub fleet: Fleet,
     /// From the relays' DaemonSet. It says which nodes should have one.
     pub relay_spec: Option<PodSpec>,
-    pub relay_ca: Option<RelayCa>,
+    pub relay_ca: Option<SigningCa>,
     pub relays: Vec<Answered<RelayAnswer>>,
     pub unenrolled: Vec<Unenrolled>,
 }
@@ -58,6 +62,8 @@ pub struct ReplicaAnswer {
     pub config_is_broken: bool,
     pub config_needs_restart: bool,
     pub is_off: bool,
+    /// By the name of each mirror, whether somebody has read it lately.
+    pub mirrors: BTreeMap<String, bool>,
 }
 
 /// A relay's `/status`.
@@ -94,9 +100,12 @@ pub enum Finding {
 pub fn judge(survey: &Survey) -> Findings {
     let mut judge = Judge { survey, findings: Vec::new() };
     judge.replicas();
+    judge.mirrors();
     if let Some(enrolment) = &survey.enrolment {
-        judge.relay_pods(enrolment);
-        judge.relay_routes(enrolment);
+        if !enrolment.is_without_relays || enrolment.relay_spec.is_some() {
+            judge.relay_pods(enrolment);
+            judge.relay_routes(enrolment);
+        }
         judge.enroll(enrolment);
         judge.agents(enrolment);
     }
@@ -151,6 +160,22 @@ impl Judge<'_> {
                 let what = format!("the replica {pod} has not followed the off switch");
                 self.fail(what, format!("if that lasts for over a few seconds, see {log}"));
             }
+        }
+    }
+
+    /// Each such mirror costs the apiserver a watch, and every replica its memory.
+    fn mirrors(&mut self) {
+        let replicas = self.survey.replicas.iter().flat_map(|replicas| &replicas.pods);
+        let answers = replicas.filter_map(|replica| replica.answer.as_ref().ok());
+        let by_mirror = grouped(answers.flat_map(|answer| &answer.mirrors));
+        let unread = by_mirror.iter().filter(|(_, are_read)| !are_read.contains(&&true));
+        let unread = Vec::from_iter(unread.map(|(mirror, _)| mirror));
+        if !unread.is_empty() && !self.survey.is_off {
+            self.warn(
+                format!("nobody reads {} of the mirrors: {}", unread.len(), named(unread)),
+                "leave them out of the presets or extraResources. With Typha, choose presets.calico-typha \
+                 in place of presets.calico",
+            );
         }
     }
 
@@ -262,6 +287,15 @@ impl Judge<'_> {
                 format!("run `kube-levee enroll --give-back --installation {namespace}/{name}`"),
             );
         }
+        if enrolment.is_without_relays && enrolment.relay_spec.is_some() {
+            self.warn(
+                "enroll.relays is false, but the relays are kept for the pods that were enrolled with them",
+                format!(
+                    "restart the pods with the label {ENROLLED}, then run \
+                     `kubectl -n {namespace} delete daemonset {name}-relay`"
+                ),
+            );
+        }
         let deployment = format!("{name}-enroll");
         let pods = enrolment.enroll.iter().flat_map(|enroll| &enroll.pods);
         if pods.clone().all(|one| !one.pod.is_ready()) {
@@ -299,15 +333,21 @@ impl Judge<'_> {
                 ),
             );
         }
-        // Typha, for one, shares its account with calico-node.
-        let others = enrolment.unenrolled.iter().filter(|one| one.why != Some(Skip::NotAnAgent));
+        for choice in &enrolment.choices_without_pods {
+            self.warn(
+                format!("no pod runs as an account of {choice}"),
+                "check the namespace and the name. presetAccounts adds an account to a preset",
+            );
+        }
+        let is_meant = |one: &&Unenrolled| !one.why.as_ref().is_some_and(Skip::is_a_bystander);
+        let others = enrolment.unenrolled.iter().filter(is_meant);
         let total = enrolled + others.clone().count();
         let count = format!("{enrolled} of {total} agent pods are enrolled");
         let is_chosen = |one: &Unenrolled| one.why.as_ref().is_some_and(Skip::is_chosen);
         if total == 0 && enrolment.is_turned_on {
             self.fail(
-                "no pod is enrolled, as no DaemonSet's pod runs as an account of a chosen preset",
-                "choose the presets of the agents that this cluster runs",
+                "no pod is enrolled, as no workload runs as an account of a chosen preset or of enroll.accounts",
+                "choose the presets of the agents that this cluster runs, or name their accounts",
             );
         } else if enrolled == 0 && !others.clone().all(is_chosen) {
             let pods = named(others.clone().filter(|one| !is_chosen(one)).map(|one| &one.pod));
@@ -316,12 +356,16 @@ impl Judge<'_> {
             self.pass(count);
         }
 
-        let on_live_nodes = enrolment.fleet.live_hosts().flat_map(|(_, host)| &host.enrolled);
+        let fleet = &enrolment.fleet;
+        let on_live_nodes = fleet.enrolled().filter(|pod| fleet.is_alive(&pod.node));
         let unready =
             Vec::from_iter(on_live_nodes.filter(|pod| !pod.is_ready() && !pod.is_terminating));
         if !unready.is_empty() {
             let what = format!("enrolled pods are not ready: {}", named(unready));
-            self.warn(what, "see in their logs whether they reach 127.0.0.1:7442, and trust it");
+            self.warn(
+                what,
+                "see in their logs whether they reach the Kubernetes API, and trust it",
+            );
         }
 
         let explain = |one: &Unenrolled| match &one.why {
@@ -339,7 +383,7 @@ impl Judge<'_> {
     fn cannot_ask(&mut self, whom: impl Display, why: &str) {
         self.fail(
             format!("cannot ask {whom}: {why}"),
-            "finish any upgrade. From outside the cluster you need pods/portforward, and within it \
+            "finish any upgrade. From outside the cluster you need pods/portforward and pods/proxy, and within it \
              the nodes must reach each other's metrics ports",
         );
     }

@@ -4,7 +4,10 @@
 pub mod findings;
 mod questions;
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::SystemTime,
+};
 
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
@@ -28,14 +31,14 @@ use self::{
 };
 use super::{
     Installation, PodPorts,
-    certificates::RelayCa,
+    certificates::SigningCa,
     decision::{self, Candidate},
     facts,
     fleet::Fleet,
     installation::{EnrolmentSettings, is_giving_back, value_in},
-    names::{BUNDLE, ENROLLED, WEBHOOK_CHECK},
+    names::{BUNDLE, ENROLLED, ENROLLED_ON_SERVICE, WEBHOOK_CHECK},
     off_switch,
-    state::{Containers, PodState, has_ended},
+    state::{Containers, PodState, has_ended, node_of},
     watched::list,
 };
 use crate::upstream::{client::OrCannot, directory::Directory};
@@ -75,7 +78,7 @@ async fn enrolment(
     let published_value = |key| published.as_ref().map_or("", |found| value_in(found, key));
     let our_ca = published_value(Directory::REPLICA_CA);
     let cluster_ca = published_value(Directory::CLUSTER_CA);
-    let relay_ca = published_value(BUNDLE).strip_prefix(cluster_ca).and_then(RelayCa::parse);
+    let relay_ca = published_value(BUNDLE).strip_prefix(cluster_ca).and_then(SigningCa::parse);
     let enroll_name = installation.named("enroll");
     let enroll = deployed(installation, &enroll_name, |pod, port| async move {
         ask_enroll(ports, &pod, port, our_ca).await
@@ -86,6 +89,11 @@ async fn enrolment(
     };
     Ok(Some(EnrolmentSurvey {
         is_turned_on: settings.is_some(),
+        is_without_relays: settings.as_ref().is_some_and(|settings| settings.without_relays),
+        choices_without_pods: match &settings {
+            Some(settings) => choices_without_pods(installation, settings).await?,
+            None => Vec::new(),
+        },
         is_giving_back: published.as_ref().is_some_and(is_giving_back),
         enroll: enroll.await?,
         webhook_is_reached: settings.is_some() && webhook_is_reached(installation).await?,
@@ -168,25 +176,35 @@ async fn unenrolled(
     fleet: &Fleet,
 ) -> Result<Vec<Unenrolled>> {
     let mut all = Vec::new();
+    let mut seen = BTreeSet::new();
     let mut facts_by_owner = BTreeMap::new();
     for (namespace, account) in settings.accounts() {
         let api = installation.api_in::<Pod>(namespace);
         let mut params = ListParams::default()
-            .labels(&format!("!{ENROLLED}"))
-            .fields(&format!("spec.serviceAccountName={account}"))
+            .labels(&format!("!{ENROLLED},!{ENROLLED_ON_SERVICE}"))
             .limit(super::watched::PAGE_SIZE);
+        if account != "*" {
+            params = params.fields(&format!("spec.serviceAccountName={account}"));
+        }
         loop {
             let page = api.list(&params).await.or_cannot("list the agents' pods")?;
-            for pod in page.items.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-                let state = PodState::of(pod);
-                let owner = (pod.namespace(), state.daemon_set.clone());
-                if !facts_by_owner.contains_key(&owner) {
-                    facts_by_owner.insert(owner.clone(), facts::gather(installation, pod).await?);
+            for mut pod in page.items {
+                let state = PodState::of(&pod);
+                if state.is_terminating || state.has_ended || !seen.insert(state.uid.clone()) {
+                    continue;
                 }
-                let node = fleet.host(&state.node).and_then(|host| host.node.as_deref());
-                let node = node.map(|node| Candidate { node, was_repaired: false });
+                let owner = (pod.namespace(), state.workload.clone());
+                if !facts_by_owner.contains_key(&owner) {
+                    facts_by_owner.insert(owner.clone(), facts::gather(installation, &pod).await?);
+                }
+                // Its successor would not have been scheduled yet.
+                if let Some(spec) = &mut pod.spec {
+                    spec.node_name = None;
+                }
+                let node = node_of(&pod).and_then(|name| fleet.host(name)?.node.as_deref());
+                let node = node.map(|node| Candidate { node, may_be_trusted: true });
                 let facts = &facts_by_owner[&owner];
-                let why = decision::enrol(pod, facts, node, fleet, SystemTime::now()).err();
+                let why = decision::enrol(&pod, facts, node, fleet, SystemTime::now()).err();
                 all.push(Unenrolled { pod: state, why });
             }
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -196,6 +214,35 @@ async fn unenrolled(
         }
     }
     Ok(all)
+}
+
+/// The chosen presets and accounts that no pod runs as, each by its name in the chart's values.
+async fn choices_without_pods(
+    installation: &Installation,
+    settings: &EnrolmentSettings,
+) -> Result<Vec<String>> {
+    let presets = settings.presets.iter();
+    let presets = presets.map(|(preset, accounts)| (format!("presets.{preset}"), &accounts[..]));
+    let workloads = settings
+        .workloads
+        .iter()
+        .map(|account| (format!("{account} in enroll.accounts"), std::slice::from_ref(account)));
+    let mut without_pods = Vec::new();
+    for (choice, accounts) in Vec::from_iter(presets.chain(workloads)) {
+        let mut has_pods = false;
+        for (namespace, account) in accounts.iter().filter_map(|account| account.split_once(':')) {
+            let mut params = ListParams::default().limit(1);
+            if account != "*" {
+                params = params.fields(&format!("spec.serviceAccountName={account}"));
+            }
+            let pods = installation.api_in::<Pod>(namespace).list(&params).await;
+            has_pods |= !pods.or_cannot("list the agents' pods")?.items.is_empty();
+        }
+        if !has_pods {
+            without_pods.push(choice);
+        }
+    }
+    Ok(without_pods)
 }
 
 /// The apiserver ignores a webhook that it cannot reach, so only a change shows that it did.

@@ -1,6 +1,6 @@
 //! What `doctor` asks of each kind of our pods.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
@@ -15,6 +15,9 @@ use crate::{
     upstream::{Credentials, Target, client, directory::Directory},
 };
 
+/// Some mirrors are read only when a pod starts, which on a quiet cluster is rare.
+const UNREAD_AFTER: Duration = Duration::from_secs(3600);
+
 /// Its `/status` answers only on loopback, so this goes by its metrics.
 pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<ReplicaAnswer> {
     let metrics = ports.fetch(pod, port, "/metrics").await?;
@@ -27,7 +30,19 @@ pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<
         config_is_broken: is_set("levee_config_broken"),
         config_needs_restart: is_set("levee_config_keys_needing_restart"),
         is_off: is_set("levee_switched_off"),
+        mirrors: metrics.lines().filter_map(use_of_mirror).collect(),
     })
+}
+
+/// The mirror that a line of metrics is about, and whether it has been read lately.
+fn use_of_mirror(line: &str) -> Option<(String, bool)> {
+    let (labels, seconds) = line.strip_prefix("levee_mirror_idle_seconds{")?.split_once("} ")?;
+    let label = |name: &str| {
+        let mut values = labels.split(',').filter_map(|pair| pair.strip_prefix(name));
+        Some(values.next()?.trim_matches(['=', '"']))
+    };
+    let name = format!("{}:{}", label("resource")?, label("encoding")?);
+    Some((name, seconds.parse::<f64>().ok()? < UNREAD_AFTER.as_secs_f64()))
 }
 
 pub async fn ask_relay(ports: &PodPorts, pod: &PodState, port: u16) -> Result<RelayAnswer> {
@@ -41,6 +56,15 @@ pub async fn ask_enroll(
     port: u16,
     our_ca: &str,
 ) -> Result<Vec<String>> {
+    // A forwarded port leads to loopback, where `enroll` does not listen.
+    if let PodPorts::Forwarded(client) = ports {
+        let PodState { namespace, name, .. } = pod;
+        let path =
+            format!("/api/v1/namespaces/{namespace}/pods/https:{name}:{port}/proxy/problems");
+        let answer = client::get(client, &path, "application/json").await?;
+        ensure!(answer.status.is_success(), "{}", answer.describe());
+        return Ok(serde_json::from_slice(&answer.body)?);
+    }
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(files::parse_certificates(our_ca).context("our CA")?);
     let config = ClientConfig::builder_with_provider(files::provider())
@@ -71,4 +95,21 @@ pub async fn ask_enroll_for_findings(endpoints: &Path, tls_dir: &Path) -> Result
     let answer = client::get(&enroll, "/findings", "application/json").await?;
     ensure!(answer.status.is_success(), "{}", String::from_utf8_lossy(&answer.body).trim());
     Ok(serde_json::from_slice(&answer.body)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_is_unread_after_an_hour() {
+        let line = |seconds| {
+            format!(
+                r#"levee_mirror_idle_seconds{{resource="a.b",version="v1",encoding="json"}} {seconds}"#
+            )
+        };
+        assert_eq!(use_of_mirror(&line(3599.5)), Some(("a.b:json".into(), true)));
+        assert_eq!(use_of_mirror(&line(3600.5)), Some(("a.b:json".into(), false)));
+        assert_eq!(use_of_mirror("levee_mirror_objects{} 1"), None);
+    }
 }

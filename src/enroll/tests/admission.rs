@@ -1,10 +1,11 @@
 //! Which pods are enrolled, and how they change.
 
+use k8s_openapi::api::apps::v1::DaemonSet;
 use serde_json::{Value, json};
 
 use super::{HOUR, fleet, node, now, relays, seconds, typed};
 use crate::enroll::{
-    decision::{Candidate, Facts, enrol},
+    decision::{Candidate, Facts, enrol, readmit},
     fleet::Fleet,
     placement,
     redirect::ACCOUNT_FOLDER,
@@ -77,11 +78,14 @@ fn admit_on(case: &Value, node: &NodeState, fleet: &Fleet) -> Result<Value, Skip
         relays: typed(case["relays"].clone()),
         published: typed(case["published"].clone()),
         bundle: typed(case["bundle"].clone()),
-        owner: typed(case["owner"].clone()),
-        config_maps: typed(json!({ "proxy": { "data": files } })),
+        owner: typed::<Option<DaemonSet>>(case["owner"].clone()).map(Into::into),
+        config_maps: typed(
+            json!({ "proxy": { "data": files }, "cni": { "data": { "config": case["cni"].as_str().unwrap_or_default() } } }),
+        ),
+        ..Facts::default()
     };
     let mut pod = case["pod"].clone();
-    let candidate = Candidate { node, was_repaired: case["repaired"] == true };
+    let candidate = Candidate { node, may_be_trusted: case["repaired"] != true };
     let patch = enrol(&typed(pod.clone()), &facts, Some(candidate), fleet, now())?;
     json_patch::patch(&mut pod, &patch).unwrap();
     Ok(pod)
@@ -146,7 +150,6 @@ fn any_doubt_leaves_the_pod_as_it_is() {
         ("/pod/metadata/namespace", json!("other"), OtherAccount),
         ("/pod/spec/serviceAccountName", json!("default"), OtherAccount),
         ("/pod/spec/hostNetwork", json!(false), NotAnAgent),
-        ("/pod/metadata/ownerReferences/0/kind", json!("ReplicaSet"), NotAnAgent),
         ("/owner", json!(null), NotAnAgent),
         ("/pod/metadata/annotations", opted_out.clone(), OptedOut),
         ("/owner/metadata/annotations", opted_out, OptedOut),
@@ -282,4 +285,70 @@ fn placement_follows_affinity_and_taints() {
     ] {
         assert_eq!(placement::fits(&typed(spec.clone()), &node), fits, "{spec}");
     }
+}
+
+#[test]
+fn a_kubeconfig_may_have_one_context_without_a_name() {
+    let mut case = usual();
+    case["kubeconfig"].as_object_mut().unwrap().remove("current-context");
+    case["kubeconfig"]["contexts"][0].as_object_mut().unwrap().remove("name");
+    assert!(admit(&case).is_ok());
+}
+
+#[test]
+fn an_address_in_calicos_cni_config_is_moved_too() {
+    let config = |address: &str, kubeconfig: &str| {
+        format!(
+            r#"{{"mtu": __CNI_MTU__, "a": "$(B)", "kubernetes": {{"k8s_api_root":"{address}","kubeconfig":"{kubeconfig}"}}}}"#
+        )
+    };
+    let from_the_map = json!({
+        "name": "CNI_NETWORK_CONFIG", "valueFrom": { "configMapKeyRef": { "name": "cni", "key": "config" } },
+    });
+    let moved = json!({
+        "name": "CNI_NETWORK_CONFIG",
+        "value": r#"{"mtu": __CNI_MTU__, "a": "$$(B)", "kubernetes": {"k8s_api_root": "https://127.0.0.1:7442","kubeconfig":"__KUBECONFIG_FILEPATH__"}}"#,
+    });
+    for (config, expected) in [
+        (config("https://10.96.0.1:443", "__KUBECONFIG_FILEPATH__"), &moved),
+        (
+            config("https://__KUBERNETES_SERVICE_HOST__:443", "__KUBECONFIG_FILEPATH__"),
+            &from_the_map,
+        ),
+        (config("https://10.96.0.1:443", "/etc/own-kubeconfig"), &from_the_map),
+        ("{}".into(), &from_the_map),
+    ] {
+        let mut case = usual_but("/cni", config.into());
+        case["pod"]["spec"]["containers"][0]["env"][2] = from_the_map.clone();
+        assert_eq!(&admit(&case).unwrap()["spec"]["containers"][0]["env"][3], expected);
+    }
+}
+
+#[test]
+fn a_pod_that_is_admitted_again_has_a_host_and_a_port_that_belong_together() {
+    let host = |value: &str| json!({ "name": "KUBERNETES_SERVICE_HOST", "value": value });
+    let port = |value: &str| json!({ "name": "KUBERNETES_SERVICE_PORT", "value": value });
+    let ours = [host("127.0.0.1"), port("7442")];
+    // What another webhook has made of our variables, and what is left after us.
+    for (changed, expected) in [
+        (json!(ours), json!(ours)),
+        (json!([host("aks"), ours[1]]), json!([host("aks")])),
+        (json!([ours[0], ours[1], host("aks")]), json!([ours[0], host("aks")])),
+        (json!([host("lb"), port("6443")]), json!([host("lb"), port("6443")])),
+        (
+            json!([ours[0], ours[1], host("lb"), port("1")]),
+            json!([ours[0], ours[1], host("lb"), port("1")]),
+        ),
+    ] {
+        let mut pod = admit(&usual()).unwrap();
+        pod["spec"]["containers"][0]["env"] = changed;
+        let mut right = pod.clone();
+        right["spec"]["containers"][0]["env"] = expected;
+        let patch = readmit(&typed(pod.clone()), "bundle").unwrap();
+        json_patch::patch(&mut pod, &patch).unwrap();
+        assert_eq!(pod, right);
+    }
+    let only_labelled =
+        usual_but("/pod/metadata/labels", json!({ "kube-levee.io/enrolled": "levee" }));
+    assert_eq!(readmit(&typed(only_labelled["pod"].clone()), "bundle"), None);
 }

@@ -2,9 +2,10 @@
 
 use super::{HOUR, enrolled, fleet, in_state, node, pod, relays};
 use crate::enroll::{
-    certificates::RelayCa,
+    certificates::SigningCa,
     fleet::Fleet,
     skip::Skip,
+    state::{PodState, Way},
     survey::findings::{
         Answered, Deployed, EnrolmentSurvey, Finding, RelayAnswer, ReplicaAnswer, Survey,
         Unenrolled, judge,
@@ -26,6 +27,8 @@ fn healthy() -> Survey {
         replicas: Some(Deployed { wanted: 1, updated: 1, pods: replicas }),
         enrolment: Some(EnrolmentSurvey {
             is_turned_on: true,
+            is_without_relays: false,
+            choices_without_pods: Vec::new(),
             is_giving_back: false,
             enroll: Some(Deployed { wanted: 1, updated: 1, pods: one("enroll", Vec::new()) }),
             webhook_is_reached: true,
@@ -88,7 +91,7 @@ fn each_fault_fails_and_names_its_pod_or_node() {
     };
     let replace_the_ca = |survey: &mut Survey| {
         let valid_from = enrolled("n").created + HOUR;
-        enrolment(survey).relay_ca = Some(RelayCa { fingerprint: "new".into(), valid_from });
+        enrolment(survey).relay_ca = Some(SigningCa { fingerprint: "new".into(), valid_from });
     };
     let cases: &[(Change, &str)] = &[
         (add_a_node_without_a_relay, "1 of 2 relays are ready, but not on m"),
@@ -152,4 +155,49 @@ fn what_the_operator_chose_is_no_failure() {
     for change in cases {
         assert_eq!(failures_after(*change), [""; 0]);
     }
+}
+
+#[test]
+fn what_is_wasted_or_missed_is_named() {
+    let warnings_after = |change: Change| {
+        let mut survey = healthy();
+        change(&mut survey);
+        let warning = |finding| match finding {
+            Finding::Warning { what, .. } => Some(what),
+            _ => None,
+        };
+        Vec::from_iter(judge(&survey).all.into_iter().filter_map(warning))
+    };
+    let read_on_one_replica = |survey: &mut Survey| {
+        replica(survey).mirrors =
+            [("nodes:json".into(), false), ("pods:protobuf".into(), false)].into();
+        let answer =
+            ReplicaAnswer { mirrors: [("nodes:json".into(), true)].into(), ..Default::default() };
+        replicas(survey).pods.push(Answered { pod: pod("replica", "m"), answer: Ok(answer) });
+    };
+    assert_eq!(warnings_after(|_| ()), [""; 0]);
+    assert_eq!(
+        warnings_after(read_on_one_replica),
+        ["nobody reads 1 of the mirrors: pods:protobuf"]
+    );
+    assert_eq!(
+        warnings_after(|it| enrolment(it).choices_without_pods = vec!["presets.flannel".into()]),
+        ["no pod runs as an account of presets.flannel"]
+    );
+    assert!(
+        warnings_after(|it| enrolment(it).is_without_relays = true)[0].contains("relays are kept")
+    );
+}
+
+#[test]
+fn without_relays_none_is_missed() {
+    let without_relays = |survey: &mut Survey| {
+        let on_the_service = PodState { enrolment: Some(Way::Service), ..pod("agent", "n") };
+        let enrolment = enrolment(survey);
+        enrolment.is_without_relays = true;
+        enrolment.relay_spec = None;
+        enrolment.relays.clear();
+        enrolment.fleet = fleet(vec![node("n", HOUR)], Vec::new(), vec![on_the_service]);
+    };
+    assert_eq!(failures_after(without_relays), [""; 0]);
 }

@@ -1,11 +1,13 @@
 //! Which pods are given back next, and what is waited for.
 
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use serde_json::{Value, json};
 
 use super::{HOUR, enrolled, fleet, in_state, node, now, pod, seconds, shared, typed};
 use crate::enroll::{
     give_back::plan::next_step,
     state::{NodeState, PodState, Readiness},
+    workload::Workload,
 };
 
 /// The nodes whose pods are deleted, and what is waited for. Each of `pods` is on a node of its own,
@@ -33,7 +35,7 @@ fn step(spec: Value, pods: &[&str]) -> (Vec<usize>, String) {
         "status": { "desiredNumberScheduled": pods.len() },
     });
     let fleet = fleet(nodes, Vec::new(), Vec::new());
-    let step = next_step(&typed(daemon_set), &shared(states), &fleet, now());
+    let step = next_step(&typed::<DaemonSet>(daemon_set).into(), &shared(states), &fleet, now());
     (step.delete.iter().map(|pod| pod.node.parse().unwrap()).collect(), step.waits_for.join("; "))
 }
 
@@ -86,5 +88,34 @@ fn each_wait_is_named() {
         let done =
             step(spec, &["ready", "just ready", "unready, dead", "enrolled but terminating, dead"]);
         assert_eq!(done, (Vec::new(), String::new()));
+    }
+}
+
+#[test]
+fn deployments_and_stateful_sets_go_at_their_own_pace() {
+    let metadata = json!({ "namespace": "ns", "name": "agent" });
+    let deployment = |replicas: usize| {
+        let strategy = json!({ "rollingUpdate": { "maxUnavailable": "25%" } });
+        let spec = json!({ "replicas": replicas, "strategy": strategy });
+        Workload::from(typed::<Deployment>(json!({ "metadata": metadata, "spec": spec })))
+    };
+    let stateful_set = |strategy: &str| {
+        let spec = json!({ "replicas": 11, "updateStrategy": { "type": strategy } });
+        Workload::from(typed::<StatefulSet>(json!({ "metadata": metadata, "spec": spec })))
+    };
+    let fleet = fleet(vec![node("n", HOUR)], Vec::new(), Vec::new());
+    let evicted_long_ago = PodState { has_ended: true, ..in_state("Evicted", pod("agent", "n")) };
+    let unscheduled = in_state("starting", pod("agent", ""));
+    for (workload, other, deleted, named) in [
+        (deployment(11), evicted_long_ago.clone(), 2, "(11 left)"),
+        (deployment(12), unscheduled, 2, "ns/agent- (starting)"),
+        (deployment(15), evicted_long_ago.clone(), 0, "the Deployment ns/agent to create 4"),
+        (stateful_set("RollingUpdate"), evicted_long_ago.clone(), 1, "(11 left)"),
+        (stateful_set("OnDelete"), evicted_long_ago, 0, "OnDelete"),
+    ] {
+        let pods = [vec![enrolled("n"); 11], vec![other]].concat();
+        let step = next_step(&workload, &shared(pods), &fleet, now());
+        assert_eq!(step.delete.len(), deleted, "{step:?}");
+        assert!(step.waits_for.join("; ").contains(named), "{step:?}");
     }
 }

@@ -5,6 +5,7 @@ mod findings;
 mod giving_back;
 mod publishing;
 mod repairs;
+mod workloads;
 
 use std::{
     sync::Arc,
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     fleet::Fleet,
-    state::{Containers, NodeState, PodState, Readiness},
+    state::{Containers, NodeState, PodState, Readiness, Way},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -54,8 +55,9 @@ fn pod(owner: &str, node: &str) -> PodState {
         created: now(),
         node: node.into(),
         address: None,
-        daemon_set: Some(owner.into()),
-        is_enrolled: false,
+        workload: Some(owner.to_owned().into()),
+        enrolment: None,
+        has_ended: false,
         trusts: None,
         is_terminating: false,
         containers: Containers::Running,
@@ -64,7 +66,7 @@ fn pod(owner: &str, node: &str) -> PodState {
 }
 
 fn enrolled(node: &str) -> PodState {
-    PodState { is_enrolled: true, ..pod("agent", node) }
+    PodState { enrolment: Some(Way::Relay), ..pod("agent", node) }
 }
 
 /// `state` is `ready`, `starting`, `never ready`, `unready`, `terminating`, or why it is stuck.

@@ -9,11 +9,14 @@ use tokio::time::Instant;
 use super::typed;
 use crate::{
     enroll::{
-        certificates::Certificates,
+        certificates::{Certificates, issue},
         publish::check_that_no_relays_are_older,
         sightings::{KEEP_DEPARTED, Sightings},
     },
-    tls::pki::LIFETIME,
+    tls::{
+        pki::LIFETIME,
+        relay_link::{REPLICA_NAME, SERVICE_NAME},
+    },
     upstream::directory::PublishedApiserver,
 };
 
@@ -75,4 +78,15 @@ fn an_apiserver_that_leaves_its_service_is_published_for_a_while() {
             "{after:?}"
         );
     }
+}
+
+#[test]
+fn only_the_replicas_key_is_good_for_the_apiservers_name() {
+    let first = Certificates::renew([None, None, None], SystemTime::now()).unwrap();
+    let stored_earlier = issue(&first.authority, &[REPLICA_NAME], LIFETIME).unwrap();
+    assert!(!stored_earlier.covers(SERVICE_NAME));
+    let stored = [first.authority.clone(), first.relay.clone(), stored_earlier].map(Some);
+    let renewed = Certificates::renew(stored, SystemTime::now()).unwrap();
+    assert!(renewed.replica.covers(SERVICE_NAME) && renewed.replica.covers(REPLICA_NAME));
+    assert!(renewed.relay == first.relay && !renewed.relay.covers(SERVICE_NAME));
 }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{HOUR, enrolled, fleet, node, relays, seconds};
 use crate::enroll::{
-    certificates::RelayCa,
+    certificates::SigningCa,
     fleet::Fleet,
     repair::plan::{Cause, LOOK_INTERVAL, RepairQueue, cut_off},
     state::{NodeState, PodState},
@@ -37,7 +37,7 @@ fn a_pod_is_cut_off_only_if_its_relay_is_absent_cannot_run_or_never_worked() {
 
 #[test]
 fn a_pod_that_nothing_would_replace_or_that_is_leaving_is_not_deleted() {
-    let orphan = PodState { daemon_set: None, ..enrolled("n") };
+    let orphan = PodState { workload: None, ..enrolled("n") };
     let leaving = PodState { is_terminating: true, ..enrolled("n") };
     let fleet = fleet(vec![node("n", HOUR)], Vec::new(), vec![orphan, leaving]);
     assert_eq!(cause_in(&fleet, None), None);
@@ -53,14 +53,14 @@ fn a_pod_that_was_never_given_the_relays_ca_is_cut_off() {
     ] {
         let pod = PodState { trusts: trusts.map(String::from), ..enrolled("n") };
         let valid_from = if ca_is_newer { pod.created + HOUR } else { pod.created - HOUR };
-        let relay_ca = RelayCa { fingerprint: "new".into(), valid_from };
+        let relay_ca = SigningCa { fingerprint: "new".into(), valid_from };
         let fleet = fleet(vec![node("n", HOUR)], relays("n", &["ready"]), vec![pod]);
         assert_eq!(cause_in(&fleet, Some(&relay_ca)), expected);
         assert_eq!(cause_in(&fleet, None), None);
     }
 }
 
-fn cause_in(fleet: &Fleet, relay_ca: Option<&RelayCa>) -> Option<Cause> {
+fn cause_in(fleet: &Fleet, relay_ca: Option<&SigningCa>) -> Option<Cause> {
     let (node, host) = fleet.live_hosts().next().unwrap();
     cut_off(node, host, relay_ca).pop().map(|(_, cause)| cause)
 }

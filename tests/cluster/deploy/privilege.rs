@@ -34,7 +34,11 @@ async fn the_accounts_are_confined_on_the_oldest_kubernetes() {
 }
 
 async fn check_every_policy(options: Options) {
-    let release = Release::install(options, "enroll.enabled=true,presets.flannel=true").await;
+    let release = Release::install(
+        options,
+        "enroll.enabled=true,presets.flannel=true,enroll.accounts={logging:shipper}",
+    )
+    .await;
     let _controller = release.start_controllers("validatingadmissionpolicy-status-controller");
     let hooks = output_of(release.helm("get hooks kube-levee")).await;
     release
@@ -46,6 +50,8 @@ async fn check_every_policy(options: Options) {
     let give_back = release.client_of("kube-levee-give-back").await;
 
     only_enrolled_pods_are_deleted(&admin, [&enroll, &give_back]).await;
+    only_the_give_back_evicts_and_only_beside_workloads(&admin, &enroll, &give_back).await;
+    only_our_service_and_its_slice_are_written(&admin, &enroll).await;
     only_our_secrets_are_written(&enroll).await;
     only_our_config_maps_are_written(&admin, &enroll).await;
     only_the_ca_bundle_is_changed(&admin, &enroll).await;
@@ -94,6 +100,7 @@ async fn only_enrolled_pods_are_deleted(admin: &Client, accounts: [&Client; 2]) 
         ("labelled", json!({ "app": "a" }), RefusedByPolicy),
         ("of-another", json!({ "kube-levee.io/enrolled": "another" }), RefusedByPolicy),
         ("enrolled", json!({ "kube-levee.io/enrolled": "kube-levee" }), Allowed),
+        ("on-service", json!({ "kube-levee.io/enrolled-on-service": "kube-levee" }), Allowed),
     ];
     for (name, labels, _) in &cases {
         admin.create(&pods, changed(&pod(name, "node"), "/metadata/labels", labels.clone())).await;
@@ -106,10 +113,79 @@ async fn only_enrolled_pods_are_deleted(admin: &Client, accounts: [&Client; 2]) 
             let pod = format!("{pods}/{name}");
             assert_eq!(dry_run(account, "DELETE", &pod, None).await, *expected, "{name}");
             assert_eq!(dry_run(account, "PATCH", &pod, Some(&enrol)).await, RefusedByRbac);
-            let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name } });
-            let evict = format!("{pod}/eviction");
-            assert_eq!(dry_run(account, "POST", &evict, Some(&eviction)).await, RefusedByRbac);
-            assert_eq!(dry_run(admin, "POST", &evict, Some(&eviction)).await, Allowed);
+        }
+    }
+}
+
+async fn only_the_give_back_evicts_and_only_beside_workloads(
+    admin: &Client,
+    enroll: &Client,
+    give_back: &Client,
+) {
+    admin.create("/api/v1/namespaces", named("logging")).await;
+    admin.create(&path("logging", "pods"), pod("enrolled", "node")).await;
+    let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": "enrolled" } });
+    let beside_workloads = path("logging", "pods/enrolled/eviction");
+    let elsewhere = path(AGENTS, "pods/enrolled/eviction");
+    until_refused(give_back, "POST", &elsewhere, Some(&eviction)).await;
+    assert_eq!(dry_run(give_back, "POST", &beside_workloads, Some(&eviction)).await, Allowed);
+    for evict in [beside_workloads, elsewhere] {
+        assert_eq!(dry_run(enroll, "POST", &evict, Some(&eviction)).await, RefusedByRbac);
+        assert_eq!(dry_run(admin, "POST", &evict, Some(&eviction)).await, Allowed);
+    }
+}
+
+async fn only_our_service_and_its_slice_are_written(admin: &Client, enroll: &Client) {
+    let service =
+        json!({ "metadata": { "name": "kube-levee-api" }, "spec": { "ports": [{ "port": 443 }] } });
+    let labels = json!({ "kubernetes.io/service-name": "kube-levee-api" });
+    let slice = json!({
+        "metadata": { "name": "kube-levee-api-fallback", "labels": labels },
+        "addressType": "IPv4", "endpoints": [],
+    });
+    let in_any = |group: &str, plural: &str, namespace: &str| {
+        format!("{group}/namespaces/{namespace}/{plural}")
+    };
+    let another_name = ("/metadata/name", json!("another"));
+    let of_services = vec![
+        another_name.clone(),
+        ("/spec/type", json!("NodePort")),
+        ("/spec/type", json!("LoadBalancer")),
+        ("/spec/externalIPs", json!(["192.0.2.9"])),
+    ];
+    let of_slices = vec![
+        another_name,
+        ("/metadata/labels", json!({ "kubernetes.io/service-name": "kube-levee-enroll" })),
+        ("/metadata/labels", json!(null)),
+    ];
+    for (group, plural, ours, refused) in [
+        ("/api/v1", "services", service, of_services),
+        ("/apis/discovery.k8s.io/v1", "endpointslices", slice, of_slices),
+    ] {
+        let own = in_any(group, plural, NAMESPACE);
+        for (pointer, value) in &refused {
+            until_refused(enroll, "POST", &own, Some(&changed(&ours, pointer, value.clone())))
+                .await;
+        }
+        let elsewhere = in_any(group, plural, "default");
+        assert_eq!(dry_run(enroll, "POST", &elsewhere, Some(&ours)).await, RefusedByRbac);
+
+        let made = enroll.create(&own, ours.clone()).await;
+        let path = format!("{own}/{}", ours["metadata"]["name"].as_str().unwrap());
+        assert_eq!(dry_run(enroll, "PUT", &path, Some(&made)).await, Allowed);
+        for (pointer, value) in &refused[1..] {
+            let update = changed(&made, pointer, value.clone());
+            assert_eq!(
+                dry_run(enroll, "PUT", &path, Some(&update)).await,
+                RefusedByPolicy,
+                "{pointer}"
+            );
+        }
+        let another = admin.create(&own, changed(&ours, "/metadata/name", json!("another"))).await;
+        for method in ["PUT", "PATCH", "DELETE"] {
+            let admission =
+                dry_run(enroll, method, &format!("{own}/another"), Some(&another)).await;
+            assert_eq!(admission, RefusedByRbac, "{method} {plural}");
         }
     }
 }

@@ -95,13 +95,18 @@ pub async fn a_second_uninstall_leaves_nothing(cluster: &Cluster) {
     let output = run(nodes.helm("uninstall kube-levee")).await;
     assert!(output.0, "{}", output.1);
 
-    let list = "get --all-namespaces -o name all,secret,configmap,serviceaccount,role,rolebinding,\
-                clusterrole,clusterrolebinding,mutatingwebhookconfiguration,flowschema,\
-                poddisruptionbudget,validatingadmissionpolicy,validatingadmissionpolicybinding";
-    until("nothing is left", async || !nodes.kubectl(list).await.contains("kube-levee")).await;
+    nothing_of_ours_is_left(cluster).await;
     assert!(nodes.pods(ENROLLED).await.is_empty());
     witness::never_lost_the_apiserver(cluster).await;
     cluster.follows_a_new_service().await;
+}
+
+pub async fn nothing_of_ours_is_left(cluster: &Cluster) {
+    let list = "get --all-namespaces -o name all,endpointslice,secret,configmap,serviceaccount,role,rolebinding,\
+                clusterrole,clusterrolebinding,mutatingwebhookconfiguration,flowschema,\
+                poddisruptionbudget,validatingadmissionpolicy,validatingadmissionpolicybinding";
+    until("nothing is left", async || !cluster.nodes.kubectl(list).await.contains("kube-levee"))
+        .await;
 }
 
 /// Returns the Job's log.

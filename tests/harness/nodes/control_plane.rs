@@ -14,7 +14,7 @@ use super::site::{APISERVER, CONTROL_PLANE_ENDPOINT, SERVICES, Site};
 use crate::harness::{Process, unique, until};
 
 const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpoint,endpointslice,\
-                           garbagecollector,nodelifecycle,serviceaccount,root-ca-cert-publisher";
+                           garbagecollector,nodelifecycle,statefulset,disruption,serviceaccount,root-ca-cert-publisher";
 
 pub struct SandboxedControlPlane {
     apiserver: Mutex<Option<Process>>,

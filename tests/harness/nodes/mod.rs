@@ -8,13 +8,19 @@ mod pod;
 mod sandbox;
 mod site;
 
-use std::{ffi::OsStr, ops::Index, process::Command, sync::Arc};
+use std::{ffi::OsStr, ops::Index, path::PathBuf, process::Command, sync::Arc};
 
 use serde_json::json;
 
 use self::{control_plane::SandboxedControlPlane, images::Image, site::Site};
 pub use self::{node::Node, pod::Pod};
-use super::{Client, Scratch, process::output_of, programs::tool, proxy::program, unique, until};
+use super::{
+    Client, Scratch,
+    process::output_of,
+    programs::{script, tool},
+    proxy::program,
+    unique, until,
+};
 
 /// It has busybox and kubectl, and sleeps.
 pub const TOOLS_IMAGE: &str = "images.test/tools:1";
@@ -84,6 +90,28 @@ impl Nodes {
 
     pub fn node_of(&self, pod: &Pod) -> &Node {
         self.nodes.iter().find(|node| node.name == pod.node()).unwrap()
+    }
+
+    /// Gives each running node `images.test/NAME:1`, which holds that program from conda-forge, and busybox.
+    pub async fn add_image_of(&self, name: &str, package: &str) {
+        let program = PathBuf::from(script("conda-install", &[name, package])).join(name);
+        let image = Image {
+            names: vec![format!("images.test/{name}:1")],
+            base: None,
+            programs: vec![program, self.site.busybox()],
+            entrypoint: &["busybox", "sleep", "3600"],
+        };
+        let archive = image.build(&self.site.folder).await;
+        for node in self.running() {
+            node.add_image(&archive).await;
+        }
+    }
+
+    /// A busybox that runs as the node's own processes do.
+    pub fn busybox_on(&self, node: &Node, arguments: &str) -> Command {
+        let mut busybox = node.command(self.site.busybox());
+        busybox.args(arguments.split_whitespace());
+        busybox
     }
 
     /// Takes a node out of the cluster for good.

@@ -116,6 +116,14 @@ impl Node {
         }
     }
 
+    /// `id` is as a pod's status has it.
+    pub async fn kill_container(&self, id: &str) {
+        let mut kill = self.command(self.site.runtime.join("usr/bin/ctr"));
+        kill.args(["--namespace", "k8s.io", "tasks", "kill", "--signal", "SIGKILL"]);
+        kill.arg(id.trim_start_matches("containerd://"));
+        output_of(kill).await;
+    }
+
     /// Returns once Kubernetes has marked the node NotReady. Its containers go on running.
     pub async fn freeze_kubelet(&self) {
         self.signal_kubelet("STOP").await;

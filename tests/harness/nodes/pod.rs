@@ -62,4 +62,12 @@ impl Pod {
     pub fn is_enrolled(&self) -> bool {
         !self.0["metadata"]["labels"]["kube-levee.io/enrolled"].is_null()
     }
+
+    pub fn is_on_our_service(&self) -> bool {
+        !self.0["metadata"]["labels"]["kube-levee.io/enrolled-on-service"].is_null()
+    }
+
+    pub fn address(&self) -> &str {
+        self.0["status"]["podIP"].as_str().unwrap()
+    }
 }

@@ -15,6 +15,8 @@ calico:
   # cached, so it is loaded only when an agent asks for it.
   onDemand:
     - "*.projectcalico.org"
+    # Up to 3.30, confd watches these if it advertises Services.
+    - endpoints
   accounts:
     - kube-system:canal
     - kube-system:calico-node
@@ -37,6 +39,30 @@ calico:
           - system:serviceaccount:kube-system:calico-node
           - system:serviceaccount:calico-system:calico-node
       skip-updates: [node-heartbeats, pod-container-status]
+# With Typha, Felix and confd watch through it. The CNI plugin still lists for itself.
+calico-typha:
+  resources:
+    - blockaffinities.crd.projectcalico.org
+    - ippools.crd.projectcalico.org
+    - ipreservations.crd.projectcalico.org
+  # IPAM lists all blocks when a node needs another. confd watches the rest if it advertises Services.
+  onDemand:
+    - "*.crd.projectcalico.org"
+    - "*.projectcalico.org"
+    - services
+    - endpoints
+    - endpointslices.discovery.k8s.io
+  accounts:
+    - kube-system:canal
+    - kube-system:calico-node
+    - kube-system:calico-cni-plugin
+    - calico-system:calico-node
+    - calico-system:calico-cni-plugin
+  rules:
+    - name: calico-typha-affinities
+      match:
+        resources: [blockaffinities.crd.projectcalico.org]
+      max-age: 3s
 # Cilium also watches a few ConfigMaps. They are left out, because a mirror holds a whole resource: every
 # replica would get to read and keep all the ConfigMaps of the cluster. Those watches are forwarded.
 cilium:

@@ -66,8 +66,10 @@ containers:
   - name: enroll
     {{- include "kube-levee.image" . | nindent 4 }}
     resources: {{ include "kube-levee.partResources" $enroll.webhookResources }}
-    # For `kube-levee doctor`, when you run it in this pod.
     env:
+      - name: NODE_ADDRESS
+        valueFrom: {fieldRef: {fieldPath: status.podIP}}
+      # For `kube-levee doctor`, when you run it in this pod.
       - {name: KUBE_LEVEE_UPSTREAM_FILE, value: /var/run/kube-levee/directory/endpoints.json}
       - {name: KUBE_LEVEE_INSTALLATION, value: {{ .Release.Namespace }}/{{ $name }}}
     volumeMounts:

@@ -63,35 +63,83 @@ securityContext:
 {{- if or (not (.Values.enroll).enabled) .Values.enroll.keepCertificate .Values.tls.certManager.enabled (lookup "v1" "Secret" .Release.Namespace .Values.tls.secretName) }}yes{{ end }}
 {{- end }}
 
-{{/* The resources and users of the enabled presets, plus extraResources and extraSharedIdentities, as YAML. */}}
+{{/* Not empty if a relay runs on each node. `helm upgrade --reuse-values` may leave the value out. */}}
+{{- define "kube-levee.hasRelays" -}}
+{{- if and (.Values.enroll).enabled (ne (toString .Values.enroll.relays) "false") }}yes{{ end }}
+{{- end }}
+
+{{/*
+What the presets, enroll.accounts, extraResources and extraSharedIdentities ask for, as YAML. `agents` are the
+presets' accounts, and `workloads` those of enroll.accounts.
+*/}}
 {{- define "kube-levee.wanted" -}}
 {{- $resources := .Values.extraResources }}
 {{- $users := .Values.extraSharedIdentities }}
 {{- $onDemand := list }}
 {{- $agents := list }}
 {{- $rules := .Values.rules | default list }}
+{{- $presets := dict }}
 {{- range $name, $preset := .Files.Get "files/presets.yaml" | fromYaml }}
 {{- if get $.Values.presets $name }}
 {{- $resources = concat $resources $preset.resources }}
 {{- $onDemand = concat $onDemand ($preset.onDemand | default list) }}
-{{- $agents = concat $agents $preset.accounts }}
-{{- $accounts := list }}
-{{- range $preset.accounts }}
-{{- $accounts = append $accounts (printf "system:serviceaccount:%s" .) }}
-{{- end }}
-{{- $users = concat $users $accounts }}
+{{- $added := get ($.Values.presetAccounts | default dict) $name | default list }}
+{{- $_ := set $presets $name (concat $preset.accounts $added) }}
+{{- $agents = concat $agents $preset.accounts $added }}
+{{- $usualUsers := include "kube-levee.users" $preset.accounts | fromJsonArray }}
+{{- $addedUsers := include "kube-levee.users" $added | fromJsonArray }}
+{{- $users = concat $users $usualUsers $addedUsers }}
 {{- if $.Values.presetRules }}
 {{- range $preset.rules }}
-{{- $_ := set .match "users" (.match.users | default $accounts) }}
+{{- $_ := set .match "users" (concat (.match.users | default $usualUsers) $addedUsers) }}
 {{- $rules = append $rules . }}
 {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
+{{- $workloads := (.Values.enroll).accounts | default list }}
+{{- if $workloads }}
+{{- $onDemand = concat $onDemand (.Files.Get "files/cached-by-default.yaml" | fromYaml).resources }}
+{{- $users = concat $users (include "kube-levee.users" $workloads | fromJsonArray) }}
+{{- end }}
 {{- range list .Values.config.cache .Values.config.warm | compact }}
 {{- $onDemand = concat $onDemand (kindIs "slice" . | ternary . (list .) | join "," | nospace | splitList ",") }}
 {{- end }}
-{{- dict "resources" (uniq $resources | sortAlpha) "onDemand" (without $onDemand "*") "agents" $agents "users" (uniq $users | sortAlpha) "rules" $rules | toYaml }}
+{{- dict "resources" (uniq $resources | sortAlpha) "onDemand" (without $onDemand "*") "agents" (uniq $agents) "presets" $presets "workloads" $workloads "users" (uniq $users | sortAlpha) "rules" $rules | toYaml }}
+{{- end }}
+
+{{/* The user names of those accounts in a list that are named in full, as JSON. */}}
+{{- define "kube-levee.users" -}}
+{{- $users := list }}
+{{- range . }}
+{{- if not (hasSuffix ":*" .) }}
+{{- $users = append $users (printf "system:serviceaccount:%s" .) }}
+{{- end }}
+{{- end }}
+{{- toJson $users }}
+{{- end }}
+
+{{/* The namespaces of the chosen accounts, as JSON. */}}
+{{- define "kube-levee.chosenNamespaces" -}}
+{{- $wanted := include "kube-levee.wanted" . | fromYaml }}
+{{- $namespaces := list }}
+{{- range concat $wanted.agents $wanted.workloads }}
+{{- $namespaces = append $namespaces (splitList ":" . | first) }}
+{{- end }}
+{{- uniq $namespaces | toJson }}
+{{- end }}
+
+{{/*
+The namespaces that enroll.accounts names or has named, as JSON. Pods there stay enrolled after their account
+is dropped, and the give-back may have to evict them.
+*/}}
+{{- define "kube-levee.workloadNamespaces" -}}
+{{- $earlier := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-enroll" (include "kube-levee.name" .)) }}
+{{- $namespaces := get ($earlier.data | default dict) "workload-namespaces" | splitList "," | compact }}
+{{- range (.Values.enroll).accounts }}
+{{- $namespaces = append $namespaces (splitList ":" . | first) }}
+{{- end }}
+{{- uniq $namespaces | toJson }}
 {{- end }}
 
 {{- define "kube-levee.config" -}}

@@ -50,8 +50,8 @@ spec:
 {{- $name := include "kube-levee.name" (first .part) }}
 {{- include "kube-levee.policy" (dict "part" .part "annotations" .annotations "subject" "pods"
   "rule" (dict "operations" (list "DELETE") "resources" (list "pods"))
-  "expression" (printf `oldObject.metadata.?labels[?"kube-levee.io/enrolled"].orValue("") == %q` $name)
-  "message" (printf "this account may delete only pods with the label kube-levee.io/enrolled=%s" $name)
+  "expression" (printf `["kube-levee.io/enrolled", "kube-levee.io/enrolled-on-service"].exists(label, oldObject.metadata.?labels[?label].orValue("") == %q)` $name)
+  "message" (printf "this account may delete only pods that %s has enrolled" $name)
 ) }}
 {{- end }}
 
@@ -68,10 +68,7 @@ run is how `doctor` checks the webhook, and an earlier version gives that Config
 */}}
 {{- define "kube-levee.isOwnConfigMap" -}}
 {{- $name := include "kube-levee.name" . }}
-{{- $namespaces := list .Release.Namespace }}
-{{- range (include "kube-levee.wanted" . | fromYaml).agents }}
-{{- $namespaces = append $namespaces (splitList ":" . | first) }}
-{{- end }}
+{{- $namespaces := prepend (include "kube-levee.chosenNamespaces" . | fromJsonArray) .Release.Namespace }}
 (
   object.metadata.name == "{{ $name }}-relay" &&
   (
@@ -84,6 +81,20 @@ run is how `doctor` checks the webhook, and an earlier version gives that Config
   object.metadata.name.startsWith("{{ $name }}-check") &&
   object.metadata.?labels[?"kube-levee.io/webhook-check"].orValue("") == {{ quote $name }}
 )
+{{- end }}
+
+{{/* Any other type, or an external address, would take traffic that is not meant for it. */}}
+{{- define "kube-levee.isOwnService" -}}
+object.metadata.name == "{{ include "kube-levee.name" . }}-api" &&
+object.spec.type == "ClusterIP" &&
+!has(object.spec.externalIPs)
+{{- end }}
+
+{{/* A slice belongs to whichever Service its label names. */}}
+{{- define "kube-levee.isOwnSlice" -}}
+{{- $service := printf "%s-api" (include "kube-levee.name" .) }}
+object.metadata.name == "{{ $service }}-fallback" &&
+object.metadata.?labels[?"kubernetes.io/service-name"].orValue("") == {{ quote $service }}
 {{- end }}
 
 {{/* Without `dyn`, Kubernetes also checks these fields against the Event of events.k8s.io, and warns. */}}

@@ -28,6 +28,10 @@ spec:
     metadata:
       labels:
         {{- merge (include "kube-levee.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- if $enrolling }}
+        # The Service of enrolled pods on the pod network selects this.
+        kube-levee.io/serves-pods: {{ $name }}
+        {{- end }}
       annotations:
         {{- /* The replicas reload these keys, so a change to them restarts nothing. */}}
         checksum/config: {{ omit (include "kube-levee.config" . | fromYaml) "rules" "user-limits" "log-level" "client-qps" "client-burst" "max-client-watches" "max-client-connections" | toYaml | sha256sum }}
@@ -58,10 +62,12 @@ spec:
             - {name: KUBE_LEVEE_CONFIG, value: /var/run/kube-levee/config/config.yaml}
             # Not in the config file, which replicas of an earlier version reload during an upgrade.
             - {name: KUBE_LEVEE_OFF_SWITCH, value: {{ .Release.Namespace }}/{{ $name }}-off}
-            {{- if $enrolling }}
+            {{- if include "kube-levee.hasRelays" . }}
             # `doctor` then goes through this node's relay, as an agent does.
             - {name: KUBE_LEVEE_SERVER, value: "https://127.0.0.1:7442"}
             - {name: KUBE_LEVEE_CERTIFICATE_AUTHORITY, value: /var/run/kube-levee/directory/ca.crt}
+            {{- end }}
+            {{- if $enrolling }}
             # As in the config file. With these, `doctor` can ask `enroll` even while that file is broken.
             {{- $config := include "kube-levee.config" . | fromYaml }}
             - {name: KUBE_LEVEE_UPSTREAM_FILE, value: {{ get $config "upstream-file" | quote }}}

@@ -1,7 +1,7 @@
 {{- /* Before enrolment goes, a hook gives every enrolled agent back. If it fails, Helm removes nothing. */}}
 {{- $name := include "kube-levee.name" . }}
 {{- $enroll := .Values.enroll | default dict }}
-{{- $wasEnabled := or $enroll.giveBack (lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-relay" $name)) }}
+{{- $wasEnabled := or $enroll.giveBack (lookup "apps/v1" "DaemonSet" .Release.Namespace (printf "%s-relay" $name)) (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-relay" $name)) }}
 {{- /* `kubectl apply` knows nothing of hooks, and would run the Job as it installs. */}}
 {{- $isHelm := lookup "v1" "Namespace" "" "kube-system" }}
 {{- if $enroll.enabled | default false | ternary $isHelm $wasEnabled }}
@@ -11,7 +11,17 @@
   "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded"
 }}
 {{- $seconds := $enroll.giveBackSeconds | default 270 | int }}
-{{- include "kube-levee.podPolicy" (dict "part" $part "annotations" (merge (dict "helm.sh/hook-weight" "-1") $hook)) }}
+{{- $first := merge (dict "helm.sh/hook-weight" "-1") $hook }}
+{{- include "kube-levee.podPolicy" (dict "part" $part "annotations" $first) }}
+{{- /* A Role in each namespace would fail this hook once one of them is deleted. */}}
+{{- $evictIn := include "kube-levee.workloadNamespaces" . | fromJsonArray }}
+{{- if $evictIn }}
+{{- include "kube-levee.policy" (dict "part" $part "annotations" $first "subject" "evict"
+  "rule" (dict "operations" (list "CREATE") "resources" (list "pods/eviction"))
+  "expression" (printf "request.namespace in %s" (toJson $evictIn))
+  "message" "this account may evict pods only in the namespaces of enroll.accounts"
+) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -27,7 +37,13 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  {{- if $evictIn }}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}-api], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll], verbs: [delete]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}-relay], verbs: [delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, list, update, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca, {{ $name }}-relay-tls, {{ $name }}-replica-tls], verbs: [delete]}

@@ -11,7 +11,7 @@ spec:
       {{- include "kube-levee.labels" . | nindent 6 }}
   endpoints:
     - port: admin
-{{- if (.Values.enroll).enabled }}
+{{- if include "kube-levee.hasRelays" . }}
 ---
 apiVersion: v1
 kind: Service
@@ -36,6 +36,8 @@ spec:
       {{- include "kube-levee.partLabels" (list . "relay") | nindent 6 }}
   endpoints:
     - port: admin
+{{- end }}
+{{- if (.Values.enroll).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

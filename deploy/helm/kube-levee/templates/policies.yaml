@@ -28,6 +28,18 @@
   "message" "this account may record only that kube-levee-enroll has repaired a pod"
 ) }}
 
+{{- include "kube-levee.policy" (dict "part" $part "subject" "services"
+  "rule" (dict "operations" (list "CREATE" "UPDATE") "resources" (list "services"))
+  "expression" (include "kube-levee.isOwnService" .)
+  "message" (printf "this account may write only the Service %s-api, with a ClusterIP alone" $name)
+) }}
+
+{{- include "kube-levee.policy" (dict "part" $part "subject" "slices"
+  "rule" (dict "operations" (list "CREATE" "UPDATE") "apiGroups" (list "discovery.k8s.io") "resources" (list "endpointslices"))
+  "expression" (include "kube-levee.isOwnSlice" .)
+  "message" (printf "this account may write only the EndpointSlice %s-api-fallback, of the Service %s-api" $name $name)
+) }}
+
 {{- include "kube-levee.podPolicy" (dict "part" $part) }}
 
 {{- /* Kubernetes itself refuses to delete kube-system. */}}

@@ -1,4 +1,4 @@
-{{- if (.Values.enroll).enabled }}
+{{- if include "kube-levee.hasRelays" . }}
 {{- $name := include "kube-levee.name" . }}
 {{- $part := list . "relay" -}}
 apiVersion: apps/v1
