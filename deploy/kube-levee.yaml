@@ -91,6 +91,7 @@ rules:
   - {apiGroups: ["networking.k8s.io"], resources: ["servicecidrs"], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: ["services"], verbs: [get, list, watch]}
   - {apiGroups: ["projectcalico.org"], resources: ["*"], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: ["endpoints"], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

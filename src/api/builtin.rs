@@ -30,6 +30,15 @@ pub fn is_group(group: &str) -> bool {
     }
 }
 
+/// Whether the apiserver adds annotations to a whole object that it leaves out of its metadata form.
+/// They stand for fields of other versions, and the metadata form is made before they are added.
+pub fn has_conversion_annotations(resource: &Resource) -> bool {
+    matches!(
+        (resource.group.as_str(), resource.plural.as_str()),
+        ("apps", "daemonsets") | ("autoscaling", "horizontalpodautoscalers")
+    )
+}
+
 /// The field labels, beyond name and namespace, that some version of the apiserver accepts.
 /// The numbers are those of `generated.proto` in kubernetes/api.
 pub fn fields(resource: &Resource) -> Vec<Field> {

@@ -5,8 +5,8 @@ use std::{borrow::Cow, hash::Hash, sync::Arc};
 use http::{HeaderMap, Method, Uri, header};
 
 use super::{
-    accept::{Encoding, Form, accepts_gzip},
-    fields,
+    accept::{Encoding, Form, Projection, accepts_gzip},
+    builtin, fields,
     options::{Options, Verb, is_false},
     resource::{Resource, is_dns_label, is_dns_subdomain},
 };
@@ -323,6 +323,10 @@ impl<'a> ResourcePath<'a> {
         if !watch
             && form.encoding == Encoding::Json
             && options.pretty.unwrap_or_else(|| is_browser(headers))
+        {
+            return Err(Bypass::Accept);
+        }
+        if form.projection == Projection::Metadata && builtin::has_conversion_annotations(&resource)
         {
             return Err(Bypass::Accept);
         }

@@ -159,7 +159,15 @@ async fn workloads_and_ingresses_are_cached_by_default() {
         for media in ["application/json", PROTOBUF] {
             for projection in ["", METADATA_LIST] {
                 let client = client.accept(&format!("{media}{projection}"));
-                let ours = client.get(&uri).await.hit();
+                let ours = client.get(&uri).await;
+                let ours = match (plural, projection) {
+                    // A whole one has an annotation that this form lacks.
+                    ("daemonsets", METADATA_LIST) => {
+                        assert_eq!(ours.served(), "accept");
+                        ours.list()
+                    }
+                    _ => ours.hit(),
+                };
                 let theirs = client.at(plane.address).get(&uri).await.list();
                 assert_eq!(ours.names(), ["x"], "{uri} as {media}{projection}");
                 assert_eq!(ours.items, theirs.items, "{uri} as {media}{projection}");

@@ -42,7 +42,7 @@ global: {}
 enroll:
   enabled: true # kind: MutatingWebhookConfiguration
   nodeSelector: {released-agent-node: "yes"} # released-agent-node
-  webhookPort: 17445 # 0.0.0.0:17445
+  webhookPort: 17445 # :17445
   relayAdminPort: 17441 # 0.0.0.0:17441
   relayResources: {limits: {memory: 71Mi}} # 71Mi
   webhookResources: {limits: {memory: 72Mi}} # 72Mi

@@ -98,7 +98,7 @@ webhooks:
           !object.metadata.?labels[?"app.kubernetes.io/name"].orValue("").startsWith("kube-levee")
       - name: chosen
         expression: >-
-          [object.spec.?serviceAccountName.orValue(""), "*"].exists(name,
+          [string(object.spec.?serviceAccountName.orValue("")), "*"].exists(name,
             request.namespace + ":" + name in {{ append $wanted.workloads "" | toJson }}
           ) || (
             request.namespace + ":" + object.spec.?serviceAccountName.orValue("") in {{ append $wanted.agents "" | toJson }} &&
