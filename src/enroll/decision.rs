@@ -83,6 +83,7 @@ pub fn enrol(
     if choices.iter().any(|choice| *choice == "false") {
         return Err(Skip::OptedOut);
     }
+    let is_opted_in = choices.iter().any(|choice| *choice == "true");
     let nodes = possible_nodes(pod, spec, node, fleet)?;
     check_nodes(&nodes, settings)?;
     let bundle = current_bundle(facts)?;
@@ -99,7 +100,7 @@ pub fn enrol(
         }
         Way::Service => {
             let addresses = facts.service.ok_or(Skip::NoService)?;
-            if !choices.iter().any(|choice| *choice == "true") {
+            if !is_opted_in {
                 check_that_its_way_is_open(pod, spec, &facts.network_policies)?;
             }
             redirect::to_service(spec, addresses, &bundle.name_any(), &mut edits)?;
@@ -108,6 +109,10 @@ pub fn enrol(
     let trusts = fingerprints(value_in(bundle, BUNDLE)).join(",");
     edits.set_metadata("labels", &pod.metadata.labels, way.label(), &facts.name);
     edits.set_metadata("annotations", &pod.metadata.annotations, TRUSTS, &trusts);
+    if is_opted_in {
+        // `readmit` sees only the pod.
+        edits.add_annotation(OPT_IN, "true");
+    }
     Ok(edits.into_patch())
 }
 
@@ -116,8 +121,11 @@ pub fn enrol(
 pub fn readmit(pod: &Pod, bundle: &str) -> Option<Patch> {
     let spec = pod.spec.as_ref().filter(|spec| redirect::has_bundle(spec, bundle))?;
     let mut edits = Edits::default();
-    if Way::of(pod)? == Way::Relay {
-        redirect::yield_to_other_webhooks(spec, &mut edits);
+    let is_opted_in = pod.annotations().get(OPT_IN).is_some_and(|choice| choice == "true");
+    match Way::of(pod)? {
+        Way::Relay => redirect::yield_to_other_webhooks(spec, &mut edits),
+        Way::Service if is_opted_in => {}
+        Way::Service => redirect::yield_to_a_proxy(spec, &mut edits),
     }
     Some(edits.into_patch())
 }
@@ -161,7 +169,9 @@ fn possible_nodes<'a>(
     if node_of(pod).is_some() || controllers.any(|owner| owner.kind == "DaemonSet") {
         return Err(Skip::NoNode);
     }
-    let fitting = fleet.live_hosts().filter(|(node, _)| placement::fits(spec, node));
+    // A node that is away comes back with its relay, if it has one.
+    let known = fleet.hosts().filter(|(node, host)| node.is_alive || host.relays.is_empty());
+    let fitting = known.filter(|(node, _)| placement::may_come_to_fit(spec, node));
     // A node without a working relay gets no benefit of the doubt from a pod that could go elsewhere.
     let nodes = Vec::from_iter(fitting.map(|(node, _)| Candidate { node, may_be_trusted: false }));
     if nodes.is_empty() { Err(Skip::NoNode) } else { Ok(nodes) }
@@ -192,9 +202,8 @@ fn check_that_its_way_is_open(
             return Err(Skip::EgressPolicy);
         }
     }
-    let containers = redirect::containers_with_paths(spec).map(|(_, container)| container);
-    let mut variables = containers.flat_map(|container| container.env.iter().flatten());
-    if variables.any(|variable| variable.name.eq_ignore_ascii_case("HTTPS_PROXY")) {
+    if redirect::containers_with_paths(spec).any(|(_, container)| redirect::has_a_proxy(container))
+    {
         return Err(Skip::HttpsProxy);
     }
     Ok(())

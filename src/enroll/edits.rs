@@ -36,6 +36,11 @@ impl Edits {
         self.add_at(PointerBuf::from_tokens(["metadata", field, key]), value.into());
     }
 
+    /// The pod must have annotations by now.
+    pub fn add_annotation(&mut self, key: &str, value: &str) {
+        self.add_at(PointerBuf::from_tokens(["metadata", "annotations", key]), value.into());
+    }
+
     pub fn into_patch(self) -> Patch {
         Patch(self.0)
     }

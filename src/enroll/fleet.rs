@@ -72,9 +72,13 @@ impl Fleet {
         self.host(node).and_then(Host::live_node).is_some()
     }
 
+    pub fn hosts(&self) -> impl Iterator<Item = (&NodeState, &Host)> {
+        self.hosts.values().filter_map(|host| Some((host.node.as_deref()?, host)))
+    }
+
     /// Those whose kubelet is alive. The status of any other node's pods is stale.
     pub fn live_hosts(&self) -> impl Iterator<Item = (&NodeState, &Host)> {
-        self.hosts.values().filter_map(|host| Some((host.live_node()?, host)))
+        self.hosts().filter(|(node, _)| node.is_alive)
     }
 
     pub fn enrolled(&self) -> impl Iterator<Item = &Arc<PodState>> {

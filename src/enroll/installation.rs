@@ -142,9 +142,7 @@ impl Installation {
 
     /// Returns false if that very pod is gone already.
     pub(super) async fn delete_pod(&self, pod: &PodState) -> Result<bool> {
-        let preconditions = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-        let params = DeleteParams::default().preconditions(preconditions);
-        match self.api_in::<Pod>(&pod.namespace).delete(&pod.name, &params).await {
+        match self.api_in::<Pod>(&pod.namespace).delete(&pod.name, &only(pod)).await {
             Err(error) if has_status(&error, StatusCode::NOT_FOUND) => Ok(false),
             Err(error) if has_status(&error, StatusCode::CONFLICT) => Ok(false),
             deleted => deleted.map(|_| true).or_cannot(format!("delete the pod {pod}")),
@@ -162,6 +160,12 @@ impl Installation {
     pub(super) fn relay_selector(&self) -> String {
         format!("{RELAY}={}", self.name)
     }
+}
+
+/// A StatefulSet's next pod has the same name, and must not go in its place.
+pub fn only(pod: &PodState) -> DeleteParams {
+    let preconditions = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+    DeleteParams::default().preconditions(preconditions)
 }
 
 /// A built-in kind whose objects are in namespaces.

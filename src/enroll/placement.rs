@@ -24,6 +24,13 @@ pub fn fits(spec: &PodSpec, node: &NodeState) -> bool {
     has_the_labels && meets_the_affinity && node.taints.iter().all(is_tolerated)
 }
 
+/// The same once the node is neither cordoned nor in trouble, for which a pending pod may wait.
+pub fn may_come_to_fit(spec: &PodSpec, node: &NodeState) -> bool {
+    let mut recovered = node.clone();
+    recovered.taints.retain(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+    fits(spec, &recovered)
+}
+
 fn matches_term(term: &NodeSelectorTerm, node: &NodeState) -> bool {
     let labels = term.match_expressions.as_deref().unwrap_or_default();
     // The only field that a term can name is the node's name.

@@ -87,7 +87,6 @@ impl<'a> Publisher<'a> {
 
         let mut namespaces = enrolled_namespaces;
         namespaces.extend(settings.accounts().map(|(namespace, _)| namespace.to_owned()));
-        namespaces.remove(&installation.namespace);
         // A quota in one namespace must not keep the bundle from the others.
         for namespace in namespaces {
             if let Err(error) = writes.publish_bundle(&namespace, &bundle).await {

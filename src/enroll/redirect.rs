@@ -56,6 +56,9 @@ pub fn to_service(
             return Err(Skip::OwnAddress("kubeconfig"));
         }
     }
+    if mounts_the_root_ca_elsewhere(spec) {
+        return Err(Skip::OtherCredentials);
+    }
     let port = addresses.port.to_string();
     to_address(spec, [(HOST, SERVICE_NAME), (PORT, &port)], bundle, edits)?;
     if aliases.is_none() {
@@ -84,6 +87,24 @@ pub fn yield_to_other_webhooks(spec: &PodSpec, edits: &mut Edits) {
             }
         }
     }
+}
+
+/// For a pod that we have sent to our Service, and that another webhook has given a proxy since. `NO_PROXY`
+/// often lists the Services' addresses and not their names, so the kubelet's host is the safer one.
+pub fn yield_to_a_proxy(spec: &PodSpec, edits: &mut Edits) {
+    for (path, container) in containers_with_paths(spec).filter(|(_, one)| has_a_proxy(one)) {
+        for (index, variable) in
+            container.env.as_deref().unwrap_or_default().iter().enumerate().rev()
+        {
+            if variable.name == HOST && variable.value.as_deref() == Some(SERVICE_NAME) {
+                edits.remove(&format!("{path}/env/{index}"));
+            }
+        }
+    }
+}
+
+pub fn has_a_proxy(container: &Container) -> bool {
+    container.env.iter().flatten().any(|variable| variable.name.eq_ignore_ascii_case("HTTPS_PROXY"))
 }
 
 /// Whether the pod takes its `ca.crt` from the ConfigMap `bundle`.
@@ -190,6 +211,20 @@ fn set_address(
     for (index, (name, value)) in address.into_iter().enumerate() {
         edits.add(&format!("{env_path}/{index}"), json!({ "name": name, "value": value }));
     }
+}
+
+/// A program that reads such a volume would follow the alias to a replica, and not trust it.
+fn mounts_the_root_ca_elsewhere(spec: &PodSpec) -> bool {
+    let is_the_accounts = |name: &str| {
+        containers_with_paths(spec)
+            .any(|(_, container)| account_volume(container) == Ok(Some(name)))
+    };
+    let mut others = spec.volumes.iter().flatten().filter(|volume| !is_the_accounts(&volume.name));
+    others.any(|volume| {
+        let is_plain =
+            volume.config_map.as_ref().is_some_and(|source| source.name == ROOT_CA_CONFIG_MAP);
+        is_plain || path_of_root_ca(spec, &volume.name).is_some()
+    })
 }
 
 /// Where a projected volume names the ConfigMap of its `ca.crt`.

@@ -27,6 +27,10 @@ pub struct Writes<'a> {
 impl Writes<'_> {
     /// Puts the CAs that enrolled pods trust into a namespace, if that exists.
     pub async fn publish_bundle(&self, namespace: &str, bundle: &str) -> Result<()> {
+        // Ours holds more, and only the round that knows all of it may write it.
+        if namespace == self.installation.namespace {
+            return Ok(());
+        }
         let namespaces = Api::<Namespace>::all(self.installation.client.clone());
         let found = namespaces.get_opt(namespace).await.or_cannot("read a namespace")?;
         if found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()) {

@@ -66,6 +66,12 @@ pub fn next_step(
         waits_for.push(format!("the {kind} {name} to create {missing} of its pods"));
     }
     let Some(first) = enrolled.first() else {
+        // Only a node's agent leaves something behind that needs us until its successor has run. Any
+        // other successor may be failing for reasons of its own.
+        let is_leaving = |pod: &Arc<PodState>| pod.is_enrolled() && is_alive(pod);
+        if kind != WorkloadKind::DaemonSet && !others.iter().any(is_leaving) {
+            waits_for.clear();
+        }
         return GiveBackStep { delete: Vec::new(), waits_for };
     };
 

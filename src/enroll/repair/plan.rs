@@ -12,6 +12,7 @@ use crate::enroll::{
     decision::NEW_NODE_AGE,
     fleet::{Fleet, Host},
     state::{Containers, NodeState, PodState, Readiness},
+    workload::WorkloadKind,
 };
 
 /// Long enough for a node to reboot, and for its kubelet to report after an outage.
@@ -57,8 +58,15 @@ pub fn cut_off(
         let trusts_the_relay = relay_ca.is_none_or(|ca| ca.is_trusted_by(pod));
         relay_fault.clone().or((!trusts_the_relay).then_some(Cause::RelayNotTrusted))
     };
-    let pods = host.enrolled.iter().filter(|pod| !pod.is_terminating && pod.workload.is_some());
+    let pods = host.enrolled.iter().filter(|pod| may_be_deleted(pod));
     pods.filter_map(|pod| Some((pod.clone(), cause(pod)?))).collect()
+}
+
+/// A repair heeds no disruption budget. That is right for a node's agent, but a database that happens to be
+/// enrolled must not lose all its working members at once.
+fn may_be_deleted(pod: &PodState) -> bool {
+    let Some(workload) = &pod.workload else { return false };
+    !pod.is_terminating && (workload.kind == WorkloadKind::DaemonSet || !pod.is_ready())
 }
 
 fn relay_fault(node: &NodeState, host: &Host) -> Option<Cause> {

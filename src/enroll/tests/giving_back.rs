@@ -119,3 +119,14 @@ fn deployments_and_stateful_sets_go_at_their_own_pace() {
         assert!(step.waits_for.join("; ").contains(named), "{step:?}");
     }
 }
+
+#[test]
+fn a_deployment_that_fails_by_itself_does_not_hold_up_the_end() {
+    let deployment = json!({ "metadata": {}, "spec": { "replicas": 2 } });
+    let workload = Workload::from(typed::<Deployment>(deployment));
+    let fleet = fleet(vec![node("n", HOUR)], Vec::new(), Vec::new());
+    let failing = in_state("CrashLoopBackOff", pod("agent", "n"));
+    let waits = |pods| next_step(&workload, &shared(pods), &fleet, now()).waits_for.len();
+    assert_eq!(waits(vec![failing.clone(), in_state("terminating", enrolled("n"))]), 2);
+    assert_eq!(waits(vec![failing]), 0);
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tokio::time::Instant;
 
-use super::{HOUR, enrolled, fleet, node, relays, seconds};
+use super::{HOUR, enrolled, fleet, in_state, node, relays, seconds};
 use crate::enroll::{
     certificates::SigningCa,
     fleet::Fleet,
@@ -41,6 +41,20 @@ fn a_pod_that_nothing_would_replace_or_that_is_leaving_is_not_deleted() {
     let leaving = PodState { is_terminating: true, ..enrolled("n") };
     let fleet = fleet(vec![node("n", HOUR)], Vec::new(), vec![orphan, leaving]);
     assert_eq!(cause_in(&fleet, None), None);
+}
+
+#[test]
+fn only_a_daemon_sets_pod_is_deleted_while_it_is_ready() {
+    for (workload, state, is_deleted) in [
+        ("agent", "ready", true),
+        ("StatefulSet/database", "ready", false),
+        ("Deployment/ingress", "ready", false),
+        ("Deployment/ingress", "CrashLoopBackOff", true),
+    ] {
+        let pod = PodState { workload: Some(workload.to_owned().into()), ..enrolled("n") };
+        let fleet = fleet(vec![node("n", HOUR)], Vec::new(), vec![in_state(state, pod)]);
+        assert_eq!(cause_in(&fleet, None).is_some(), is_deleted, "{workload} {state}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{HOUR, fleet, node, now, pod, relays, typed};
 use crate::enroll::{
-    decision::{Facts, enrol},
+    decision::{Facts, enrol, readmit},
     redirect::ACCOUNT_FOLDER,
     repair::plan::cut_off,
     service::ServiceAddresses,
@@ -27,11 +27,12 @@ fn usual() -> Value {
             },
         },
         "settings": { "workloads": ["ns:shipper"] },
-        "relays": { "metadata": {}, "spec": { "template": { "spec": {} } } },
+        "relays": { "metadata": {}, "spec": { "template": { "spec": { "tolerations": [{ "operator": "Exists" }] } } } },
         "owner": { "metadata": {} },
         "bundle": bundle,
         "policies": [],
         "second relay": "ready",
+        "second taints": [],
         "has service": true,
     })
 }
@@ -59,6 +60,9 @@ fn admit(changes: &[(&str, Value)]) -> Result<Value, Skip> {
     let nodes = ["a", "b"].map(|name| {
         let mut node = node(name, HOUR);
         node.labels.insert("pool".into(), name.into());
+        if name == "b" {
+            node.taints = typed(case["second taints"].clone());
+        }
         node
     });
     let second_relay = case["second relay"].as_str().unwrap();
@@ -107,6 +111,9 @@ fn each_choice_and_each_doubt_has_its_effect() {
         ("/policies", json!([{ "metadata": {}, "spec": spec }]))
     };
     let own_alias = json!([{ "ip": "10.1.1.1", "hostnames": ["kubernetes.default.svc"] }]);
+    let tainted = |key: &str| ("/second taints", json!([{ "key": key, "effect": "NoSchedule" }]));
+    let access = usual()["pod"]["spec"]["volumes"][0].clone();
+    let own_ca = json!({ "name": "own", "configMap": { "name": "kube-root-ca.crt" } });
     let ours = json!({ "app.kubernetes.io/name": "kube-levee-enroll" });
     for (changes, expected) in [
         (vec![], Ok(Way::Service)),
@@ -129,6 +136,12 @@ fn each_choice_and_each_doubt_has_its_effect() {
         (vec![on_the_host(), no_relays()], Err(NoRelays)),
         (vec![on_the_host(), broken_relay()], Err(RelayFailing)),
         (vec![on_the_host(), broken_relay(), in_pool_a()], Ok(Way::Relay)),
+        (vec![on_the_host(), broken_relay(), tainted("dedicated")], Ok(Way::Relay)),
+        (
+            vec![on_the_host(), broken_relay(), tainted("node.kubernetes.io/unschedulable")],
+            Err(RelayFailing),
+        ),
+        (vec![("/pod/spec/volumes", json!([access, own_ca]))], Err(OtherCredentials)),
         (vec![proxy()], Err(HttpsProxy)),
         (vec![proxy(), opt("true")], Ok(Way::Service)),
         (vec![policy("Egress", json!({}))], Err(EgressPolicy)),
@@ -144,6 +157,21 @@ fn each_choice_and_each_doubt_has_its_effect() {
     ] {
         let way = admit(&changes).map(|pod| Way::of(&typed(pod)).unwrap());
         assert_eq!(way, expected, "{changes:?}");
+    }
+}
+
+#[test]
+fn a_proxy_from_a_later_webhook_takes_our_host_away_unless_the_workload_has_opted_in() {
+    for (annotations, first) in [
+        (json!({}), "KUBERNETES_SERVICE_PORT"),
+        (json!({ "kube-levee.io/enroll": "true" }), "KUBERNETES_SERVICE_HOST"),
+    ] {
+        let mut pod = admit(&[("/owner/metadata/annotations", annotations)]).unwrap();
+        let env = pod["spec"]["containers"][0]["env"].as_array_mut().unwrap();
+        env.push(json!({ "name": "HTTPS_PROXY", "value": "a" }));
+        let patch = readmit(&typed(pod.clone()), "bundle").unwrap();
+        json_patch::patch(&mut pod, &patch).unwrap();
+        assert_eq!(pod["spec"]["containers"][0]["env"][0]["name"], first);
     }
 }
 

@@ -43,7 +43,7 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [get]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}-api], verbs: [delete]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-enroll], verbs: [get, delete]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}-relay], verbs: [delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-relay], verbs: [get, list, update, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-ca, {{ $name }}-relay-tls, {{ $name }}-replica-tls], verbs: [delete]}
