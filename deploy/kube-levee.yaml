@@ -236,7 +236,7 @@ spec:
             httpGet: {host: 127.0.0.1, path: /readyz, port: admin}
             timeoutSeconds: 5
             periodSeconds: 5
-          resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"500m","memory":"512Mi"}}
+          resources: {"limits":{"memory":"4Gi"},"requests":{"cpu":"500m","memory":"512Mi"}}
           volumeMounts:
             - {name: config, mountPath: /var/run/kube-levee/config, readOnly: true}
             - {name: tls, mountPath: /var/run/kube-levee/tls, readOnly: true}

@@ -11,7 +11,7 @@ use tracing::info;
 use crate::{
     admin::{Admin, ConfigStatus, Parts},
     auth::{self, Authenticator, Authorizer},
-    limit::{self, Buffers, Clients, Slots, UpstreamLimiter},
+    limit::{self, Buffers, Clients, ListMemory, Shedder, Slots, UpstreamLimiter},
     mirror::{MirrorSettings, Mirrors},
     reads::{Fallbacks, Reads, Scans},
     rules::Rule,
@@ -52,6 +52,7 @@ pub struct ProxySettings {
     pub max_connections: usize,
     /// The places for relays' checks, which are apart from those for agents.
     pub max_checks: usize,
+    pub auto_shed: bool,
     pub max_upstream_requests: usize,
     pub max_upstream_watches: usize,
 }
@@ -134,6 +135,8 @@ impl App {
             forwarding: Arc::new(Forwarding {
                 forwarder,
                 limiter: UpstreamLimiter::new(settings.max_upstream_requests),
+                shedder: settings.auto_shed.then(|| Shedder::new(observing)),
+                list_memory: ListMemory::default(),
                 streams: Slots::new(settings.max_upstream_watches),
                 anonymous_buffers: Buffers::default(),
                 anonymous_priority_slots: Slots::new(Forwarding::ANONYMOUS_PRIORITY_SLOTS),
@@ -150,6 +153,7 @@ impl App {
             off_switch: off_switch.clone(),
             connections: connections.clone(),
             endpoints: endpoints.clone(),
+            shared_identities: Arc::new(settings.auth.shared_identities.clone()),
         };
         registry.register_collector(Box::new(parts.rules.clone()));
         let bytes = Counter::default();
@@ -223,13 +227,16 @@ impl App {
         let version = OptionFuture::from(
             observer.as_ref().map(|observer| observer.follow_version(self.own.clone())),
         );
+        let shedder = forwarding.shedder.as_ref();
+        let probes = shedder.map(|shedder| server::probe_for_overload(shedder, &self.own));
         tokio::join!(
+            OptionFuture::from(probes),
             sweep,
             ticks,
             version,
             outages,
             self.parts.off_switch.follow(&self.own),
-            self.authenticator.run(),
+            self.authenticator.run(&self.own),
             mirrors.clone().run()
         );
     }

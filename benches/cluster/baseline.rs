@@ -8,14 +8,12 @@ use crate::{
     fewer_bytes::RULES,
     harness::{fixtures::PROXIES, proxy::program},
     lab::{Lab, cpu_each, middle, runs},
-    real_objects,
+    real_objects, rollout,
     watches::STEADY,
 };
 
 pub async fn run() {
-    let others = std::env::var("LEVEE_BENCH_BASELINE").expect("set LEVEE_BENCH_BASELINE");
-    let programs =
-        Vec::from_iter(std::iter::once(program()).chain(others.split(',').map(String::from)));
+    let programs = programs();
     let mut lab = Lab::start(STEADY.agents).await;
     let custom = lab.fixture.populate(ObjectKind::Custom, 2133).await.unwrap();
     let pods = real_objects::pods(&lab, 500).await;
@@ -40,6 +38,30 @@ pub async fn run() {
             in_turns(&sides, async |side| lists.run(&lab.fixture, side, &objects).await).await;
         }
     }
+}
+
+/// What an agent's start costs a replica: its handshake, its token, and three lists and watches.
+pub async fn starts() {
+    let (lab, pods) = rollout::cluster().await;
+    let programs = programs();
+    let names =
+        Vec::from_iter(programs.iter().map(|program| lab.side(program, lab.plane.address, 0)));
+    in_turns(&Vec::from_iter(&names), async |Side { name: program, .. }| {
+        // A new replica has seen no token. An earlier release ignores the variable.
+        let mut setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
+        setup.command.env("KUBE_LEVEE_LOCAL_TOKEN_CHECKS", "true");
+        let flags =
+            format!("--warm pods,namespaces,services --shared-identity {}", lab.fixture.user());
+        let proxy = setup.start(&flags).await.ready().await;
+        let side = lab.side(program, proxy.address, proxy.process.id());
+        rollout::ROLLOUT.run(&lab.fixture, &side, &pods).await
+    })
+    .await;
+}
+
+fn programs() -> Vec<String> {
+    let others = std::env::var("LEVEE_BENCH_BASELINE").expect("set LEVEE_BENCH_BASELINE");
+    std::iter::once(program()).chain(others.split(',').map(String::from)).collect()
 }
 
 /// Prints each side's CPU per operation, and its ratio to the first side's in the same round.

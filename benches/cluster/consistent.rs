@@ -12,13 +12,14 @@ use serde_json::json;
 
 use crate::{
     harness::{Options, Proxy},
-    lab::{Lab, Targets, apiserver_cpu, show},
+    lab::{Lab, Targets, apiserver_cpu, requests_of_accounts, show, sum},
     lists::AFFINITIES,
 };
 
 const REPLICAS: usize = 3;
 const PODS: usize = 6000;
 const HERD: usize = 1000;
+const CUTS: &str = "levee_auto_shed_cuts_total";
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -28,6 +29,7 @@ struct Setup {
     lab: Lab,
     direct: Side,
     affinities: Population,
+    local_token_checks: bool,
 }
 
 impl Setup {
@@ -36,7 +38,12 @@ impl Setup {
         let affinities = lab.fixture.populate(ObjectKind::Custom, AFFINITIES).await.unwrap();
         let [apiserver, etcd] =
             [lab.plane.apiserver_id(), lab.plane.etcd_id()].map(UsageMeter::Process);
-        Self { direct: Side::direct(&lab.fixture, apiserver.and(etcd)), lab, affinities }
+        Self {
+            direct: Side::direct(&lab.fixture, apiserver.and(etcd)),
+            lab,
+            affinities,
+            local_token_checks: false,
+        }
     }
 
     /// New replicas, set up as the chart's Calico preset would, with or without its rule.
@@ -49,11 +56,14 @@ impl Setup {
         let (fixture, plane) = (&self.lab.fixture, &self.lab.plane);
         let [affinities, _] = fixture.crd_names();
         let rule = json!({ "name": "affinities", "match": { "resources": [affinities] }, "max-age": "3s" });
-        let config = json!({
+        let mut config = json!({
             "warm": warm,
             "shared-identity": fixture.user(),
             "rules": Vec::from_iter(max_age.then_some(rule)),
         });
+        if self.local_token_checks {
+            config["local-token-checks"] = true.into();
+        }
         let flags = format!("--config {}", plane.folder.write("config.json", config.to_string()));
         let mut proxies = Vec::new();
         for _ in 0..count {
@@ -133,7 +143,7 @@ pub async fn paced(targets: &mut Targets) {
         for (what, max_age, target, delay) in
             [("strict", false, strict, 1.3), ("max-age 3s", true, with_rule, 0.1)]
         {
-            let (_proxies, side) = setup.replicas(max_age).await;
+            let (proxies, side) = setup.replicas(max_age).await;
             let round = (AFFINITIES as f64 / rate) as u64;
             let load = match max_age {
                 true if round < 60 => steady(AFFINITIES, rate, 3 * round, round),
@@ -145,6 +155,7 @@ pub async fn paced(targets: &mut Targets) {
             targets.at_least(&format!("{what}: times less CPU"), gain(&direct, &ours), target);
             let added = (ours.median_ms - direct.median_ms) / 1e3;
             targets.at_most(&format!("{what}: seconds added at the median"), added, delay);
+            targets.at_most(&format!("{what}: cuts"), sum(&proxies, CUTS).await, 0.0);
         }
     }
 
@@ -167,12 +178,25 @@ pub async fn pod_starts(targets: &mut Targets) {
     ] {
         let direct = setup.run(&setup.direct, (Duration::ZERO, load.1), &start, &writes).await;
         for (what, max_age) in [("strict", false), ("max-age 3s", true)] {
-            let (_proxies, side) = setup.replicas(max_age).await;
+            let (proxies, side) = setup.replicas(max_age).await;
             let ours = setup.run(&side, load, &start, &writes).await;
             let what = format!("5 pod starts/s, Calico {version}, {what}: times less CPU");
             targets.note(&what, gain(&direct, &ours));
+            targets.at_most("  cuts", sum(&proxies, CUTS).await, 0.0);
         }
     }
+
+    let setup = Setup { local_token_checks: true, ..setup };
+    let start = Operation::SelectivePodStart(setup.affinities.clone());
+    let (_proxies, side) = setup.replicas(false).await;
+    let requests_each = async |side: &Side| {
+        setup.run(side, steady(AFFINITIES, 5.0, 0, 5), &start, &writes).await;
+        let before = requests_of_accounts(&setup.lab.plane).await;
+        let sample = setup.run(side, steady(AFFINITIES, 5.0, 0, 15), &start, &writes).await;
+        (requests_of_accounts(&setup.lab.plane).await - before) / sample.operations as f64
+    };
+    let ratio = requests_each(&side).await / requests_each(&setup.direct).await;
+    targets.at_most("Calico 3.31 with local token checks: requests, to direct", ratio, 1.05);
 }
 
 /// Reads of one node's share, by agents that keep their connections and whose tokens are known.

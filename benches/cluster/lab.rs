@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use kube_levee::bench::{Fixture, Sample, Side, UsageMeter, report};
 
-use crate::harness::{ControlPlane, Options, Proxy, fixtures::rule};
+use crate::harness::{ControlPlane, Options, Proxy, fixtures::rule, sum_metric};
 
 pub struct Lab {
     pub plane: Arc<ControlPlane>,
@@ -96,6 +97,21 @@ pub fn cpu_each(sample: &Sample) -> f64 {
 
 pub fn apiserver_cpu(sample: &Sample) -> f64 {
     sample.apiserver.unwrap().cpu_seconds
+}
+
+/// The requests of the replicas and the agents, and nobody else's.
+pub async fn requests_of_accounts(plane: &ControlPlane) -> f64 {
+    let metrics = plane.admin().get("/metrics").await.text();
+    let of_schema = |schema: &str| {
+        let label = format!("flow_schema=\"{schema}\"");
+        sum_metric(&metrics, "apiserver_flowcontrol_dispatched_requests_total", &[&label])
+    };
+    of_schema("service-accounts") + of_schema("probes")
+}
+
+/// One metric, over all replicas.
+pub async fn sum(replicas: &[Proxy], metric: &str) -> f64 {
+    join_all(replicas.iter().map(|replica| replica.metric(metric, &[]))).await.iter().sum()
 }
 
 #[derive(Default)]

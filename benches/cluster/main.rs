@@ -9,6 +9,7 @@
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
 
+mod bad_rollout;
 mod baseline;
 mod consistent;
 mod demo;
@@ -22,6 +23,7 @@ mod lists;
 mod nginx;
 mod operating;
 mod real_objects;
+mod real_scale;
 mod rollout;
 mod soak;
 mod staying_right;
@@ -42,6 +44,9 @@ async fn main() {
     }
     if given("baseline") {
         return baseline::run().await;
+    }
+    if given("starts") {
+        return baseline::starts().await;
     }
     if given("faults") {
         return soak::faults_and_neighbours().await;
@@ -75,6 +80,8 @@ async fn main() {
         "ipam" => lists::ipam,
         "lists" => lists::storms,
         "rollout" => rollout::node_agents,
+        "bad-rollout" => bad_rollout::run,
+        "real-scale" => real_scale::run,
         "forwarding" => forwarding::against_nginx,
         "relay" => forwarding::through_a_relay,
         "fairness" => forwarding::beside_a_flood,

@@ -158,7 +158,7 @@ fn pod(number: usize) -> [Value; 2] {
             "annotations": { "checksum/config": if rng.bool() { hex(rng, 64) } else { String::new() } },
         },
         "spec": {
-            "nodeName": format!("ip-10-0-0-{node}.nodes.example"), "serviceAccountName": app, "containers": containers,
+            "nodeName": format!("node-{node:05}"), "serviceAccountName": app, "containers": containers,
             "volumes": [
                 { "name": "config", "configMap": { "name": app } },
                 { "name": format!("kube-api-access-{}", hex(&mut Rng::new(), 5)), "projected": token },

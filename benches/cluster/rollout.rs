@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{ObjectKind, rollout::Rollout};
+use kube_levee::bench::{ObjectKind, Population, rollout::Rollout};
 use serde_json::json;
 
 use crate::{
@@ -10,14 +10,15 @@ use crate::{
     lab::{Lab, Targets, apiserver_cpu, medians},
 };
 
-const ROLLOUT: Rollout = Rollout { agents: 1000, at_once: 50 };
+pub const ROLLOUT: Rollout = Rollout { agents: 1000, at_once: 50 };
 const NAMESPACES: usize = 200;
 const SERVICES: usize = 1000;
 
 /// The apiserver remembers a token for 10 s, and a new pod's token is never among those.
 const TOKENS_FORGOTTEN: Duration = Duration::from_secs(11);
 
-pub async fn node_agents(targets: &mut Targets) {
+/// A pod on each agent's node, and the namespaces and services.
+pub async fn cluster() -> (Lab, Population) {
     let mut lab = Lab::start(ROLLOUT.agents).await;
     let pods = lab.fixture.populate(ObjectKind::NodePods, ROLLOUT.agents).await.unwrap();
     let admin = lab.plane.admin();
@@ -29,7 +30,11 @@ pub async fn node_agents(targets: &mut Targets) {
         json!({ "metadata": { "name": name, "labels": { "app": name } }, "spec": spec })
     });
     create_all(&admin, "/api/v1/namespaces/default/services", services).await;
+    (lab, pods)
+}
 
+pub async fn node_agents(targets: &mut Targets) {
+    let (lab, pods) = cluster().await;
     let flags = format!("--shared-identity {}", lab.fixture.user());
     let [direct, proxied] = medians([false, true], async |is_proxied| {
         tokio::time::sleep(TOKENS_FORGOTTEN).await;

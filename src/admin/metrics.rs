@@ -44,6 +44,7 @@ impl Collector for Gauges {
         let mirrors = &self.parts.mirrors;
         let reports = mirrors.reports();
         let limiter = parts.forwarding.limiter.report();
+        let shedding = parts.forwarding.shedder.as_ref().map(|shedder| shedder.report());
         let usage = process::ProcessUsage::of("self");
         let total = |of: fn(&mirror::MirrorStatus) -> usize| reports.iter().map(of).sum::<usize>();
         let cache_bytes =
@@ -54,6 +55,16 @@ impl Collector for Gauges {
         for (name, help, value) in [
             ("client_connections", "Open connections from agents", parts.connections.open()),
             ("switched_off", "1 while the off switch is set", parts.off_switch.is_off().into()),
+            (
+                "auto_shed_accounts",
+                "Accounts whose lists are cut",
+                shedding.as_ref().map_or(0, |report| report.cuts.len()),
+            ),
+            (
+                "unshared_accounts",
+                "Accounts of many nodes that are not in --shared-identity",
+                parts.unshared_accounts().len(),
+            ),
             ("watchers", "Open watches served from mirrors", total(|m| m.usage.watchers)),
             ("cache_bytes", "Memory for stores, logs, snapshots and segments", cache_bytes),
             (
@@ -87,7 +98,17 @@ impl Collector for Gauges {
             let mut gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             gauge.encode_gauge(&(value as f64))?;
         }
+        let delay = shedding.as_ref().map_or(0.0, |report| report.delay.as_secs_f64());
+        let help = "How long the apiserver took over our last small request";
+        encoder
+            .encode_descriptor("upstream_delay_seconds", help, None, MetricType::Gauge)?
+            .encode_gauge(&delay)?;
         for (name, help, value) in [
+            (
+                "auto_shed_cuts",
+                "Times that an account's lists were cut",
+                shedding.map_or(0.0, |report| report.cuts_begun as f64),
+            ),
             (
                 "process_cpu_seconds",
                 "User and system time",

@@ -8,6 +8,7 @@ mod profile;
 mod status;
 
 use std::{
+    collections::{BTreeMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -18,11 +19,14 @@ use prometheus_client::registry::Registry;
 use tokio::{net::TcpListener, time::Instant};
 
 use self::profile::Format;
+#[cfg(test)]
+pub use self::status::top;
 pub use self::{
     client::{fetch, fetch_over},
     config_status::ConfigStatus,
 };
 use crate::{
+    api::identity::SERVICE_ACCOUNT_PREFIX,
     http::{
         Body,
         simple::{TEXT, metrics_page, respond, serve_plain},
@@ -37,6 +41,9 @@ use crate::{
     traffic::Recent,
     upstream::{Endpoints, Health},
 };
+
+/// From this many of an account's nodes on one replica, their reviews are worth sharing.
+const MANY_CLIENTS: usize = 50;
 
 const PAGE_POLICY: &str = "default-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'";
 
@@ -54,6 +61,7 @@ pub struct Parts {
     pub recent: Arc<Recent>,
     pub rules: LoadedRules,
     pub config: Arc<ConfigStatus>,
+    pub shared_identities: Arc<HashSet<String>>,
     /// There is an observer only with `--observe`.
     pub observer: Option<Arc<Observer>>,
 }
@@ -73,6 +81,17 @@ impl Parts {
             LifecycleState::Serving if is_warm => Some("reading the off switch"),
             LifecycleState::Serving => Some("warming"),
         }
+    }
+
+    /// The service accounts that `--shared-identity` should name, each with its number of clients.
+    pub fn unshared_accounts(&self) -> BTreeMap<String, usize> {
+        let mut accounts = self.clients.watching_by_user();
+        accounts.retain(|user, clients| {
+            let is_unshared =
+                user.starts_with(SERVICE_ACCOUNT_PREFIX) && !self.shared_identities.contains(user);
+            is_unshared && *clients >= MANY_CLIENTS
+        });
+        accounts
     }
 }
 

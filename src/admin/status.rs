@@ -6,7 +6,11 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Parts, process};
-use crate::{api::units::parse_duration, traffic::Recent};
+use crate::{
+    api::units::parse_duration,
+    limit::ForwardedList,
+    traffic::{Recent, reasons},
+};
 
 /// How many of the busiest kinds of request, nodes and clients the status shows.
 const HEAVIEST: usize = 10;
@@ -28,6 +32,8 @@ pub fn status(parts: &Parts, uptime: Duration) -> Value {
         "rules": parts.rules.report(),
         "config": parts.config.report(),
         "forwarding": parts.forwarding.limiter.report(),
+        "cuts": cuts(parts),
+        "unsharedAccounts": parts.unshared_accounts(),
         "upstreams": parts.endpoints.reports(),
         "mirrors": mirrors.reports(),
         "clients": parts.clients.heaviest(HEAVIEST),
@@ -39,5 +45,25 @@ pub fn top(parts: &Parts, query: &str) -> Result<Value, &'static str> {
         Some((_, text)) => parse_duration(&text)?,
         None => Recent::MAX_WINDOW,
     };
-    Ok(json!(parts.recent.report(window, Instant::now())))
+    let mut top = json!(parts.recent.report(window, Instant::now()));
+    top["cuts"] = cuts(parts);
+    Ok(top)
+}
+
+/// The accounts whose lists are held back because the apiserver is overloaded.
+fn cuts(parts: &Parts) -> Value {
+    let cuts = parts.forwarding.shedder.iter().flat_map(|shedder| shedder.report().cuts);
+    Value::from_iter(cuts.map(|cut| {
+        let ForwardedList { resource, why } = cut.latest;
+        json!({
+            "user": cut.account,
+            "places": cut.places,
+            "queued": cut.queued,
+            "dryRun": parts.observer.is_some(),
+            "reason": <&str>::from(why),
+            "explanation": reasons::explanation(why),
+            "remedy": reasons::remedy(why, &resource),
+            "resource": resource,
+        })
+    }))
 }

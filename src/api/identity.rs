@@ -6,16 +6,19 @@ use serde::{Deserialize, Serialize};
 
 pub const AUTHENTICATED: &str = "system:authenticated";
 pub const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
-const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
+pub const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
+pub const NODE_UID: &str = "authentication.kubernetes.io/node-uid";
+pub const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
+pub const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
+pub const SERVICE_ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 
 /// The `extra` values in which the pods of one DaemonSet differ.
-const PER_POD: [&str; 5] = [
-    CREDENTIAL_ID,
-    NODE_NAME,
-    "authentication.kubernetes.io/node-uid",
-    "authentication.kubernetes.io/pod-name",
-    "authentication.kubernetes.io/pod-uid",
-];
+const PER_POD: [&str; 5] = [CREDENTIAL_ID, NODE_NAME, NODE_UID, POD_NAME, POD_UID];
+
+/// Each kubelet is a user of its own, but together they act as one account does.
+pub fn account_of(user: &str) -> &str {
+    if user.starts_with("system:node:") { "system:node:*" } else { user }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

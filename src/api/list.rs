@@ -19,6 +19,8 @@ pub struct Page<'a> {
     /// Empty on the last page.
     pub continue_token: String,
     pub items: Vec<&'a [u8]>,
+    /// How many items follow on later pages. It is 0 if the list has a selector.
+    pub remaining: usize,
 }
 
 const NO_REVISION: Malformed = Malformed("list: no resourceVersion");
@@ -42,6 +44,10 @@ impl<'a> Page<'a> {
             revision: parse_revision(metadata.text("resourceVersion")?.as_bytes())
                 .ok_or(NO_REVISION)?,
             continue_token: metadata.text("continue")?.into(),
+            remaining: metadata
+                .get("remainingItemCount")
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(0),
             items: items.into_iter().map(|item| item.get().as_bytes()).collect(),
         })
     }
@@ -54,11 +60,16 @@ impl<'a> Page<'a> {
                 items.push(item);
             }
         }
+        let remaining = match protobuf::find(envelope, &[2, 1, 4])? {
+            Some(Value::Varint(count)) => count as usize,
+            _ => 0,
+        };
         Ok(Self {
             api_version: text(&[1, 1])?,
             kind: text(&[1, 2])?,
             revision: parse_revision(protobuf::bytes(envelope, &[2, 1, 2])?).ok_or(NO_REVISION)?,
             continue_token: text(&[2, 1, 3])?,
+            remaining,
             items,
         })
     }

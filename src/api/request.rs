@@ -219,6 +219,14 @@ impl<'a> RequestInfo<'a> {
         }
     }
 
+    /// As a rule would name it, without the subresource.
+    pub fn resource_name(&self) -> String {
+        match self.api_group {
+            "" => self.resource.into(),
+            group => format!("{}.{group}", self.resource),
+        }
+    }
+
     pub fn is_write(&self) -> bool {
         !matches!(self.verb, "get" | "list" | "watch")
     }

@@ -2,13 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     AuthSettings, Identity, MAX_READ_WAIT,
-    review::{ReviewError, ReviewKind, Reviewer},
+    review::{ReviewError, ReviewKind, ReviewOutcome, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
@@ -65,6 +68,40 @@ impl Authorizer {
             }
             access => access,
         }
+    }
+
+    /// For a caller whose token is due for a review, as is its right to make this read. One request with its
+    /// own token settles both, so that a watch's renewal costs the apiserver no more than it would directly.
+    /// The outcome is about the token. `None` if the right needs no review.
+    pub(super) fn review_as_caller(
+        &self,
+        identity: &Identity,
+        token: &str,
+        read: &Read,
+    ) -> Option<Shared<BoxFuture<'static, ReviewOutcome<bool>>>> {
+        let question = AccessQuestion { identity, read, verb: read.verb(), exact: false };
+        let key = question.key();
+        // A shared verdict is on the account without any pod, which no token stands for.
+        if identity.shared
+            || matches!(self.verdicts.get(&key), Known::Granted { .. } | Known::Refused)
+        {
+            return None;
+        }
+        let spec = question.spec();
+        let reviewer = self.reviewer.clone();
+        let token = token.to_owned();
+        let attributes = spec["resourceAttributes"].clone();
+        let as_caller = async move { reviewer.ask_as(&token, attributes).await }.boxed().shared();
+
+        let reviewer = self.reviewer.clone();
+        let answer = as_caller.clone();
+        drop(self.verdicts.review(key, async move {
+            match answer.await {
+                Ok(Some(is_allowed)) => Ok(is_allowed.then_some(())),
+                _ => Ok(reviewer.ask(ReviewKind::Access, spec).await?.map(|_status| ())),
+            }
+        }));
+        Some(as_caller)
     }
 
     async fn decide(

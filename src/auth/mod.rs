@@ -4,6 +4,7 @@ mod access;
 mod certificate;
 mod client_ca;
 mod identity;
+mod local;
 mod review;
 mod review_cache;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod token;
 
 use std::{collections::HashSet, path::PathBuf, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use http::{HeaderMap, header};
 use prometheus_client::registry::Registry;
 
@@ -28,6 +30,7 @@ use self::{
     token::Tokens,
 };
 use crate::{
+    api::request::Read,
     limit::Shed,
     upstream::{Asserter, OwnClient},
 };
@@ -44,6 +47,8 @@ pub struct AuthSettings {
     pub grace: Duration,
     /// Accounts whose pods share their verdicts.
     pub shared_identities: HashSet<String>,
+    /// Whether those accounts' tokens may be accepted without a review of their own.
+    pub local_token_checks: bool,
     pub client_ca_file: Option<PathBuf>,
     pub reload_interval: Duration,
 }
@@ -66,12 +71,12 @@ pub fn new(
     registry: &mut Registry,
 ) -> anyhow::Result<(Arc<Authenticator>, Arc<Authorizer>)> {
     let reviewer = Arc::new(Reviewer::new(upstream.clone(), registry));
-    let authorizer = Authorizer::new(&settings, reviewer.clone());
+    let authorizer = Arc::new(Authorizer::new(&settings, reviewer.clone()));
     let authenticator = Authenticator {
         client_ca: ClientCa::new(&settings, upstream, asserter)?,
-        tokens: Tokens::new(settings, reviewer),
+        tokens: Tokens::new(settings, reviewer, authorizer.clone(), registry),
     };
-    Ok((Arc::new(authenticator), Arc::new(authorizer)))
+    Ok((Arc::new(authenticator), authorizer))
 }
 
 /// Finds out who a caller is.
@@ -81,19 +86,20 @@ pub struct Authenticator {
 }
 
 impl Authenticator {
-    /// Follows the client CA, for ever.
-    pub async fn run(&self) {
-        self.client_ca.follow().await;
+    /// Follows the client CA, and what local checks need, for ever.
+    pub async fn run(&self, own: &OwnClient) {
+        let local_checks = self.tokens.local_checks.as_ref().map(|checks| checks.run(own));
+        tokio::join!(self.client_ca.follow(), OptionFuture::from(local_checks));
     }
 
-    /// Tries what the apiserver tries, in its order: the certificate, then the token. Only a
-    /// request that `is_read`, and so might come from a mirror, is worth a long wait for a review.
+    /// Tries what the apiserver tries, in its order: the certificate, then the token. `read` is the
+    /// request, if a mirror might answer it.
     pub async fn authenticate(
         &self,
         certificate: Option<&PeerCertificate>,
         headers: &HeaderMap,
         allowance: &ReviewAllowance,
-        is_read: bool,
+        read: Option<&Read>,
     ) -> Result<Caller, AuthError> {
         let token = headers.get(header::AUTHORIZATION).and_then(token::bearer);
         if let Some(certificate) = certificate {
@@ -106,7 +112,7 @@ impl Authenticator {
             }
         }
         match token {
-            Some(token) => self.tokens.authenticate(token, allowance, is_read).await,
+            Some(token) => self.tokens.authenticate(token, allowance, read).await,
             None => Ok(Caller::Unproven),
         }
     }

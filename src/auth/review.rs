@@ -10,13 +10,14 @@ use prometheus_client::{
 };
 use serde_json::{Value, json};
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, SemaphorePermit},
     time::{Instant, timeout},
 };
 use tracing::warn;
 
 use crate::{
-    limit::Slots,
+    api::identity::UserInfo,
+    limit::{Slot, Slots},
     upstream::{Health, OwnClient},
 };
 
@@ -53,6 +54,20 @@ struct ReviewQueue {
     in_flight: Semaphore,
 }
 
+impl ReviewQueue {
+    async fn enter(
+        &self,
+        token_len: usize,
+    ) -> Result<(Vec<Slot>, SemaphorePermit<'_>), ReviewError> {
+        let mut places = Vec::new();
+        for _ in 0..=token_len / BYTES_PER_PLACE {
+            places.push(self.places.take().ok_or(ReviewError::Busy)?);
+        }
+        let turn = timeout(MAX_QUEUE_TIME, self.in_flight.acquire()).await;
+        Ok((places, turn.ok().and_then(Result::ok).ok_or(ReviewError::Busy)?))
+    }
+}
+
 pub struct Reviewer {
     upstream: OwnClient,
     queues: [ReviewQueue; 3],
@@ -75,6 +90,37 @@ impl Reviewer {
         self.upstream.endpoints.health()
     }
 
+    pub async fn ask_about_token(&self, kind: ReviewKind, token: &str) -> ReviewOutcome<UserInfo> {
+        // The review names no audiences, because naming any would accept tokens that were
+        // meant for someone else.
+        let Some(mut status) = self.ask(kind, json!({ "token": token })).await? else {
+            return Ok(None);
+        };
+        let user = serde_json::from_value::<UserInfo>(status["user"].take()).ok();
+        user.filter(|user| !user.username.is_empty()).map(Some).ok_or(ReviewError::Failed)
+    }
+
+    /// A SelfSubjectAccessReview, sent with the caller's own token. If that is accepted, returns whether its
+    /// caller is allowed.
+    pub async fn ask_as(&self, token: &str, attributes: Value) -> ReviewOutcome<bool> {
+        const KIND: &str = "SelfSubjectAccessReview";
+        let ask = async {
+            let _turn = self.queues[ReviewKind::KnownToken as usize].enter(token.len()).await?;
+            let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+            let spec = json!({ "resourceAttributes": attributes });
+            let review =
+                json!({ "apiVersion": "authorization.k8s.io/v1", "kind": KIND, "spec": spec });
+            let answer = self.upstream.post_as(token, path, &review).await;
+            let answer = answer.map_err(|_| ReviewError::Unreachable)?;
+            match (answer.status, answer.json()["status"]["allowed"].as_bool()) {
+                (StatusCode::CREATED, Some(is_allowed)) => Ok(Some(is_allowed)),
+                (StatusCode::UNAUTHORIZED, _) => Ok(None),
+                _ => Err(ReviewError::Failed),
+            }
+        };
+        self.count(KIND, ask.await)
+    }
+
     /// Returns the review's `status`, if it is a grant.
     pub async fn ask(&self, kind: ReviewKind, spec: Value) -> ReviewOutcome<Value> {
         let (group, name, granted) = match kind {
@@ -84,14 +130,8 @@ impl Reviewer {
             ReviewKind::Access => ("authorization.k8s.io", "SubjectAccessReview", "allowed"),
         };
         let ask = async {
-            let queue = &self.queues[kind as usize];
             let token_len = spec["token"].as_str().map_or(0, str::len);
-            let mut held_places = Vec::new();
-            for _ in 0..=token_len / BYTES_PER_PLACE {
-                held_places.push(queue.places.take().ok_or(ReviewError::Busy)?);
-            }
-            let turn = timeout(MAX_QUEUE_TIME, queue.in_flight.acquire()).await;
-            let _sending = turn.map_err(|_| ReviewError::Busy)?;
+            let _turn = self.queues[kind as usize].enter(token_len).await?;
             let path = format!("/apis/{group}/v1/{}s", name.to_lowercase());
             let review = json!({ "apiVersion": format!("{group}/v1"), "kind": name, "spec": spec });
             let answer = self.upstream.ask(Method::POST, &path, Some(&review)).await;
@@ -104,7 +144,10 @@ impl Reviewer {
                 (code, _) => Err(self.failed(name, code)),
             }
         };
-        let outcome = ask.await;
+        self.count(name, ask.await)
+    }
+
+    fn count<V>(&self, name: &'static str, outcome: ReviewOutcome<V>) -> ReviewOutcome<V> {
         let result = match &outcome {
             Ok(Some(_)) => "granted",
             Ok(None) => "refused",

@@ -1,4 +1,4 @@
-//! Bearer tokens, by TokenReview. Only their hashes are kept.
+//! Bearer tokens, by review or by a local check. Only their hashes are kept.
 
 use std::{
     collections::HashSet,
@@ -7,19 +7,21 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use http::HeaderValue;
-use serde_json::{Value, json};
-use tokio::time::timeout;
+use prometheus_client::registry::Registry;
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    AuthError, AuthSettings, Caller, Digest, Identity, MAX_READ_WAIT,
-    review::{ReviewError, ReviewKind, ReviewOutcome, Reviewer},
+    AuthError, AuthSettings, Authorizer, Caller, Digest, Identity, MAX_READ_WAIT,
+    local::LocalChecks,
+    review::{ReviewKind, ReviewOutcome, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
 };
 use crate::{
-    api::identity::UserInfo,
+    api::{identity::SERVICE_ACCOUNT_PREFIX, request::Read},
     limit::{Rate, Shed},
     upstream::Health,
 };
@@ -65,21 +67,44 @@ pub struct Tokens {
     reviewer: Arc<Reviewer>,
     reviews: Arc<ReviewCache<Arc<Identity>>>,
     shared_identities: Arc<HashSet<String>>,
+    authorizer: Arc<Authorizer>,
+    /// There are none without `--local-token-checks`.
+    pub local_checks: Option<LocalChecks>,
 }
 
 impl Tokens {
-    pub fn new(settings: AuthSettings, reviewer: Arc<Reviewer>) -> Self {
-        let reviews = ReviewCache::new(settings.authn_ttl, REJECTION_TTL, settings.grace);
-        Self { reviewer, reviews, shared_identities: Arc::new(settings.shared_identities) }
+    pub fn new(
+        settings: AuthSettings,
+        reviewer: Arc<Reviewer>,
+        authorizer: Arc<Authorizer>,
+        registry: &mut Registry,
+    ) -> Self {
+        let new_checks = || LocalChecks::new(&settings, reviewer.clone(), registry);
+        Self {
+            local_checks: settings.local_token_checks.then(new_checks),
+            reviews: ReviewCache::new(settings.authn_ttl, REJECTION_TTL, settings.grace),
+            shared_identities: Arc::new(settings.shared_identities),
+            reviewer,
+            authorizer,
+        }
     }
 
+    /// Only a `read`, which might come from a mirror, is worth a long wait for a review.
     pub async fn authenticate(
         &self,
         token: &str,
         allowance: &ReviewAllowance,
-        is_read: bool,
+        read: Option<&Read>,
     ) -> Result<Caller, AuthError> {
         let key = sha256(token.as_bytes());
+        let deadline = Instant::now() + if read.is_some() { MAX_READ_WAIT } else { MAX_OTHER_WAIT };
+        if let Some(local_checks) = &self.local_checks
+            && matches!(self.reviews.get(&key), Known::Lapsed { .. } | Known::Nothing)
+            && let Some(caller) =
+                Box::pin(local_checks.check(key, token, read.is_some(), deadline)).await
+        {
+            return Ok(caller);
+        }
         let (known, within_grace) = match self.reviews.get(&key) {
             Known::Refused => return Err(AuthError::Unauthorized),
             Known::Granted { value, .. } if value.has_expired() => {
@@ -100,14 +125,14 @@ impl Tokens {
             }
             Known::Nothing => (None, false),
         };
-        let kind = if known.is_some() { ReviewKind::KnownToken } else { ReviewKind::NewToken };
-        let review = self.review(key, token, kind);
-        let wait = match (is_read, &known) {
-            (true, _) => MAX_READ_WAIT,
-            (false, None) => MAX_OTHER_WAIT,
-            (false, Some(_)) => return Ok(Caller::Unreviewed(known)),
+        let review = match &known {
+            Some(identity) => self.review_again(identity, token, read),
+            None => self.review(key, token, ReviewKind::NewToken),
         };
-        let outcome = timeout(wait, review).await;
+        if read.is_none() && known.is_some() {
+            return Ok(Caller::Unreviewed(known));
+        }
+        let outcome = timeout_at(deadline, review).await;
         let health = self.reviewer.upstream_health();
         match (outcome, known) {
             (Ok(Ok(Some(identity))), _) => Ok(Caller::Token { identity, on_grace: false }),
@@ -127,19 +152,46 @@ impl Tokens {
         token: &str,
         kind: ReviewKind,
     ) -> BoxFuture<'static, ReviewOutcome<Arc<Identity>>> {
-        // The review names no audiences, because naming any would accept tokens that were
-        // meant for someone else.
-        let spec = json!({ "token": token });
-        let expires = expiry(token);
+        self.reviews.review(key, self.token_review(key, token, kind))
+    }
+
+    /// Who a service account's token stands for cannot change, so any request that it passes renews it.
+    fn review_again(
+        &self,
+        identity: &Arc<Identity>,
+        token: &str,
+        read: Option<&Read>,
+    ) -> BoxFuture<'static, ReviewOutcome<Arc<Identity>>> {
+        let key = identity.credential;
+        let is_of_an_account = identity.user.username.starts_with(SERVICE_ACCOUNT_PREFIX);
+        let read = read.filter(|_| is_of_an_account && !self.reviews.is_in_flight(&key));
+        let as_caller =
+            read.and_then(|read| self.authorizer.review_as_caller(identity, token, read));
+        let token_review = self.token_review(key, token, ReviewKind::KnownToken);
+        let identity = identity.clone();
+        self.reviews.review(key, async move {
+            match OptionFuture::from(as_caller).await {
+                Some(Ok(accepted)) => Ok(accepted.map(|_is_allowed| identity)),
+                None | Some(Err(_)) => token_review.await,
+            }
+        })
+    }
+
+    /// Nothing is asked until the future is polled.
+    fn token_review(
+        &self,
+        key: Digest,
+        token: &str,
+        kind: ReviewKind,
+    ) -> impl Future<Output = ReviewOutcome<Arc<Identity>>> + use<> {
+        let token = token.to_owned();
         let reviewer = self.reviewer.clone();
         let shared_identities = self.shared_identities.clone();
-        self.reviews.review(key, async move {
-            let Some(mut status) = reviewer.ask(kind, spec).await? else { return Ok(None) };
-            let user = serde_json::from_value::<UserInfo>(status["user"].take()).ok();
-            let user = user.filter(|user| !user.username.is_empty()).ok_or(ReviewError::Failed)?;
+        async move {
+            let Some(user) = reviewer.ask_about_token(kind, &token).await? else { return Ok(None) };
             let shared = shared_identities.contains(&user.username);
-            Ok(Some(Arc::new(Identity::new(user, key, expires, shared))))
-        })
+            Ok(Some(Arc::new(Identity::new(user, key, expiry(&token), shared))))
+        }
     }
 
     pub fn forget(&self, identity: &Identity) {

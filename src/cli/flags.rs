@@ -164,6 +164,11 @@ pub struct IdentityFlags {
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     pub shared_identity: Vec<String>,
 
+    /// Accept those accounts' tokens by their signatures and their pods, without a review of each
+    #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1)]
+    pub local_token_checks: bool,
+
     /// How long an accepted token is remembered
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     pub authn_cache_ttl: Duration,
@@ -251,6 +256,11 @@ pub struct LimitFlags {
     /// Connections from all clients; lowered to fit the limit on open files
     #[arg(long, value_name = "N", default_value_t = 50_000, value_parser = value_parser!(u32).range(1..))]
     pub max_connections: u32,
+
+    /// While the apiserver is overloaded, forward fewer lists at once for the account that causes it
+    #[arg(long, value_name = "BOOL", default_value_t = true, default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1)]
+    pub auto_shed: bool,
 
     /// The ceiling of the adaptive limit on forwarded requests
     #[arg(long, value_name = "N", default_value_t = 400, value_parser = value_parser!(u32).range(1..))]

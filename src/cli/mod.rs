@@ -3,6 +3,7 @@
 mod bench;
 mod certs;
 mod config_file;
+mod cuts;
 mod doctor;
 mod enroll;
 mod estimate;

@@ -105,6 +105,7 @@ impl Flags {
             drain_timeout: self.serving.drain_timeout,
             max_connections,
             max_checks,
+            auto_shed: self.limits.auto_shed,
             max_upstream_requests: self.limits.max_upstream_requests as usize,
             max_upstream_watches: if self.observe { 0 } else { self.limits.max_upstream_watches },
         })
@@ -137,6 +138,7 @@ impl Flags {
             authz_ttl: self.identity.authz_cache_ttl,
             grace: self.cache.max_staleness,
             shared_identities: self.identity.shared_identity.iter().cloned().collect(),
+            local_token_checks: self.identity.local_token_checks,
             client_ca_file: self.identity.client_ca_file.clone(),
             reload_interval: self.upstream.reload_interval,
         }

@@ -8,10 +8,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use http::Uri;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::table::{Column, cell, clear_screen, harmless_json, saving, table};
+use super::{
+    cuts,
+    table::{Column, cell, clear_screen, harmless_json, saving, table},
+};
 use crate::admin;
 
 #[derive(Debug, clap::Args)]
@@ -76,6 +80,7 @@ fn render(status: &Value) -> Result<String> {
     if status["switchedOff"] == true {
         writeln!(out, "Switched off: every request is forwarded. `kube-levee on` undoes that.")?;
     }
+    out += &cuts::describe(&Vec::deserialize(&status["cuts"]).unwrap_or_default());
     let config = &status["config"];
     if config["problem"].is_string() {
         writeln!(out, "The config file is not in force: {}", cell("", &config["problem"]))?;

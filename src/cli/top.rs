@@ -11,10 +11,14 @@ use futures_util::future::join_all;
 use http::Uri;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, api::ListParams};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::table::{Column, KIND, clear_screen, harmless, harmless_json, size, table};
+use super::{
+    cuts::{Cut, describe},
+    table::{Column, KIND, clear_screen, harmless, harmless_json, size, table},
+};
 use crate::{
     admin,
     enroll::{PodPorts, PodState, REPLICA_SELECTOR, port_of, within},
@@ -61,6 +65,15 @@ pub struct Args {
     rows: usize,
 }
 
+/// One replica's `/top`.
+#[derive(Deserialize)]
+struct Top {
+    #[serde(flatten)]
+    rates: TrafficRates,
+    #[serde(default)]
+    cuts: Vec<Cut>,
+}
+
 enum Replicas {
     Urls(Vec<Uri>),
     Pods { pods: Box<Api<Pod>>, ports: PodPorts },
@@ -72,12 +85,16 @@ pub async fn run(args: Args) -> Result<()> {
     let path = if once { "/top" } else { "/top?window=10s" };
     loop {
         let mut reports = Vec::new();
+        let mut cuts = Vec::new();
         let mut problems = Vec::new();
         // In an incident the apiserver may fail now and then, which must not end the view.
         let answers = source.fetch_all(path).await.unwrap_or_else(|error| vec![Err(error)]);
         for answer in answers {
-            match answer.and_then(|text| parse_rates(&text)) {
-                Ok(report) => reports.push(report),
+            match answer.and_then(|text| parse_top(&text)) {
+                Ok(top) => {
+                    reports.push(top.rates);
+                    cuts.extend(top.cuts);
+                }
                 Err(error) => problems.push(harmless(&format!("{error:#}"))),
             }
         }
@@ -87,11 +104,12 @@ pub async fn run(args: Args) -> Result<()> {
         if args.json {
             let mut all = json!(sum);
             all["replicas"] = replicas.into();
+            all["cuts"] = json!(cuts);
             all["problems"] = problems.into();
             return Ok(writeln!(io::stdout(), "{}", harmless_json(&all))?);
         }
         let clear = if once { "" } else { clear_screen() };
-        writeln!(io::stdout(), "{clear}{}", render(sum, replicas, &problems, args.rows)?)?;
+        writeln!(io::stdout(), "{clear}{}", render(sum, replicas, &cuts, &problems, args.rows)?)?;
         if once {
             return Ok(());
         }
@@ -99,13 +117,14 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-fn parse_rates(text: &str) -> Result<TrafficRates> {
+fn parse_top(text: &str) -> Result<Top> {
     serde_json::from_str(text).context("that is not kube-levee's admin port")
 }
 
 fn render(
     mut sum: TrafficRates,
     replicas: usize,
+    cuts: &[Cut],
     problems: &[String],
     rows: usize,
 ) -> Result<String> {
@@ -120,6 +139,7 @@ fn render(
     for problem in problems {
         writeln!(out, "Left out: {problem}")?;
     }
+    out += &describe(cuts);
     sum.nodes.truncate(MAX_NODES);
     let shown = json!(sum.first(rows));
     out += &table(&shown["rows"], &[KIND, RATES].concat());

@@ -10,6 +10,6 @@ mod stall;
 pub use self::{
     body::{Body, BodyError},
     connection_tasks::ConnectionTasks,
-    server::ServerConnection,
+    server::{IDLE_TIMEOUT, ServerConnection},
     stall::{Stall, StallDetector},
 };

@@ -37,7 +37,7 @@ const STREAM_WINDOW: u32 = 64 << 10;
 const SEND_BUFFER: usize = 64 << 10;
 
 /// The apiserver's own limit for an idle connection.
-const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What answers a connection's requests.
 pub trait Handler:
@@ -72,7 +72,7 @@ impl<S: Handler> ServerConnection<S> {
         if session.alpn_protocol() != Some(b"h2") {
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(HTTP1_IDLE_TIMEOUT)
+                .header_read_timeout(IDLE_TIMEOUT)
                 .max_buf_size(max_head)
                 .serve_connection(TokioIo::new(tls), handler);
             return Self::Http1(Box::pin(connection.with_upgrades()));

@@ -1,4 +1,4 @@
-//! Noticing a client that has stopped reading.
+//! Noticing a client that has stopped reading, or asking.
 //!
 //! A body whose reader is stuck is not polled, so no timer inside the body could tell. Instead each
 //! chunk is counted from when it is handed to the connection until it has been written.
@@ -10,6 +10,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
@@ -21,6 +22,7 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use hyper::rt::Executor;
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Body, BodyError, body::Guards, connection_tasks};
 
@@ -46,23 +48,36 @@ impl<F: Future<Output = ()> + Send + 'static> Executor<F> for StreamExecutor {
 #[derive(Default)]
 pub struct StallDetector {
     requests: Mutex<Vec<Weak<Progress>>>,
+    last_end: Arc<Mutex<Option<Instant>>>,
 }
 
 /// The progress of one request. It lasts until the body has ended and its last chunk is written.
-#[derive(Default)]
 struct Progress {
     /// Chunks that are not yet written, by the parity of the period in which they were handed over.
     waiting: [AtomicUsize; 2],
     period: AtomicUsize,
     reset: Option<AbortHandle>,
     guards: Mutex<Guards>,
+    last_end: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        *self.last_end.lock() = Some(Instant::now());
+    }
 }
 
 impl StallDetector {
     /// Follows a request from now until its response is written. Await it in the future that hyper polls.
     pub async fn track(&self, response: impl Future<Output = Response<Body>>) -> Response<Tracked> {
         let reset = STREAM.try_with(AbortHandle::clone).ok();
-        let progress = Arc::new(Progress { reset, ..Progress::default() });
+        let progress = Arc::new(Progress {
+            waiting: Default::default(),
+            period: AtomicUsize::new(0),
+            reset,
+            guards: Mutex::default(),
+            last_end: self.last_end.clone(),
+        });
         self.add(&progress);
         response.await.map(|mut body| {
             *progress.guards.lock() = body.take_guards();
@@ -91,6 +106,21 @@ impl StallDetector {
             return Some(Stall::Total);
         }
         outlasted_reset.then_some(Stall::Lasting)
+    }
+
+    /// Done once the connection has had no request open for this long.
+    pub async fn until_idle_for(&self, time: Duration) {
+        let mut due = Instant::now() + time;
+        loop {
+            sleep_until(due).await;
+            let now = Instant::now();
+            let is_in_use = self.requests.lock().iter().any(|request| request.strong_count() > 0);
+            let idle_since = if is_in_use { Some(now) } else { *self.last_end.lock() };
+            match idle_since {
+                Some(since) if now < since + time => due = since + time,
+                _ => return,
+            }
+        }
     }
 
     fn add(&self, progress: &Arc<Progress>) {
@@ -181,12 +211,27 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+    use crate::testing::{seconds, timed};
 
     /// The only chunk of a response, once hyper has taken it and dropped the body.
     async fn last_chunk(detector: &StallDetector, guard: Arc<()>) -> Frame<Chunk> {
         let response = ready(Response::new(Body::full("x").holding(guard)));
         let tracked = STREAM.scope(AbortHandle::new_pair().0, detector.track(response)).await;
         tracked.into_body().frame().await.unwrap().unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_idle_from_the_end_of_its_last_request() {
+        for open_for in [0, 30, 500] {
+            let detector = StallDetector::default();
+            let chunk = last_chunk(&detector, Arc::new(())).await;
+            let finish = async {
+                tokio::time::sleep(seconds(open_for)).await;
+                drop(chunk);
+            };
+            let ((_, took), ()) = tokio::join!(timed(detector.until_idle_for(seconds(90))), finish);
+            assert_eq!(took, seconds(open_for + 90));
+        }
     }
 
     #[tokio::test]

@@ -20,12 +20,18 @@ pub type Reservation = OwnedSemaphorePermit;
 pub struct Buffers {
     responses: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
+    /// Held by its one list in the memory that is set aside for that.
+    pub(super) one_list: Arc<Semaphore>,
 }
 
 impl Default for Buffers {
     fn default() -> Self {
         let bytes = |count| Arc::new(Semaphore::new(count));
-        Self { responses: bytes(RESPONSE_BYTES as usize), uploads: bytes(UPLOAD_BYTES) }
+        Self {
+            responses: bytes(RESPONSE_BYTES as usize),
+            uploads: bytes(UPLOAD_BYTES),
+            one_list: Arc::new(Semaphore::new(1)),
+        }
     }
 }
 

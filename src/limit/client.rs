@@ -296,6 +296,10 @@ impl Client {
         why
     }
 
+    pub(super) fn is_watching(&self) -> bool {
+        self.watches.taken() > 0
+    }
+
     pub(super) fn recent_cost(&self) -> u64 {
         self.recent_cost.load(Relaxed)
     }

@@ -1,6 +1,6 @@
 //! The table of clients, and the limits that each is given.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 
 use arc_swap::ArcSwap;
 use lru::LruCache;
@@ -93,6 +93,16 @@ impl Clients {
         }
         clients.sort_unstable_by_key(|(cost, _)| std::cmp::Reverse(*cost));
         clients.iter().take(count).map(|(_, client)| client.report()).collect()
+    }
+
+    /// For each user, how many of its clients have a watch open.
+    pub fn watching_by_user(&self) -> BTreeMap<String, usize> {
+        let clients = Vec::from_iter(self.proven.lock().iter().map(|(_, client)| client.clone()));
+        let mut counts = BTreeMap::<&str, usize>::new();
+        for client in clients.iter().filter(|client| client.is_watching()) {
+            *counts.entry(&client.key.user).or_default() += 1;
+        }
+        counts.into_iter().map(|(user, count)| (user.into(), count)).collect()
     }
 
     /// Halves each client's recent cost, and forgets those with none left and nothing open.

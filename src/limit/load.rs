@@ -16,7 +16,7 @@ const MAX_THROTTLED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 pub type Flow = Option<Arc<ClientKey>>;
 
 /// A user's lists, or its other requests: the nearest that we know to one of the apiserver's flows.
-type UserKey = (String, bool);
+pub type UserKey = (String, bool);
 
 pub struct UpstreamLoad {
     pub limit: AdaptiveLimit,
@@ -31,7 +31,7 @@ pub struct UpstreamLoad {
     pub admitted: u32,
 }
 
-fn user_key(flow: &Flow, list: bool) -> UserKey {
+pub fn user_key(flow: &Flow, list: bool) -> UserKey {
     (flow.as_ref().map(|client| client.user.clone()).unwrap_or_default(), list)
 }
 
@@ -55,15 +55,22 @@ impl UpstreamLoad {
         self.in_flight < limit && (!list || self.lists < most_of(limit))
     }
 
-    /// One client may have half of the places, and all the clients of one user three quarters.
     pub fn admits(&self, flow: &Flow, list: bool, now: Instant) -> bool {
-        let limit = self.limit.get(now);
-        if !self.has_place(list, now) || self.held_by(flow) >= limit.div_ceil(2) {
-            return false;
-        }
-        let user = user_key(flow, list);
-        let own_limit = self.throttled.peek(&user).map_or(usize::MAX, |own| own.get(now));
-        self.by_user.get(&user).is_none_or(|held| *held < own_limit.min(most_of(limit)))
+        self.has_place(list, now)
+            && self.admits_client(flow, now)
+            && self.admits_user(&user_key(flow, list), now)
+    }
+
+    /// One client may have half of the places.
+    pub fn admits_client(&self, flow: &Flow, now: Instant) -> bool {
+        self.held_by(flow) < self.limit.get(now).div_ceil(2)
+    }
+
+    /// All the clients of one user may have three quarters.
+    pub fn admits_user(&self, user: &UserKey, now: Instant) -> bool {
+        let own_limit = self.throttled.peek(user).map_or(usize::MAX, |own| own.get(now));
+        let limit = own_limit.min(most_of(self.limit.get(now)));
+        self.by_user.get(user).is_none_or(|held| *held < limit)
     }
 
     pub fn add(&mut self, flow: &Flow, list: bool) {

@@ -6,9 +6,11 @@ mod client;
 mod clients;
 mod decaying;
 mod fair_queue;
+mod list_memory;
 mod load;
 mod rate;
 mod rule_limits;
+mod shedding;
 mod slots;
 mod upstream;
 mod waits;
@@ -19,8 +21,10 @@ pub use self::{
     client::{Client, ClientKey, Limits, RequestCost},
     clients::{ClientSettings, Clients, Quota},
     decaying::DecayingSum,
+    list_memory::{ListMemory, ListRoom},
     rate::Rate,
     rule_limits::RuleLimits,
+    shedding::{ForwardedList, Shedder},
     slots::{Slot, Slots},
     upstream::{Permit, UpstreamLimiter},
     waits::Waits,
@@ -40,6 +44,10 @@ pub enum Shed {
     ClientConnections,
     #[error("this client has too many large responses open")]
     ClientResponses,
+    #[error("too many large lists are being sent")]
+    Responses,
+    #[error("the apiserver is overloaded, and this account's lists are the likely cause")]
+    Overload,
     #[error("this connection has presented too many new tokens")]
     Reviews,
     #[error("too many requests are waiting for the apiserver")]

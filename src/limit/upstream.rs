@@ -12,8 +12,8 @@ use super::{
     Client, Shed,
     adaptive::Signal,
     client::ClientScope,
-    fair_queue::FairQueue,
-    load::{Flow, UpstreamLoad},
+    fair_queue::GroupedQueue,
+    load::{Flow, UpstreamLoad, UserKey, user_key},
 };
 
 const MAX_WAIT: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ pub struct UpstreamLimiter {
 struct LimiterState {
     load: UpstreamLoad,
     /// The second queue is for lists, and the first for all other requests.
-    queues: [FairQueue<Flow, oneshot::Sender<Permit>>; 2],
+    queues: [GroupedQueue<UserKey, Flow, oneshot::Sender<Permit>>; 2],
     purged_at: Instant,
 }
 
@@ -83,7 +83,7 @@ impl UpstreamLimiter {
                 return Err(Shed::UpstreamBusy);
             }
             let (grant, granted) = oneshot::channel();
-            state.queues[usize::from(list)].push(flow, grant);
+            state.queues[usize::from(list)].push(user_key(&flow, list), flow, grant);
             granted
         };
         self.dispatch();
@@ -118,7 +118,7 @@ impl UpstreamLimiter {
 
 impl LimiterState {
     fn queued(&self) -> usize {
-        self.queues.iter().map(FairQueue::len).sum()
+        self.queues.iter().map(GroupedQueue::len).sum()
     }
 
     /// Forgets the waiters that have given up.
@@ -136,7 +136,7 @@ impl LimiterState {
             1 => 1,
             _ => 0,
         };
-        self.queues[usize::from(list)].len_of(flow) < allowed
+        self.queues[usize::from(list)].len_of(&user_key(flow, list), flow) < allowed
     }
 
     fn admit_next(&mut self) -> Option<(Flow, bool, oneshot::Sender<Permit>)> {
@@ -150,7 +150,10 @@ impl LimiterState {
                 continue;
             }
             let queue = &mut self.queues[usize::from(list)];
-            while let Some((flow, grant)) = queue.pop(|flow| self.load.admits(flow, list, now)) {
+            while let Some((flow, grant)) = queue.pop(
+                |user| self.load.admits_user(user, now),
+                |flow| self.load.admits_client(flow, now),
+            ) {
                 if !grant.is_closed() {
                     self.load.add(&flow, list);
                     return Some((flow, list, grant));

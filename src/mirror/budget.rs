@@ -111,6 +111,12 @@ impl Budget {
         bytes <= self.room_beside(self.ledger.lock().stores())
     }
 
+    /// The least `--max-cache-bytes` under which something new could take `bytes`.
+    pub fn total_needed_for(&self, bytes: usize) -> usize {
+        let stores = self.ledger.lock().stores().saturating_add(bytes / 9 * 10);
+        (stores / 5).saturating_mul(8)
+    }
+
     pub fn open_account(&self, objects_when_filled: usize) -> Account {
         let pressure = Arc::new(Notify::new());
         let line = self.ledger.lock().lines.insert(LedgerLine {

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{key::MirrorKey, live::Live, metrics::VerificationResult};
+use super::{key::MirrorKey, live::Live, metrics::VerificationResult, oversize::Oversize};
 use crate::{api::object::Key, cache::Usage};
 
 /// Callers wait for a fill for half of the minute that the apiserver allows a request.
@@ -32,6 +32,8 @@ pub struct Mirror {
     /// It is named by `--warm`, so it never expires, and is filled again without being asked.
     pub is_pinned: AtomicBool,
     pub expired: CancellationToken,
+    /// It is set while the last fill is one that did not fit.
+    pub oversize: Mutex<Option<Oversize>>,
     state: watch::Sender<MirrorState>,
 }
 
@@ -91,6 +93,7 @@ impl Mirror {
             used_at: Mutex::new(Instant::now()),
             is_pinned: AtomicBool::new(false),
             expired: CancellationToken::new(),
+            oversize: Mutex::default(),
             state: watch::Sender::new(MirrorState { phase, last_verification: None }),
         }
     }

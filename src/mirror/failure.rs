@@ -29,6 +29,12 @@ pub enum Failure {
     Refused(String),
     #[error(transparent)]
     OverBudget(#[from] OverBudget),
+    #[error(
+        "it does not fit in the memory budget: its {objects} objects need about {objects_mib} MiB. Set \
+         --max-cache-bytes to {budget_mib}Mi or more (or the memory limit to twice that), or leave it out \
+         with --no-cache"
+    )]
+    TooLarge { objects: usize, objects_mib: usize, budget_mib: usize },
     /// Upstream does not accept some parameter.
     #[error("{0}")]
     Invalid(String),

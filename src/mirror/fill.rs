@@ -12,13 +12,14 @@ use super::{
     entry::Mirror,
     failure::Failure,
     live::Live,
-    pages::read_store,
+    oversize::Oversize,
+    pages::read_pages,
     source::Source,
     verification::check_refill,
 };
 use crate::{
     api::schema::Schema,
-    cache::{Cache, Difference, Encoder, Gap, Store},
+    cache::{Cache, Difference, Encoder, Gap, Rebuild, Store},
     upstream::Link,
 };
 
@@ -70,11 +71,8 @@ pub async fn fill(
     let source = Source::new(link, &schema);
     let asked_at = Instant::now();
     let mut charge = context.budget.charge_for(Purpose::List);
-    let note_held = |bytes| {
-        mirror.note_fill_progress();
-        charge.set(bytes)
-    };
-    let store = read_store(source, &schema, None, base.clone(), note_held).await?;
+    let store =
+        read_if_it_fits(context, mirror, source, &schema, base.clone(), &mut charge).await?;
     if let Some(fault) = &plan.fault {
         check_refill(source, &store, fault).await?;
     }
@@ -93,6 +91,42 @@ pub async fn fill(
         (None, _) => Sequel::NewHistory(Cache::new(schema, store, context.budget.max_log_bytes())),
     };
     Ok(Filled { sequel, asked_at, charge })
+}
+
+async fn read_if_it_fits(
+    context: &MirrorContext,
+    mirror: &Mirror,
+    source: Source<'_>,
+    schema: &Schema,
+    base: Store,
+    charge: &mut Charge,
+) -> Result<Store, Failure> {
+    let known = *mirror.oversize.lock();
+    if let Some(oversize) = known {
+        oversize.check(source, &context.budget).await?;
+    }
+    // What a refill shares with the old objects is not weighed, so it says nothing of their size.
+    let is_from_empty = base.len() == 0;
+    let mut rebuild = Rebuild::new(base);
+    let mut objects = 0;
+    let take = |object| {
+        objects += 1;
+        rebuild.push(object);
+        rebuild.new_weight()
+    };
+    let note_held = |bytes| {
+        mirror.note_fill_progress();
+        charge.set(bytes)
+    };
+    let read = read_pages(source, schema, None, take, note_held).await;
+    let has_overflowed = is_from_empty && matches!(read, Err(Failure::OverBudget(_)));
+    let oversize = Oversize::after(objects, rebuild.new_weight()).filter(|_| has_overflowed);
+    *mirror.oversize.lock() = oversize;
+    if let Some(oversize) = oversize {
+        charge.set(0)?;
+        oversize.check(source, &context.budget).await?;
+    }
+    Ok(rebuild.finish(read?))
 }
 
 async fn copy_under(live: &Live, schema: Arc<Schema>) -> Result<Cache, Failure> {

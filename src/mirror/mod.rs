@@ -25,6 +25,7 @@ mod live;
 mod machine;
 mod metrics;
 mod open_listings;
+mod oversize;
 mod pages;
 mod policy;
 mod requests;

@@ -93,6 +93,14 @@ impl<'a> Source<'a> {
         Ok(Page::parse(self.form.encoding, &body)?.revision)
     }
 
+    /// How many objects there are, at the cost of reading one.
+    pub async fn count(&self) -> Result<usize, Failure> {
+        let path = format!("{}?limit=1", self.resource.path(None));
+        let body = read(get(self.link, &path, &self.form.accept(false)).await?).await?;
+        let page = Page::parse(self.form.encoding, &body)?;
+        Ok(page.remaining.saturating_add(page.items.len()))
+    }
+
     /// An object's version in etcd. No list reads etcd itself on every apiserver, but a GET does.
     pub async fn version_in_etcd(&self, key: &str) -> Result<Option<Version>, Failure> {
         let (namespace, name) = match key.split_once('/') {

@@ -12,31 +12,33 @@ use super::Miss;
 use crate::{
     api::request::Bypass,
     cache::{Listing, Rewind, Store},
-    limit::{Client, Reservation},
+    limit::{Client, ListMemory, ListRoom},
 };
 
 /// Long scans, counts and rewinds run on threads of their own, on at most half the cores. Clients take
 /// turns.
 pub struct Scans {
     threads: Arc<Semaphore>,
+    memory: Arc<ListMemory>,
 }
 
 /// A client's turn at one of those threads.
 pub(super) struct ScanTurn {
     of_client: OwnedMutexGuard<()>,
     thread: OwnedSemaphorePermit,
+    memory: Arc<ListMemory>,
 }
 
-/// A listing, and its response's part of the memory that its client may make us hold.
+/// A listing, and its response's part of the memory for lists.
 pub(super) struct StartedListing {
     pub listing: Listing,
-    pub room: Reservation,
+    pub room: ListRoom,
 }
 
 impl Default for Scans {
     fn default() -> Self {
         let cores = available_parallelism().map_or(1, NonZeroUsize::get);
-        Self { threads: Arc::new(Semaphore::new(cores.div_ceil(2))) }
+        Self { threads: Arc::new(Semaphore::new(cores.div_ceil(2))), memory: Arc::default() }
     }
 }
 
@@ -45,7 +47,7 @@ impl Scans {
     pub(super) async fn turn(&self, client: &Client) -> Result<ScanTurn, Miss> {
         let of_client = client.scan_permit().await?;
         let thread = self.threads.clone().acquire_owned().await.map_err(|_| Bypass::NoMirror)?;
-        Ok(ScanTurn { of_client, thread })
+        Ok(ScanTurn { of_client, thread, memory: self.memory.clone() })
     }
 
     /// Runs `make`, in turn on another thread if it `is_long`, and charges `client` for it.
@@ -61,7 +63,7 @@ impl Scans {
         }
         let listing = make();
         client.note_work(listing.work(), listing.items_len());
-        let room = client.reserve_response(listing.max_held_bytes()).await?;
+        let room = self.memory.reserve(client, listing.max_held_bytes()).await?;
         Ok(StartedListing { listing, room })
     }
 }
@@ -92,7 +94,7 @@ impl ScanTurn {
         snapshot_bytes: usize,
         make: impl FnOnce() -> Listing + Send + 'static,
     ) -> Result<StartedListing, Miss> {
-        let Self { of_client, thread } = self;
+        let Self { of_client, thread, memory } = self;
         let payer = client.clone();
         // The work keeps the turn and makes the charge, so a caller who hangs up gains nothing by it.
         let work = spawn_blocking(move || {
@@ -103,7 +105,7 @@ impl ScanTurn {
         });
         // A client has only one such listing that waits for room.
         let (listing, _of_client) = work.await.map_err(|_| Bypass::NoMirror)?;
-        let room = client.reserve_response(listing.max_held_bytes() + snapshot_bytes).await?;
+        let room = memory.reserve(client, listing.max_held_bytes() + snapshot_bytes).await?;
         Ok(StartedListing { listing, room })
     }
 }

@@ -27,7 +27,7 @@ use crate::{
         gzip::{self, Piece},
     },
     http::Body,
-    limit::{Client, Reservation, Slot},
+    limit::{Client, ListRoom, Slot},
     mirror::{Live, Mirrors, OpenListing, Subscription, TooSlow},
 };
 
@@ -45,7 +45,7 @@ pub(super) fn is_streaming_list(options: WatchOptions) -> bool {
 /// The ADDED events that a watch starts with.
 pub(super) struct InitialEvents {
     pub listing: OpenListing,
-    pub _room: Reservation,
+    pub _room: ListRoom,
 }
 
 /// All that a watch's body needs but the revision to start from.

@@ -36,7 +36,7 @@ impl Authenticate {
         let certificate = peer.certificate.as_ref();
         let caller = self
             .authenticator
-            .authenticate(certificate, headers, &peer.review_allowance, call.read.is_ok())
+            .authenticate(certificate, headers, &peer.review_allowance, call.read.as_deref().ok())
             .await;
         let caller = match caller {
             Ok(caller) => caller,

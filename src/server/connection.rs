@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     auth::PeerCertificate,
-    http::{Body, ServerConnection, Stall, StallDetector},
+    http::{Body, IDLE_TIMEOUT, ServerConnection, Stall, StallDetector},
     tls::{
         Tls,
         relay_link::{CHECK_PROTOCOL, HEARTBEAT_INTERVAL},
@@ -81,6 +81,8 @@ impl ConnectionServer {
             tokio::select! {
                 () = self.lifecycle.until_due_to_close() => Alarm::DueToClose,
                 () = peer.close_requested.notified() => Alarm::DueToClose,
+                // An agent that leaks connections counts on the apiserver to close them.
+                () = stalls.until_idle_for(IDLE_TIMEOUT) => Alarm::DueToClose,
             }
         };
         let stalled = async {

@@ -16,10 +16,13 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    api::request::Class,
+    api::request::{Bypass, Class},
     auth::{Authenticator, Caller},
     http::Body,
-    limit::{Buffers, Client, Permit, RequestCost, Shed, Signal, Slot, Slots, UpstreamLimiter},
+    limit::{
+        Buffers, Client, ForwardedList, ListMemory, Permit, RequestCost, Shed, Shedder, Signal,
+        Slot, Slots, UpstreamLimiter,
+    },
     upstream::{ForwardError, Forwarder, Preference, SendError},
 };
 
@@ -33,6 +36,10 @@ const PRIORITY_LEVEL: &str = "x-kubernetes-pf-prioritylevel-uid";
 pub struct Forwarding {
     pub forwarder: Forwarder,
     pub limiter: UpstreamLimiter,
+    /// There is none with `--auto-shed=false`.
+    pub shedder: Option<Arc<Shedder>>,
+    /// It is apart from that of cached lists, which a slow apiserver must not hold up.
+    pub list_memory: ListMemory,
     /// Forwarded watches, logs and upgrades.
     pub streams: Slots,
     /// These limit the Leases and health checks of unauthenticated callers, which each take a connection.
@@ -53,6 +60,7 @@ impl Forwarding {
     pub(super) async fn forward(
         &self,
         admitted: Admitted,
+        why: Bypass,
         preference: Preference<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
@@ -80,12 +88,26 @@ impl Forwarding {
         let lasting = matches!(class, Class::Watch | Class::Stream);
         let slot =
             if lasting { Some(self.streams.take().ok_or(Shed::UpstreamWatches)?) } else { None };
-        let room = match class {
-            Class::Get | Class::List | Class::Write if !self.observing => {
-                Some(client.reserve_response(RESPONSE_BYTES).await?)
+        // The apiserver goes on encoding a list after its headers, so the place lasts as long as the body.
+        let place = match &self.shedder {
+            Some(shedder) if class == Class::List => {
+                let list = ForwardedList { resource: call.info.get().resource_name(), why };
+                Some(shedder.enter(&client.key, list).await?)
             }
             _ => None,
         };
+        let mut room = None;
+        let mut list_room = None;
+        match class {
+            _ if self.observing => {}
+            Class::Get | Class::Write => {
+                room = Some(client.reserve_response(RESPONSE_BYTES).await?)
+            }
+            Class::List => {
+                list_room = Some(self.list_memory.reserve(&client, RESPONSE_BYTES).await?)
+            }
+            _ => {}
+        }
         let (permit, _priority_slot) = self.take_turn(class, &caller, &client).await?;
         // A stream or an unfinished upload gives its place back at once, because it lasts for as
         // long as a caller or a pod likes.
@@ -127,6 +149,7 @@ impl Forwarding {
                     .holding(slot)
             }
             Class::Stream => body.holding((slot, stream)),
+            Class::List => body.holding((place, list_room)),
             _ => body.holding_any(room),
         }))
     }

@@ -19,6 +19,7 @@ mod off_switch;
 mod own_writes;
 mod pass_on;
 mod peer;
+mod probe;
 mod refusal;
 mod rescue;
 mod route;
@@ -45,6 +46,7 @@ pub use self::{
     observer::Observer,
     off_switch::OffSwitch,
     peer::Peer,
+    probe::probe_for_overload,
     route::Router,
     screen::Screen,
     stack::{Stack, Steps},

@@ -50,7 +50,7 @@ impl Router {
             Err(Miss::FallBackToList) => return Err(Refusal::NoProof),
             Err(Miss::Replay(replay)) => return Box::pin(self.replay(admitted, *replay)).await,
         };
-        let response = self.forwarding.forward(admitted, Preference::Any).await?;
+        let response = self.forwarding.forward(admitted, why, Preference::Any).await?;
         Ok(Served { outcome: RequestOutcome::Forwarded(why), response })
     }
 
@@ -59,7 +59,7 @@ impl Router {
         replay.adapt(&mut admitted.call.request);
         let apiserver = replay.apiserver();
         let preference = apiserver.as_ref().map_or(Preference::Any, Preference::For);
-        let response = self.forwarding.forward(admitted, preference).await?;
+        let response = self.forwarding.forward(admitted, Bypass::Revision, preference).await?;
         let response = replay.go_on_from(response);
         Ok(Served { outcome: RequestOutcome::Forwarded(Bypass::Revision), response })
     }

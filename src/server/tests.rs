@@ -181,3 +181,37 @@ async fn anonymous_callers_share_one_allowance_for_uploads() {
     sleep(seconds(1)).await;
     assert_eq!(apiserver.connections_ever() - before, 2, "8 MiB are held, and the rest passed on");
 }
+
+#[tokio::test(start_paused = true)]
+async fn in_an_overload_only_the_heavy_accounts_lists_are_cut_and_top_says_so() {
+    for (flags, is_reported, is_refused) in
+        [("", true, true), ("--observe", true, false), ("--auto-shed=false", false, false)]
+    {
+        let cluster = Cluster::with_apiservers(1);
+        let proxy =
+            cluster.proxy(&format!("--no-cache widgets.a.test --client-qps 0 {flags}")).await;
+        sleep(seconds(1)).await;
+        cluster.apiservers[0].fail(Asked::Delay, Fault::Slow(millis(300)));
+        cluster.apiservers[0].fail(Asked::Forwarded, Fault::Slow(millis(900)));
+        let storm = join_all((0..90).map(|_| proxy.get(WIDGETS)));
+        let bystanders = async {
+            sleep(millis(850)).await;
+            let neighbour = proxy.as_user("neighbour");
+            let lease = proxy.create("/apis/coordination.k8s.io/v1/namespaces/n/leases", "l");
+            let ((listed, renewed), took) =
+                timed(async { tokio::join!(neighbour.get(WIDGETS), lease) }).await;
+            assert_eq!((listed.status, renewed.status, took), (200, 200, millis(900)));
+            crate::admin::top(&proxy.app.parts, "").unwrap()["cuts"].take()
+        };
+        let (replies, cuts) = tokio::join!(storm, bystanders);
+        assert_eq!(
+            replies.iter().any(|reply| reply.outcome() == (429, "overload")),
+            is_refused,
+            "{flags}"
+        );
+        assert_eq!(cuts[0]["user"] == "agent", is_reported, "{flags}: {cuts}");
+        if is_refused {
+            assert!(cuts[0]["remedy"].as_str().unwrap().starts_with("add widgets.a.test to"));
+        }
+    }
+}

@@ -26,6 +26,8 @@ pub enum Asked {
     AccessReview,
     Discovery,
     Probe,
+    /// The small request whose delay shows an overload.
+    Delay,
     /// How far its watch cache has got.
     WatchCache,
     /// The whole collection: a fill, or an earlier state.

@@ -76,6 +76,7 @@ impl ScriptedCall {
         let accept = head.headers.get(header::ACCEPT).map_or("", |accept| accept.to_str().unwrap());
         let asked = match path.rsplit('/').next().unwrap() {
             _ if kind != ConnectionKind::Own => Asked::Forwarded,
+            _ if query == "timeout=10s" => Asked::Delay,
             "readyz" => Asked::Readyz,
             "tokenreviews" => Asked::TokenReview,
             "subjectaccessreviews" => Asked::AccessReview,

@@ -1,6 +1,7 @@
 //! Who asks for what, and what that costs the apiserver. Nothing here does I/O.
 
 mod model;
+pub mod reasons;
 mod recent;
 mod table;
 #[cfg(test)]

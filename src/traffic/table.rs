@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::request::RequestInfo;
+use crate::api::{identity::account_of, request::RequestInfo};
 
 const OTHER: &str = "(other)";
 const MAX_NAME_BYTES: usize = 128;
@@ -58,14 +58,12 @@ pub struct KindTable<T> {
 
 impl<'a> Names<'a> {
     pub fn of(user: &'a str, user_agent: &'a [u8], info: &RequestInfo<'a>) -> Self {
-        // Each kubelet is a user of its own, which would give each its own rows.
-        let user = if user.starts_with("system:node:") { "system:node:*" } else { user };
         Self {
             user_agent: shortened(user_agent),
             verb: info.verb,
             resource: [info.resource, info.api_group, info.subresource]
                 .map(|name| shortened(name.as_bytes())),
-            ..Self::only(user)
+            ..Self::only(account_of(user))
         }
     }
 

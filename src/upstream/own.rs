@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Method, Request, Response};
+use http::{HeaderValue, Method, Request, Response, header};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -50,6 +50,25 @@ impl OwnClient {
             Err(_) if !self.endpoints.is_down() => attempt().await,
             result => result,
         }
+    }
+
+    /// A review that we ask for with a caller's token, which the apiserver has accepted before.
+    pub async fn post_as(
+        &self,
+        token: &str,
+        path: &str,
+        json: &Value,
+    ) -> Result<Answer, SendError> {
+        let mut request = json_request(Method::POST, path, Some(json))?;
+        let bearer = HeaderValue::try_from(format!("Bearer {token}"));
+        let mut bearer = bearer.map_err(|error| SendError::not_sent(&error))?;
+        bearer.set_sensitive(true);
+        request.headers_mut().insert(header::AUTHORIZATION, bearer);
+        let exchange = async {
+            let kind = ConnectionKind::NoCertificate;
+            Answer::read(self.endpoints.send(kind, Preference::Any, request).await?).await
+        };
+        timeout(self.timeout, exchange).await.map_err(|elapsed| SendError::maybe_sent(&elapsed))?
     }
 
     /// Sends a request once, and returns when the headers of its answer have come.

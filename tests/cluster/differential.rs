@@ -59,6 +59,7 @@ async fn run(version: Option<&'static str>) {
     pair.compare_revision_from_the_future(&plane).await;
     pair.compare_one_name_with_a_limit().await;
     pair.compare_field_labels(&plane).await;
+    assert_eq!(proxy.metric("levee_auto_shed_cuts_total", &[]).await, 0.0);
     println!("{:?}", pair.counts);
     for (what, least) in [
         ("list hit", 150),

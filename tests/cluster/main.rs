@@ -22,6 +22,8 @@ mod http2;
 mod identity;
 mod incident;
 mod kubectl;
+mod local_checks;
+mod many_agents;
 mod mirrors;
 mod other_agents;
 mod outages;

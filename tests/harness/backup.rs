@@ -45,6 +45,11 @@ impl ControlPlane {
 
     /// Returns etcd's revision.
     async fn ask_etcd(&self, operation: &str, body: Value) -> u64 {
+        let answer = self.call_etcd(operation, body).await;
+        answer["header"]["revision"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub async fn call_etcd(&self, operation: &str, body: Value) -> Value {
         let body = body.to_string();
         let request = format!(
             "POST /v3/kv/{operation} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
@@ -52,10 +57,8 @@ impl ControlPlane {
         );
         eventually("etcd answers", async || {
             let (_, answer) = plain_http(self.etcd_address(), &request).await?;
-            serde_json::from_slice::<Value>(&answer).ok()?["header"]["revision"]
-                .as_str()?
-                .parse()
-                .ok()
+            let answer = serde_json::from_slice::<Value>(&answer).ok()?;
+            answer["header"]["revision"].is_string().then_some(answer)
         })
         .await
     }

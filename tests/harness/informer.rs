@@ -47,10 +47,11 @@ struct State {
     relists: Vec<Relist>,
 }
 
+#[derive(Default)]
 pub struct Informers {
     /// Each with the path and the selector that it lists.
     states: Vec<(String, Arc<Mutex<State>>)>,
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
 }
 
 impl Informers {
@@ -69,16 +70,23 @@ impl Informers {
         queries: Vec<String>,
         bookmarks: fn(usize) -> bool,
     ) -> Self {
-        let (mut states, mut tasks) = (Vec::new(), JoinSet::new());
+        let mut informers = Self::default();
         for (number, query) in queries.into_iter().enumerate() {
-            let state = Arc::<Mutex<State>>::default();
-            tasks.spawn(reflect(client.fresh(), query.clone(), bookmarks(number), state.clone()));
-            states.push((query, state));
+            informers.add(client.fresh(), query, bookmarks(number));
         }
-        let informers = Self { states, _tasks: tasks };
-        until("all are watching", async || informers.each().iter().all(|one| one.watches > 0))
-            .await;
+        until("all are watching", async || informers.are_all_watching()).await;
         informers
+    }
+
+    /// One more, on the connection that `client` has.
+    pub fn add(&mut self, client: Client, query: String, bookmarks: bool) {
+        let state = Arc::<Mutex<State>>::default();
+        self.tasks.spawn(reflect(client, query.clone(), bookmarks, state.clone()));
+        self.states.push((query, state));
+    }
+
+    pub fn are_all_watching(&self) -> bool {
+        self.each().iter().all(|one| one.watches > 0)
     }
 
     pub fn each(&self) -> Vec<Counts> {

@@ -64,6 +64,9 @@ presetAccounts: {}
 extraResources: []
 # More accounts for --shared-identity, as system:serviceaccount:NAMESPACE:NAME.
 extraSharedIdentities: []
+# Accept the tokens of the presets' accounts, of enroll.accounts and of extraSharedIdentities by their signatures, so
+# that agents cost the apiserver no TokenReview each. The replicas may then list and watch pods. Read docs/security.md first.
+localTokenChecks: false
 
 # Add the rules of each chosen preset. Recommended. They compress the agents' watches, leave out fields and
 # updates that those agents do not read, and let Calico's list of block affinities be 3 s old. See docs/rules.md.
@@ -121,9 +124,9 @@ resources:
   requests:
     cpu: 500m
     memory: 512Mi
-  # By default, the cache may use half of the memory limit.
+  # By default, the cache may use half of the memory limit. This one holds 100,000 pods and 5,000 agents.
   limits:
-    memory: 2Gi
+    memory: 4Gi
 
 # These apply to the replicas' pods. The Job that checks an upgrade runs on the same nodes, with the same
 # extraEnv and extraVolumes.

@@ -179,6 +179,8 @@ async fn check_local_status(flags: &Flags, sheet: &mut Sheet) -> bool {
     if let Some(state) = status["state"].as_str().filter(|state| *state != "ready") {
         sheet.fail(format!("the proxy is not ready: {state}"), "see `kube-levee status`");
     }
+    let unshared = survey::unshared_accounts_in(&status);
+    sheet.add(&Vec::from_iter(unshared.iter().map(|user| survey::Finding::unshared_account(user))));
     let is_off = status["switchedOff"] == true;
     if is_off {
         sheet.warn("the proxy is switched off", "`kube-levee on` has it use its cache again");

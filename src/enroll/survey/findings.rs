@@ -1,7 +1,10 @@
 //! Judging a survey. Whatever could not be checked is a failure, so that a clean result means that
 //! all is well. No I/O.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
@@ -64,6 +67,8 @@ pub struct ReplicaAnswer {
     pub is_off: bool,
     /// By the name of each mirror, whether somebody has read it lately.
     pub mirrors: BTreeMap<String, bool>,
+    /// Those with many nodes that are not in `--shared-identity`.
+    pub unshared_accounts: Vec<String>,
 }
 
 /// A relay's `/status`.
@@ -97,10 +102,20 @@ pub enum Finding {
     Failure { what: String, remedy: String },
 }
 
+impl Finding {
+    pub fn unshared_account(user: &str) -> Self {
+        Self::Warning {
+            what: format!("{user} has many nodes, and the apiserver must review each one's rights"),
+            remedy: "name it in full in enroll.accounts, or add it to extraSharedIdentities or --shared-identity".into(),
+        }
+    }
+}
+
 pub fn judge(survey: &Survey) -> Findings {
     let mut judge = Judge { survey, findings: Vec::new() };
     judge.replicas();
     judge.mirrors();
+    judge.accounts();
     if let Some(enrolment) = &survey.enrolment {
         if !enrolment.is_without_relays || enrolment.relay_spec.is_some() {
             judge.relay_pods(enrolment);
@@ -177,6 +192,13 @@ impl Judge<'_> {
                  in place of presets.calico",
             );
         }
+    }
+
+    fn accounts(&mut self) {
+        let replicas = self.survey.replicas.iter().flat_map(|replicas| &replicas.pods);
+        let answers = replicas.filter_map(|replica| replica.answer.as_ref().ok());
+        let unshared = BTreeSet::from_iter(answers.flat_map(|answer| &answer.unshared_accounts));
+        self.findings.extend(unshared.into_iter().map(|user| Finding::unshared_account(user)));
     }
 
     /// What holds for each of our Deployments.

@@ -21,7 +21,10 @@ use kube::{
     core::Selector,
 };
 
-pub use self::questions::ask_enroll_for_findings;
+pub use self::{
+    findings::Finding,
+    questions::{ask_enroll_for_findings, unshared_accounts_in},
+};
 use self::{
     findings::{
         Answered, Deployed, EnrolmentSurvey, Findings, RelayAnswer, ReplicaAnswer, Survey,

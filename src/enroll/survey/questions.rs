@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
+use serde_json::Value;
 use tokio_rustls::TlsConnector;
 
 use super::findings::{Findings, RelayAnswer, ReplicaAnswer};
@@ -18,7 +19,7 @@ use crate::{
 /// Some mirrors are read only when a pod starts, which on a quiet cluster is rare.
 const UNREAD_AFTER: Duration = Duration::from_secs(3600);
 
-/// Its `/status` answers only on loopback, so this goes by its metrics.
+/// Its `/status` answers only on loopback, so this goes mostly by its metrics.
 pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<ReplicaAnswer> {
     let metrics = ports.fetch(pod, port, "/metrics").await?;
     let is_set = |name: &str| {
@@ -26,12 +27,29 @@ pub async fn ask_replica(ports: &PodPorts, pod: &PodState, port: u16) -> Result<
             metrics.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         values.any(|value| value.parse() != Ok(0.0))
     };
+    let mut unshared_accounts = Vec::new();
+    if is_set("levee_unshared_accounts") {
+        let status = ports.fetch(pod, port, "/status").await.ok();
+        let status = status.and_then(|text| serde_json::from_str(&text).ok());
+        unshared_accounts = match status {
+            Some(status) => unshared_accounts_in(&status),
+            None => {
+                vec!["an account, which doctor names when it runs with your kubeconfig,".into()]
+            }
+        };
+    }
     Ok(ReplicaAnswer {
+        unshared_accounts,
         config_is_broken: is_set("levee_config_broken"),
         config_needs_restart: is_set("levee_config_keys_needing_restart"),
         is_off: is_set("levee_switched_off"),
         mirrors: metrics.lines().filter_map(use_of_mirror).collect(),
     })
+}
+
+pub fn unshared_accounts_in(status: &Value) -> Vec<String> {
+    let accounts = status["unsharedAccounts"].as_object().into_iter().flatten();
+    accounts.map(|(user, _)| user.clone()).collect()
 }
 
 /// The mirror that a line of metrics is about, and whether it has been read lately.

@@ -12,7 +12,7 @@
 //! | `Transient`, `Busy` | Everything | A watch from our revision, on any apiserver, and a verification |
 //! | `Gap` | The store and the watchers | A fill, whose difference is sent to the watchers |
 //! | `Inconsistent`, `Wrong` | Nothing. Watchers get 410 | A fill, for which callers wait |
-//! | `Refused`, `Invalid`, `OverBudget` | Nothing. Callers are forwarded | A fill, when a caller comes after a pause |
+//! | `Refused`, `Invalid`, `OverBudget`, `TooLarge` | Nothing. Callers are forwarded | A fill, when a caller comes after a pause |
 //!
 //! A GOAWAY is no failure. The link sends new requests on a new connection, and the watch stays where it is.
 //!
@@ -512,7 +512,9 @@ enum Recovery {
 impl Recovery {
     fn after(failure: &Failure, gives_up: bool, retries: &mut Retries) -> Self {
         match failure {
-            Failure::OverBudget(_) => Self::Drop(retries.after_overflow()),
+            Failure::OverBudget(_) | Failure::TooLarge { .. } => {
+                Self::Drop(retries.after_overflow())
+            }
             Failure::Refused(_) | Failure::Invalid(_) => Self::Drop(retries.after_refusal()),
             _ if gives_up => Self::Drop(retries.after_failed_fills()),
             Failure::Transient(_) | Failure::Busy(_) => Self::Reconnect,

@@ -64,6 +64,8 @@ async fn each_fault_fires_its_alert_and_no_other() {
         case(&[], 60, &[]),
         case(&[(fallback, "1x20")], 20, &["NodesFellBack"]),
         case(&[(fallback, "1x20"), ("levee_switched_off", "_")], 20, &["NodesFellBack"]),
+        case(&[("levee_auto_shed_accounts", "0x9 1x9")], 13, &["Overload"]),
+        case(&[("levee_auto_shed_accounts", "0x9 1 0x9")], 13, &[]),
         case(&off, 60, &[]),
         case(&off, 1441, &["SwitchedOff"]),
         case(&[(can_fall_back, "1x9 0x9")], 19, &["RelaysCannotFallBack"]),

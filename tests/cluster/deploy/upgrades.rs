@@ -44,7 +44,10 @@ async fn an_earlier_charts_defaults_give_the_same_objects() {
             reusing.args(["template", "kube-levee", &chart, "--namespace=kube-system"]);
             reusing.args(["--kube-version=1.34.3", "--is-upgrade", "--set", &values]);
             let reused = Rendered::by(reusing).await.0;
-            let fresh = upgrade_with(&format!("{values},drainSeconds=120")).await.0;
+            let fresh =
+                upgrade_with(&format!("{values},drainSeconds=120,resources.limits.memory=2Gi"))
+                    .await
+                    .0;
             assert_eq!(reused.len(), fresh.len(), "{release}: {values}");
             for (reused, fresh) in reused.iter().zip(&fresh) {
                 assert_eq!(reused, fresh, "{release}: {values}");

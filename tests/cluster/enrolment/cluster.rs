@@ -182,6 +182,17 @@ impl Cluster {
         self.nodes.admin.send("DELETE", &pod.path(), None).await.ok();
     }
 
+    /// The DaemonSet controller keeps one timer for `minReadySeconds`. If an earlier relay still held it, the
+    /// controller would not notice that the relays of a rollout are available.
+    pub async fn until_the_relays_are_available(&self) {
+        until("every relay is available", async || {
+            let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-levee-relay";
+            let status = &self.nodes.admin.get(path).await.json()["status"];
+            status["numberAvailable"] == status["desiredNumberScheduled"]
+        })
+        .await;
+    }
+
     pub async fn until_gone(&self, pod: &Pod) {
         until(&format!("{} is gone", pod.name()), async || {
             self.nodes.admin.get(&pod.path()).await.status == 404

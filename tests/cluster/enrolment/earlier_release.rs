@@ -28,6 +28,7 @@ pub async fn upgrading_and_rolling_back_disturb_no_agent(cluster: &Cluster) {
     cluster.install(&variable("LEVEE_EARLIER_CHART"), &values).await;
     cluster.enrol(KUBE_PROXY).await;
     witness::start(cluster).await;
+    cluster.until_the_relays_are_available().await;
     let before = State::of(cluster).await;
 
     let upgrade =
@@ -45,6 +46,7 @@ pub async fn upgrading_and_rolling_back_disturb_no_agent(cluster: &Cluster) {
 async fn settles_undisturbed(cluster: &Cluster, tag: &str, before: &State) {
     cluster.until_all_run(tag).await;
     cluster.until_installed().await;
+    cluster.until_the_relays_are_available().await;
     cluster.until_relays_use("replica").await;
     cluster.follows_a_new_service().await;
     assert_eq!(&State::of(cluster).await, before);

@@ -30,13 +30,7 @@ pub async fn when_a_node_reboots(cluster: &Cluster) {
 pub async fn when_the_relays_roll(cluster: &Cluster) {
     let agents = cluster.kube_proxies().await;
     let relays = cluster.ready_on_each_node(RELAYS).await;
-    // The DaemonSet controller keeps one timer for `minReadySeconds`. If the rebooted relay still held it,
-    // the controller would not notice that the new relays are available.
-    until("every relay is available", async || {
-        let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-levee-relay";
-        cluster.nodes.admin.get(path).await.json()["status"]["numberAvailable"] == relays.len()
-    })
-    .await;
+    cluster.until_the_relays_are_available().await;
     cluster.nodes.kubectl("rollout restart daemonset/kube-levee-relay").await;
     for old in &relays {
         cluster.until_gone(old).await;

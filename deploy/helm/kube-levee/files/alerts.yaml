@@ -41,6 +41,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} answers 429 to over 5% of requests. `kube-levee top` names the clients."
+      - alert: KubeLeveeOverload
+        expr: max(levee_auto_shed_accounts) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "One account's lists overload the apiserver, and are being cut. `kube-levee top` names it, and what would absorb them."
       - alert: KubeLeveeNotMirroring
         expr: sum by (instance) (rate(levee_requests_total{reason="no-mirror", code="200"}[10m])) > 0.1
         for: 15m

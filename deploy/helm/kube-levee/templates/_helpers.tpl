@@ -163,6 +163,9 @@ is dropped, and the give-back may have to evict them.
 {{- else if and (not .Values.upstreams) (int .Values.replicas) }}
 {{- fail "set upstreams to the apiservers' addresses, or set enroll.enabled=true" }}
 {{- end }}
+{{- if .Values.localTokenChecks }}
+{{- $_ := set $config "local-token-checks" true }}
+{{- end }}
 {{- if .Values.observe }}
 {{- $_ := set $config "observe-replicas" (max 1 (int .Values.replicas)) }}
 {{- end }}

@@ -10,6 +10,10 @@ metadata:
 rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- if or .Values.localTokenChecks (get .Values.config "local-token-checks") }}
+  - {nonResourceURLs: [/openid/v1/jwks], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
   {{- $names := list }}
   {{- $wanted := include "kube-levee.wanted" . | fromYaml }}
   {{- range concat $wanted.resources $wanted.onDemand }}
