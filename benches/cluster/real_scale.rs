@@ -14,7 +14,7 @@ use tokio::time::{interval, sleep};
 
 use crate::{
     harness::{
-        ControlPlane,
+        ControlPlane, Proxy,
         fixtures::{Account, create_all, named, pod, rule},
         informer::Informers,
         replicas::Replicas,
@@ -50,11 +50,11 @@ struct Agents {
 pub async fn run(targets: &mut Targets) {
     let scale = Scale::load().await;
     let plane = &scale.lab.plane;
-    let idle = scale.measure(&scale.lab.direct, sleep(Duration::from_secs(15))).await.1;
+    let idle = scale.measure(&scale.direct(), sleep(Duration::from_secs(15))).await.1;
     let net_cpu = |sample: &Sample| {
         apiserver_cpu(sample) - apiserver_cpu(&idle) / idle.seconds * sample.seconds
     };
-    let direct = net_cpu(&scale.measure(&scale.lab.direct, scale.start(plane.address)).await.1);
+    let direct = net_cpu(&scale.measure(&scale.direct(), scale.start(plane.address)).await.1);
     targets.note("5,000 agents start directly: CPU seconds of the apiserver", direct);
 
     let flags =
@@ -120,7 +120,7 @@ pub async fn run(targets: &mut Targets) {
     drop(replicas);
 
     let unshared = Replicas::start(plane, 1, REPLICA_FLAGS).await;
-    let started = scale.measure(&scale.lab.direct, scale.start(unshared.address)).await.1;
+    let started = scale.measure(&scale.direct(), scale.start(unshared.address)).await.1;
     targets.at_most(
         "they start without --shared-identity: apiserver CPU, to direct",
         net_cpu(&started) / direct,
@@ -189,13 +189,18 @@ impl Scale {
         Self { lab, account, tokens }
     }
 
+    /// The apiserver's process changes as it restarts.
+    fn direct(&self) -> Side {
+        Side::direct(&self.lab.fixture, UsageMeter::Process(self.lab.plane.apiserver_id()))
+    }
+
     fn side_of(&self, replicas: &Replicas) -> Side {
         let [first, second] = &replicas.running[..] else { panic!("there are two") };
-        let side = self.lab.side("kube-levee", first.address, first.process.id());
-        side.and(
-            second.anonymous().url().parse().unwrap(),
-            UsageMeter::Process(second.process.id()),
-        )
+        let url = |replica: &Proxy| replica.anonymous().url().parse().unwrap();
+        let meter = |replica: &Proxy| UsageMeter::Process(replica.process.id());
+        let side =
+            self.direct().through("kube-levee", url(first), &self.lab.plane.ca.pem(), meter(first));
+        side.unwrap().and(url(second), meter(second))
     }
 
     /// One collection of the apiserver's garbage costs more than a start through the replicas.

@@ -120,10 +120,13 @@ impl Tokens {
             Known::Lapsed { value, within_grace } => {
                 (Some(value).filter(|known| !known.has_expired()), within_grace)
             }
-            Known::Nothing if !self.reviews.is_in_flight(&key) && !allowance.take() => {
-                return Err(Shed::Reviews.into());
+            Known::Nothing => {
+                let known = self.local_checks.as_ref().and_then(|checks| checks.last_known(&key));
+                if known.is_none() && !self.reviews.is_in_flight(&key) && !allowance.take() {
+                    return Err(Shed::Reviews.into());
+                }
+                (known, false)
             }
-            Known::Nothing => (None, false),
         };
         let review = match &known {
             Some(identity) => self.review_again(identity, token, read),

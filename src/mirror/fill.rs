@@ -120,10 +120,13 @@ async fn read_if_it_fits(
     };
     let read = read_pages(source, schema, None, take, note_held).await;
     let has_overflowed = is_from_empty && matches!(read, Err(Failure::OverBudget(_)));
-    let oversize = Oversize::after(objects, rebuild.new_weight()).filter(|_| has_overflowed);
+    let mut oversize = None;
+    if has_overflowed {
+        charge.set(0)?;
+        oversize = Oversize::after(objects, rebuild.new_weight(), &context.budget);
+    }
     *mirror.oversize.lock() = oversize;
     if let Some(oversize) = oversize {
-        charge.set(0)?;
         oversize.check(source, &context.budget).await?;
     }
     Ok(rebuild.finish(read?))

@@ -16,8 +16,11 @@ pub struct Oversize {
 }
 
 impl Oversize {
-    /// `None` if not even one object had been read.
-    pub fn after(objects: usize, bytes: usize) -> Option<Self> {
+    /// `None` if too little had been read to go by, as when other fills took the room for a moment.
+    pub fn after(objects: usize, bytes: usize, budget: &Budget) -> Option<Self> {
+        if budget.has_room_for(2 * bytes) {
+            return None;
+        }
         Some(Self { bytes_each: bytes.checked_div(objects)?, found_at: Instant::now() })
     }
 

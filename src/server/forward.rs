@@ -100,11 +100,12 @@ impl Forwarding {
         let mut list_room = None;
         match class {
             _ if self.observing => {}
-            Class::Get | Class::Write => {
-                room = Some(client.reserve_response(RESPONSE_BYTES).await?)
-            }
-            Class::List => {
+            // Anybody can open connections, so callers whom we do not know have no part in what all share.
+            Class::List if caller.client().is_some() => {
                 list_room = Some(self.list_memory.reserve(&client, RESPONSE_BYTES).await?)
+            }
+            Class::Get | Class::List | Class::Write => {
+                room = Some(client.reserve_response(RESPONSE_BYTES).await?);
             }
             _ => {}
         }
@@ -149,7 +150,7 @@ impl Forwarding {
                     .holding(slot)
             }
             Class::Stream => body.holding((slot, stream)),
-            Class::List => body.holding((place, list_room)),
+            Class::List => body.holding((place, list_room, room)),
             _ => body.holding_any(room),
         }))
     }

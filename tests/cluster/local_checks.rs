@@ -202,7 +202,7 @@ async fn a_token_whose_pod_key_or_account_has_gone_soon_stops_passing() {
     let made_again = trial.create_pod("made-again").await;
     for (token, name) in [(&deleted, "deleted"), (&made_again, "made-again")] {
         trial.until_accepted_locally(token).await;
-        admin.delete(&format!("{}/{name}?gracePeriodSeconds=0", trial.pods())).await;
+        admin.delete(&format!("{}/{name}", trial.pods())).await;
     }
     let successor = trial.create_pod("made-again").await;
     for token in [&deleted, &made_again] {

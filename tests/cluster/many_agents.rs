@@ -82,7 +82,7 @@ async fn an_account_that_shares_no_reviews_costs_one_request_for_a_watch_and_doc
         until("it is refused", async || {
             renewals.reset();
             renewals.tick().await;
-            let head = agent.watch(ANY).await.head;
+            let head = agent.try_watch(ANY).await.unwrap().head;
             (head.status, head.served()) == (status, served)
         })
         .await;

@@ -135,6 +135,16 @@ impl LocalChecks {
         Some(Caller::Token { identity: identity.clone(), on_grace })
     }
 
+    /// Whose token this is, if it fails the check only because what we know has grown old.
+    pub fn last_known(&self, digest: &Digest) -> Option<Arc<Identity>> {
+        let signed = self.signed.lock().peek(digest).cloned()?;
+        let pods = self.accounts.get(&signed.identity.user.username)?;
+        let had_its_pod = signed.pod.as_ref().is_none_or(|pod| pods.had(pod));
+        let had_a_precedent = signed.precedent.accepted_at().is_some();
+        (had_its_pod && had_a_precedent && !signed.identity.has_expired())
+            .then(|| signed.identity.clone())
+    }
+
     async fn pod_seen_at(&self, token: &SignedToken) -> Option<Instant> {
         let Some(pod) = &token.pod else { return Some(Instant::now()) };
         self.accounts.get(&token.identity.user.username)?.seen_alive_at(pod).await

@@ -114,6 +114,10 @@ impl AccountPods {
         table.current_as_of.filter(|_| table.alive.contains(pod))
     }
 
+    pub fn had(&self, pod: &Reference) -> bool {
+        self.table.lock().alive.contains(pod)
+    }
+
     /// Follows the pods while somebody asks about them. It never ends.
     pub async fn follow(&self, own: &OwnClient) {
         loop {
@@ -195,9 +199,11 @@ impl AccountPods {
 
     async fn probe(&self, link: &Link) -> Result<()> {
         sleep(PROBE_AFTER).await;
+        let reached = self.table.lock().revision;
         let sent = Instant::now();
         let path = format!("{}%2Cmetadata.name%3Dkube-levee-probe", self.path);
         let revision = read_list(link, &path).await?.metadata.revision()?;
+        ensure!(revision >= reached, "etcd has gone back to an earlier revision");
         let mut table = self.table.lock();
         table.awaited = Some((sent, revision));
         table.settle();

@@ -93,13 +93,13 @@ impl Controller {
         }
         for account in accounts {
             match (self.gauge.pressure(), account.cut.is_some()) {
-                (Pressure::None, false) if account.wants_more => {
-                    account.opened = 2 * self.places(account).min(account.in_flight.max(1));
-                }
-                (Pressure::None, true) => account.ease(now),
                 (Pressure::Certain, false) if account.in_flight >= suspect_from => {
                     account.begin_cut(now);
                 }
+                (Pressure::None | Pressure::Certain, false) if account.wants_more => {
+                    account.opened = 2 * self.places(account).min(account.in_flight.max(1));
+                }
+                (Pressure::None, true) => account.ease(now),
                 (Pressure::Possible | Pressure::Certain, true) => account.tighten(now),
                 _ => {}
             }

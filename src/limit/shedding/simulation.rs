@@ -239,7 +239,8 @@ async fn in_an_overload_from_elsewhere_a_small_account_is_never_cut_and_another_
             assert!(cut_since.is_none_or(|since| since.elapsed() < seconds(30)), "{others}");
             time_cut += usize::from(!cut.is_empty());
         }
-        assert!((1..=75).contains(&time_cut), "{others}: {time_cut} s");
+        // The cut is tried three times in these five minutes.
+        assert!((1..=90).contains(&time_cut), "{others}: {time_cut} s");
         assert_eq!(small.refused(), 0, "{others}");
     }
 }
