@@ -10,15 +10,16 @@ use tracing::info;
 
 use crate::{
     admin::{Admin, ConfigStatus, Parts},
-    auth::{self, Authenticator, Authorizer},
+    auth::{self, Authenticator, Authorizer, GivenObjects},
+    gets::SharedGets,
     limit::{self, Buffers, Clients, ListMemory, Shedder, Slots, UpstreamLimiter},
     mirror::{MirrorSettings, Mirrors},
     reads::{Fallbacks, Reads, Scans},
     rules::Rule,
     server::{
         self, ApplyRules, AuditLog, Authenticate, ConnectionServer, Connections, CountTraffic,
-        Forwarding, Lifecycle, Limit, LoadedRules, Observer, OffSwitch, RequestMetrics, Router,
-        Screen, Stack, Steps, StopSignals,
+        Forwarding, GetRouter, Lifecycle, Limit, LoadedRules, Observer, OffSwitch, RequestMetrics,
+        Router, Screen, Stack, Steps, StopSignals,
     },
     tls::{Certificate, Tls},
     traffic::Recent,
@@ -42,6 +43,7 @@ pub struct ProxySettings {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub audit_log_path: Option<PathBuf>,
+    pub share_gets: bool,
     pub observe: bool,
     pub observe_replicas: u32,
     pub bookmark_interval: Duration,
@@ -113,6 +115,7 @@ pub struct App {
     pub parts: Parts,
     authenticator: Arc<Authenticator>,
     authorizer: Arc<Authorizer>,
+    gets: Arc<GetRouter>,
     own: OwnClient,
 }
 
@@ -163,6 +166,15 @@ impl App {
             bytes.clone(),
         );
         let audit = settings.audit_log_path.as_ref().map(|path| AuditLog::open(path, registry));
+        let audit = audit.transpose()?.map(Arc::new);
+        let gets = Arc::new(GetRouter {
+            authorizer: authorizer.clone(),
+            given: GivenObjects::new(&settings.auth),
+            mirrors: parts.mirrors.clone(),
+            shared: SharedGets::default(),
+            forwarding: parts.forwarding.clone(),
+            audit: audit.clone(),
+        });
         let steps = Steps {
             metrics: parts.requests.clone(),
             authenticate: Arc::new(Authenticate {
@@ -172,6 +184,7 @@ impl App {
             }),
             screen: Arc::new(Screen {
                 policy: settings.mirror.policy.clone(),
+                demand: settings.share_gets.then(Default::default),
                 observing,
                 off_switch,
             }),
@@ -192,10 +205,11 @@ impl App {
                 },
                 forwarding: parts.forwarding.clone(),
                 endpoints,
-                audit: audit.transpose()?,
+                gets: gets.clone(),
+                audit,
             }),
         };
-        Ok(Self { stack: steps.into_stack(), parts, authenticator, authorizer, own })
+        Ok(Self { stack: steps.into_stack(), parts, authenticator, authorizer, gets, own })
     }
 
     /// The work that no request asks for. It never ends.
@@ -209,6 +223,7 @@ impl App {
                 clients.sweep();
                 self.authenticator.sweep();
                 self.authorizer.sweep();
+                self.gets.sweep();
                 // Left alone, the allocator gives freed memory back only while it is busy.
                 mimalloc::collect(true);
             }

@@ -15,6 +15,7 @@ mod cli;
 mod enroll;
 mod estimate;
 mod file_follower;
+mod gets;
 mod http;
 mod limit;
 mod mirror;

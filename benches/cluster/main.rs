@@ -22,6 +22,7 @@ mod lab;
 mod lists;
 mod nginx;
 mod operating;
+mod pollers;
 mod real_objects;
 mod real_scale;
 mod rollout;
@@ -79,6 +80,7 @@ async fn main() {
         "old-apiserver" => consistent::old_apiserver,
         "ipam" => lists::ipam,
         "lists" => lists::storms,
+        "pollers" => pollers::run,
         "rollout" => rollout::node_agents,
         "bad-rollout" => bad_rollout::run,
         "real-scale" => real_scale::run,

@@ -72,6 +72,11 @@ impl Form {
         clauses.iter().find(|clause| builtin || clause.form != Some(unavailable))?.form
     }
 
+    /// The same for a GET. Its object has the form of a watch's, but it cannot be streamed.
+    pub fn of_one_object(accept: &str, builtin: bool) -> Option<Self> {
+        Self::negotiate(accept, builtin, true).filter(|_| !accept.contains("stream="))
+    }
+
     /// All that an encoding can carry. Of a custom resource, protobuf carries only the metadata.
     pub fn whole(resource: &Resource, encoding: Encoding) -> Self {
         let full = encoding == Encoding::Json || resource.is_builtin();

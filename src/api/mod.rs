@@ -9,6 +9,7 @@ pub mod builtin;
 pub mod checks;
 pub mod event;
 pub mod fields;
+pub mod get;
 pub mod identity;
 pub mod json;
 pub mod labels;

@@ -1,4 +1,4 @@
-//! The query of a LIST or WATCH, reduced to what it means.
+//! The query of a LIST, WATCH or GET, reduced to what it means.
 
 use std::{borrow::Cow, time::Duration};
 
@@ -96,7 +96,7 @@ impl Options {
     }
 
     fn parse_with(query: &str, path_watches: bool) -> Result<Self, Bypass> {
-        let query = Query::parse(query).ok_or(Bypass::Parameter)?;
+        let query = Query::parse(query, &Query::OF_A_COLLECTION).ok_or(Bypass::Parameter)?;
         let label_selector = query.get("labelSelector").unwrap_or_default();
         let field_selector = query.get("fieldSelector").unwrap_or_default();
         if label_selector.len() + field_selector.len() > MAX_SELECTOR_BYTES {
@@ -118,13 +118,34 @@ impl Options {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct GetOptions {
+    pub freshness: Freshness,
+    pub pretty: Option<bool>,
+}
+
+impl GetOptions {
+    const KNOWN: [&'static str; 3] = ["pretty", "resourceVersion", "timeout"];
+
+    pub fn parse(query: &str) -> Option<Self> {
+        let query = Query::parse(query, &Self::KNOWN)?;
+        query.optional("timeout", |value| parse_duration(value).ok())?;
+        let freshness = match query.text("resourceVersion") {
+            None => Freshness::MostRecent,
+            Some("0") => Freshness::Any,
+            Some(text) => Freshness::NotOlderThan(parse_revision(text.as_bytes())?),
+        };
+        Some(Self { freshness, pretty: query.optional("pretty", parse_pretty)? })
+    }
+}
+
 /// Known parameters, each given once.
 struct Query<'a> {
     pairs: Vec<(Cow<'a, str>, Cow<'a, str>)>,
 }
 
 impl<'a> Query<'a> {
-    const KNOWN: [&'static str; 12] = [
+    const OF_A_COLLECTION: [&'static str; 12] = [
         "allowWatchBookmarks",
         "continue",
         "fieldSelector",
@@ -139,7 +160,7 @@ impl<'a> Query<'a> {
         "watch",
     ];
 
-    fn parse(text: &'a str) -> Option<Self> {
+    fn parse(text: &'a str, known: &[&str]) -> Option<Self> {
         // Go drops a pair that holds a semicolon or a bad escape, where our decoder would keep it.
         let is_escape =
             |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
@@ -148,8 +169,8 @@ impl<'a> Query<'a> {
         }
         let mut query = Self { pairs: Vec::new() };
         for (key, value) in form_urlencoded::parse(text.as_bytes()) {
-            let known = Self::KNOWN.contains(&&*key) && query.get(&key).is_none();
-            if !known || value.contains(char::REPLACEMENT_CHARACTER) {
+            let is_known = known.contains(&&*key) && query.get(&key).is_none();
+            if !is_known || value.contains(char::REPLACEMENT_CHARACTER) {
                 return None;
             }
             query.pairs.push((key, value));

@@ -1,4 +1,4 @@
-//! Writing lists and events around stored bytes, as the apiserver would have.
+//! Writing lists, objects and events around stored bytes, as the apiserver would have.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
@@ -124,6 +124,16 @@ impl Renderer<'_> {
         (head.into(), (tail + "\n").into())
     }
 
+    /// The answer to a GET.
+    pub fn object(self, object: &Object) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.typed(&mut out, object.item(), object.metadata());
+        if self.schema.encoding == Encoding::Json {
+            out.push(b'\n');
+        }
+        out
+    }
+
     /// Appends an event that carries `object` under `revision`.
     pub fn event(
         self,
@@ -212,24 +222,38 @@ impl Renderer<'_> {
 
     /// Appends an event whose object is `item` with its type put back.
     fn framed(self, out: &mut Vec<u8>, event_type: &str, item: &[u8], metadata: &[u8]) {
+        let len = self.typed_len(item.len(), metadata.len());
+        self.frame(out, event_type, len, |out| self.typed(out, item, metadata));
+    }
+
+    /// Appends `item` with its type put back, as it stands outside a list.
+    fn typed(self, out: &mut Vec<u8>, item: &[u8], metadata: &[u8]) {
         let types = self.types();
-        let len = self.message_len(item.len(), metadata.len());
         if self.schema.encoding == Encoding::Protobuf {
-            let body_len = protobuf::body_len(types.api_version, types.kind, len);
-            self.frame(out, event_type, body_len, |out| {
-                out.put_envelope_start(types.api_version, types.kind, len);
-                self.message(out, item, metadata);
-                out.extend_from_slice(ENVELOPE_END);
-            });
-        } else if self.detail.projection == Projection::Full && self.schema.resource.is_builtin() {
-            let prefix = type_prefix(types);
-            self.frame(out, event_type, prefix.len() + len - 1, |out| {
-                out.extend_from_slice(prefix.as_bytes());
-                out.extend_from_slice(&item[1..]);
-            });
+            let len = self.message_len(item.len(), metadata.len());
+            out.put_envelope_start(types.api_version, types.kind, len);
+            self.message(out, item, metadata);
+            out.extend_from_slice(ENVELOPE_END);
+        } else if self.items_lack_their_type() {
+            out.extend_from_slice(type_prefix(types).as_bytes());
+            out.extend_from_slice(&item[1..]);
         } else {
-            self.frame(out, event_type, len, |out| self.message(out, item, metadata));
+            self.message(out, item, metadata);
         }
+    }
+
+    fn typed_len(self, item_len: usize, metadata_len: usize) -> usize {
+        let types = self.types();
+        let len = self.message_len(item_len, metadata_len);
+        match self.schema.encoding {
+            Encoding::Protobuf => protobuf::body_len(types.api_version, types.kind, len),
+            Encoding::Json if self.items_lack_their_type() => type_prefix(types).len() + len - 1,
+            Encoding::Json => len,
+        }
+    }
+
+    fn items_lack_their_type(self) -> bool {
+        self.detail.projection == Projection::Full && self.schema.resource.is_builtin()
     }
 
     /// Appends an event around the `len` bytes that `body` writes.

@@ -7,6 +7,7 @@ use http::{HeaderMap, Method, Uri, header};
 use super::{
     accept::{Encoding, Form, Projection, accepts_gzip},
     builtin, fields,
+    get::Get,
     options::{Options, Verb, is_false},
     resource::{Resource, is_dns_label, is_dns_subdomain},
 };
@@ -17,7 +18,7 @@ use super::{
 )]
 #[strum(serialize_all = "kebab-case")]
 pub enum Bypass {
-    /// Not a list or a watch of a collection.
+    /// Not a list or a watch of a collection, nor a GET that shared an answer.
     Verb,
     Path,
     Upgrade,
@@ -111,6 +112,7 @@ pub struct Classified {
     /// Its answer is one object, which is of no use in parts. Other subresources might stream.
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
+    pub get: Option<Arc<Get>>,
     pub info: OwnedRequestInfo,
 }
 
@@ -128,6 +130,10 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     let for_object = matches!(class, Class::Get | Class::Write | Class::Lease)
         && path.as_ref().is_some_and(|path| matches!(path.subresource, None | Some("status")));
     let info = RequestInfo::of_parsed(method, &decoded, path.as_ref(), query).into();
+    let get = match &path {
+        Some(path) if for_object && method == Method::GET => path.get(uri, headers).map(Arc::new),
+        _ => None,
+    };
     let read = match path {
         _ if upgrade => Err(Bypass::Upgrade),
         Some(path) if method == Method::GET && matches!(class, Class::List | Class::Watch) => {
@@ -135,7 +141,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
         }
         _ => Err(Bypass::Verb),
     };
-    Classified { class, for_object, read, info }
+    Classified { class, for_object, read, get, info }
 }
 
 /// A request as RBAC sees it. What the path does not name is empty.
@@ -307,14 +313,9 @@ impl<'a> ResourcePath<'a> {
 
     fn read(&self, uri: &Uri, headers: &HeaderMap) -> Result<Read, Bypass> {
         let resource = Resource::new(self.group, self.version, self.plural);
-        let canonical = (self.group.is_empty() || is_dns_subdomain(self.group))
-            && [self.version, self.plural].into_iter().chain(self.namespace).all(is_dns_label)
-            && self.plural != "proxy"
-            && self.name.is_none_or(is_dns_subdomain)
-            && self.canonical_text(&resource) == uri.path();
         // The apiserver takes the name of a namespace for the request's namespace too.
         let is_one_namespace = self.plural == "namespaces" && self.name.is_some();
-        if !canonical || is_one_namespace {
+        if !self.is_canonical(&resource, uri) || is_one_namespace {
             return Err(Bypass::Path);
         }
         let query = uri.query().unwrap_or_default();
@@ -342,6 +343,22 @@ impl<'a> ResourcePath<'a> {
         Ok(Read { resource, namespace, shape, options, form, gzip: accepts_gzip(headers) })
     }
 
+    fn get(&self, uri: &Uri, headers: &HeaderMap) -> Option<Get> {
+        let resource = Resource::new(self.group, self.version, self.plural);
+        if !self.is_canonical(&resource, uri) {
+            return None;
+        }
+        Get::parse(resource, self.namespace, self.name?, uri, headers)
+    }
+
+    fn is_canonical(&self, resource: &Resource, uri: &Uri) -> bool {
+        (self.group.is_empty() || is_dns_subdomain(self.group))
+            && [self.version, self.plural].into_iter().chain(self.namespace).all(is_dns_label)
+            && self.plural != "proxy"
+            && self.name.is_none_or(is_dns_subdomain)
+            && self.canonical_text(resource) == uri.path()
+    }
+
     fn shape(&self) -> PathShape {
         match self.name {
             _ if !self.legacy_watch => PathShape::Collection,
@@ -355,17 +372,17 @@ impl<'a> ResourcePath<'a> {
         let mut text = resource.path(self.namespace);
         if self.legacy_watch {
             text.insert_str(resource.discovery_path().len(), "/watch");
-            if let Some(name) = self.name {
-                text.push('/');
-                text.push_str(name);
-            }
+        }
+        if let Some(name) = self.name {
+            text.push('/');
+            text.push_str(name);
         }
         text
     }
 }
 
 /// The apiserver pretty-prints for these unless told not to.
-fn is_browser(headers: &HeaderMap) -> bool {
+pub(super) fn is_browser(headers: &HeaderMap) -> bool {
     let agent = user_agent(headers);
     ["curl", "Wget", "Mozilla/5.0"].iter().any(|prefix| agent.starts_with(prefix.as_bytes()))
 }

@@ -7,10 +7,14 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use serde_json::{Value, json};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout_at},
+};
 
 use super::{
     AuthSettings, Identity, MAX_READ_WAIT,
+    recent_keys::RecentKeys,
     review::{ReviewError, ReviewKind, ReviewOutcome, Reviewer},
     review_cache::{Known, ReviewCache},
     sha256,
@@ -19,12 +23,16 @@ use crate::{
     api::{
         options::{Freshness, Verb},
         request::Read,
+        resource::Resource,
     },
     limit::Client,
 };
 
 /// The kubelet remembers a denial for as long.
 const DENIAL_TTL: Duration = Duration::from_secs(30);
+
+/// A right to `get` is worth a review only if it is of use twice within this time.
+const REPEAT_WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -38,6 +46,8 @@ pub enum Access {
 pub struct Authorizer {
     reviewer: Arc<Reviewer>,
     verdicts: Arc<ReviewCache<()>>,
+    /// The questions about `get` that were lately of use, and had no verdict.
+    wanted: RecentKeys,
 }
 
 impl Authorizer {
@@ -45,17 +55,19 @@ impl Authorizer {
         Self {
             reviewer,
             verdicts: ReviewCache::new(settings.authz_ttl, DENIAL_TTL, settings.grace),
+            wanted: RecentKeys::new(REPEAT_WINDOW),
         }
     }
 
     /// Frees the reviews that not even an outage could make usable again.
     pub fn sweep(&self) {
         self.verdicts.sweep();
+        self.wanted.sweep();
     }
 
     pub async fn authorize(&self, identity: &Identity, client: &Client, read: &Read) -> Access {
         // Who may read all of a resource may read any part, so one verdict covers every selector.
-        let broad = AccessQuestion { identity, read, verb: read.verb(), exact: false };
+        let broad = AccessQuestion::broad(identity, read);
         let options = &read.options;
         let narrows = read.namespace.is_some()
             || read.name().is_some()
@@ -70,6 +82,26 @@ impl Authorizer {
         }
     }
 
+    /// Whether a review says that the caller may get every object of the resource. It waits for none,
+    /// since forwarding a GET is as quick and as cheap.
+    pub fn may_get_any(&self, identity: &Identity, client: &Client, resource: &Resource) -> bool {
+        let question = AccessQuestion { identity, resource, read: None, verb: "get", exact: false };
+        let key = question.key();
+        let (is_allowed, needs_review) = match self.verdicts.get(&key) {
+            Known::Granted { due_for_renewal, .. } => (true, due_for_renewal),
+            Known::Refused => (false, false),
+            Known::Lapsed { .. } | Known::Nothing => {
+                let is_repeated = self.wanted.contains(&key);
+                self.wanted.insert(key, Instant::now());
+                (false, is_repeated)
+            }
+        };
+        if needs_review && let Some(permit) = client.review_permit().now_or_never() {
+            drop(self.review(question, permit));
+        }
+        is_allowed
+    }
+
     /// For a caller whose token is due for a review, as is its right to make this read. One request with its
     /// own token settles both, so that a watch's renewal costs the apiserver no more than it would directly.
     /// The outcome is about the token. `None` if the right needs no review.
@@ -79,7 +111,7 @@ impl Authorizer {
         token: &str,
         read: &Read,
     ) -> Option<Shared<BoxFuture<'static, ReviewOutcome<bool>>>> {
-        let question = AccessQuestion { identity, read, verb: read.verb(), exact: false };
+        let question = AccessQuestion::broad(identity, read);
         let key = question.key();
         // A shared verdict is on the account without any pod, which no token stands for.
         if identity.shared
@@ -110,21 +142,11 @@ impl Authorizer {
         client: &Client,
         deadline: Instant,
     ) -> Access {
-        let key = question.key();
-        let review = |permit| {
-            let reviewer = self.reviewer.clone();
-            let spec = question.spec();
-            self.verdicts.review(key, async move {
-                let _permit = permit;
-                let grant = reviewer.ask(ReviewKind::Access, spec).await?;
-                Ok(grant.map(|_status| ()))
-            })
-        };
-        let within_grace = match self.verdicts.get(&key) {
+        let within_grace = match self.verdicts.get(&question.key()) {
             Known::Granted { due_for_renewal, .. } => {
                 if due_for_renewal && let Some(permit) = client.review_permit().now_or_never() {
                     // The review runs in a task of its own, and this caller does not wait for it.
-                    drop(review(permit));
+                    drop(self.review(question, permit));
                 }
                 return Access::Allowed;
             }
@@ -134,7 +156,7 @@ impl Authorizer {
         };
         let outcome = timeout_at(deadline, async {
             let permit = client.review_permit().await;
-            review(permit).await
+            self.review(question, permit).await
         });
         match outcome.await.unwrap_or(Err(ReviewError::Busy)) {
             Ok(Some(())) => Access::Allowed,
@@ -147,10 +169,25 @@ impl Authorizer {
         }
     }
 
+    fn review(
+        &self,
+        question: AccessQuestion<'_>,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> BoxFuture<'static, ReviewOutcome<()>> {
+        let reviewer = self.reviewer.clone();
+        let spec = question.spec();
+        self.verdicts.review(question.key(), async move {
+            let _permit = permit;
+            let grant = reviewer.ask(ReviewKind::Access, spec).await?;
+            Ok(grant.map(|_status| ()))
+        })
+    }
+
     /// An informer that starts with streaming lists is only ever reviewed for `watch`, but in an outage
     /// it falls back to a list at `0`. That holds just the objects that its watch from `0` would be sent.
     fn may_watch_the_same(&self, question: AccessQuestion<'_>) -> bool {
-        let Verb::List(list) = &question.read.options.verb else { return false };
+        let verb = question.read.map(|read| &read.options.verb);
+        let Some(Verb::List(list)) = verb else { return false };
         if list.freshness != Freshness::Any {
             return false;
         }
@@ -165,26 +202,37 @@ impl Authorizer {
 #[derive(Clone, Copy)]
 struct AccessQuestion<'a> {
     identity: &'a Identity,
-    read: &'a Read,
+    resource: &'a Resource,
+    /// A question about `get` has none.
+    read: Option<&'a Read>,
     verb: &'a str,
     /// Whether it is about this very request, rather than the whole resource.
     exact: bool,
 }
 
-impl AccessQuestion<'_> {
+impl<'a> AccessQuestion<'a> {
+    fn broad(identity: &'a Identity, read: &'a Read) -> Self {
+        Self {
+            identity,
+            resource: &read.resource,
+            read: Some(read),
+            verb: read.verb(),
+            exact: false,
+        }
+    }
+
     /// What is asked, besides who asks. Both the review and its cache key are made from this.
     fn attributes(&self) -> [(&'static str, &str); 8] {
-        let Read { resource, namespace, options, .. } = self.read;
-        let if_exact = |value| if self.exact { value } else { "" };
+        let read = self.read.filter(|_| self.exact);
         [
             ("verb", self.verb),
-            ("group", &resource.group),
-            ("version", &resource.version),
-            ("resource", &resource.plural),
-            ("namespace", if_exact(namespace.as_deref().unwrap_or_default())),
-            ("name", if_exact(self.read.name().unwrap_or_default())),
-            ("labelSelector", if_exact(&options.label_selector)),
-            ("fieldSelector", if_exact(&options.field_selector)),
+            ("group", &self.resource.group),
+            ("version", &self.resource.version),
+            ("resource", &self.resource.plural),
+            ("namespace", read.and_then(|read| read.namespace.as_deref()).unwrap_or_default()),
+            ("name", read.and_then(Read::name).unwrap_or_default()),
+            ("labelSelector", read.map_or("", |read| &read.options.label_selector)),
+            ("fieldSelector", read.map_or("", |read| &read.options.field_selector)),
         ]
     }
 

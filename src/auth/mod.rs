@@ -3,8 +3,10 @@
 mod access;
 mod certificate;
 mod client_ca;
+mod given;
 mod identity;
 mod local;
+mod recent_keys;
 mod review;
 mod review_cache;
 #[cfg(test)]
@@ -20,6 +22,7 @@ use prometheus_client::registry::Registry;
 pub use self::{
     access::{Access, Authorizer},
     certificate::PeerCertificate,
+    given::GivenObjects,
     identity::{Caller, Identity},
     token::ReviewAllowance,
 };

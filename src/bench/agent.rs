@@ -322,7 +322,10 @@ impl Agent {
             let value = String::from_utf8_lossy(&value);
             match &name[..] {
                 b":status" => head.status = value.parse()?,
-                b"cache-status" => head.hit = value.starts_with("kube-levee; hit"),
+                b"cache-status" => {
+                    head.hit =
+                        value.starts_with("kube-levee; hit") || value.ends_with("; collapsed");
+                }
                 b"content-encoding" => head.gzip = value == "gzip",
                 b"retry-after" => head.retry_after = value.parse().ok(),
                 _ => {}

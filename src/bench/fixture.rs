@@ -160,6 +160,7 @@ impl Fixture {
         let rules = json!([
             { "apiGroups": [self.group, ""], "resources": ["affinities", "pools", "pods"], "verbs": ["get", "list", "watch"] },
             { "apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "patch"] },
+            { "apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get"] },
         ]);
         let binding = json!({
             "metadata": agent,

@@ -18,6 +18,8 @@ use crate::api::render::INITIAL_EVENTS_END;
 /// With its metadata, a ConfigMap that holds this much makes an answer of 21 KB.
 const FORWARDED_DATA_BYTES: usize = 20_600;
 
+const LEASE_HOLDER: &str = "the-leader";
+
 const STREAMING: &str =
     "watch=true&allowWatchBookmarks=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
 
@@ -25,6 +27,8 @@ const STREAMING: &str =
 pub enum Operation {
     /// A GET of one object, which no cache may answer.
     Forwarded,
+    /// A GET of the one Lease that every agent polls.
+    Poll,
     /// What Calico 3.22's two CNI processes ask for when a pod starts, each on a new connection.
     PodStart(Population),
     /// The same from Calico 3.31, which makes fewer lists and selects its node's affinities.
@@ -47,6 +51,7 @@ impl Operation {
     pub(super) fn name(&self) -> &'static str {
         match self {
             Self::Forwarded => "forwarded 21 KB GET",
+            Self::Poll => "polls of one Lease",
             Self::PodStart(_) => "pod starts",
             Self::SelectivePodStart(_) => "pod starts, Calico 3.31",
             Self::ConsistentList(_) | Self::IpamList(_) => "consistent list",
@@ -78,6 +83,7 @@ pub(super) struct OperationScript {
     pub side: Side,
     config_maps: String,
     pools: String,
+    lease: String,
 }
 
 impl OperationScript {
@@ -89,7 +95,13 @@ impl OperationScript {
                 json!({ "metadata": { "name": name }, "data": { "data": "x".repeat(len) } });
             fixture.admin.send(Method::POST, &config_maps, Some(&object)).await?;
         }
-        Ok(Self { operation, side: side.clone(), config_maps, pools })
+        let leases =
+            format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", fixture.namespace);
+        let lease =
+            json!({ "metadata": { "name": "polled" }, "spec": { "holderIdentity": LEASE_HOLDER } });
+        fixture.admin.send(Method::POST, &leases, Some(&lease)).await?;
+        let lease = format!("{leases}/polled");
+        Ok(Self { operation, side: side.clone(), config_maps, pools, lease })
     }
 
     /// Returns whether the answers were right.
@@ -105,9 +117,17 @@ impl OperationScript {
         };
         let right = match &self.operation {
             Operation::Forwarded => {
-                let body = agent.fetch(&self.config_map("large")).await?;
+                let body = agent.fetch(&self.own_get("large", *number)).await?;
                 tally.bytes += body.len() as u64;
                 body.len() > FORWARDED_DATA_BYTES && body.ends_with(b"}\n")
+            }
+            Operation::Poll => {
+                let mut body = Vec::new();
+                let request = AgentRequest::get(self.lease.clone());
+                let head = agent.stream(&request, |_, data| body.extend_from_slice(data)).await?;
+                ensure!(head.status == 200, "a poll got {}", head.status);
+                tally.hits += u64::from(head.hit);
+                memmem::find(&body, LEASE_HOLDER.as_bytes()).is_some()
             }
             Operation::ConsistentList(objects) | Operation::IpamList(objects) => {
                 list(agent, &paged(&objects.path), objects.count, tally).await?
@@ -164,7 +184,7 @@ impl OperationScript {
         tally: &mut AgentTally,
     ) -> Result<bool> {
         let selective = matches!(self.operation, Operation::SelectivePodStart(_));
-        let get = self.config_map("small");
+        let get = self.own_get("small", number);
         let pools = paged(&self.pools);
         // It gets the cluster's information, the pod, its namespace and the pod again.
         for request in [&get; 4] {
@@ -198,14 +218,17 @@ impl OperationScript {
         let create =
             write("POST", &self.config_maps, json!({ "metadata": { "generateName": "handle-" } }));
         let handle: Value = serde_json::from_slice(&ipam.fetch(&create).await?)?;
-        let path = self.config_map(handle["metadata"]["name"].as_str().unwrap_or_default()).path;
+        let name = handle["metadata"]["name"].as_str().unwrap_or_default();
+        let path = format!("{}/{name}", self.config_maps);
         ipam.fetch(&write("PATCH", &path, json!({ "data": { "block": "1" } }))).await?;
         calico.fetch(&write("PATCH", &path, json!({ "data": { "address": "1" } }))).await?;
         Ok(right)
     }
 
-    fn config_map(&self, name: &str) -> AgentRequest {
-        AgentRequest::get(format!("{}/{name}", self.config_maps))
+    /// One ConfigMap stands in for an object of each node's own. Each agent has its own query, so that
+    /// no two share an answer.
+    fn own_get(&self, name: &str, number: usize) -> AgentRequest {
+        AgentRequest::get(format!("{}/{name}?timeout={}s", self.config_maps, 60 + number))
     }
 }
 

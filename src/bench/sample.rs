@@ -19,7 +19,7 @@ pub struct Sample {
     pub wrong: u64,
     /// Answers of 429, and watches that the server ended.
     pub retries: u64,
-    /// Responses that came from the proxy's cache.
+    /// Responses that came from the proxy's cache, or from another agent's GET.
     pub hits: u64,
     /// The size of the bodies, as they were sent.
     pub bytes: u64,

@@ -79,7 +79,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..1_000_000))]
     objects: Option<u32>,
 
-    /// Updates, pod starts or requests a second [default: 20, 2 and 200]
+    /// Updates, pod starts or requests a second [default: 20, 2 and 200; 300 for pollers]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     rate: Option<u32>,
 
@@ -118,6 +118,8 @@ enum Workload {
     PodStarts,
     /// GETs that no cache can answer
     Forwarded,
+    /// Every agent polls one Lease
+    Pollers,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -134,7 +136,7 @@ pub async fn run(args: Args) -> Result<()> {
     raise_open_file_limit();
     ensure!(
         args.objects.is_none() || args.workload.iter().any(|workload| args.uses_objects(*workload)),
-        "--objects does not apply: `forwarded` gets one object, and `fan-out` of node-pods has one for each agent"
+        "--objects does not apply: `forwarded` and `pollers` get one object, and `fan-out` of node-pods has one for each agent"
     );
     let mut fixture =
         Fixture::plan(args.cluster.kubeconfig.clone(), args.cluster.context.clone()).await?;
@@ -208,7 +210,7 @@ impl Args {
         match workload {
             Workload::FanOut => self.kind != ObjectKind::NodePods,
             Workload::ListStorm | Workload::PodStarts => true,
-            Workload::Forwarded => false,
+            Workload::Forwarded | Workload::Pollers => false,
         }
     }
 
@@ -218,7 +220,7 @@ impl Args {
             let kind = match workload {
                 Workload::FanOut | Workload::ListStorm => self.kind,
                 Workload::PodStarts => ObjectKind::Custom,
-                Workload::Forwarded => continue,
+                Workload::Forwarded | Workload::Pollers => continue,
             };
             let objects = fixture.populate(kind, 0).await?;
             if !proxied.caches(fixture, &objects).await? {
@@ -302,6 +304,12 @@ impl Args {
                 let load = Paced { agents, rate: rate(2), duration };
                 let sample = load.run_after(duration / 2, fixture, side, operation).await?;
                 Ok(writes.subtract_from(sample))
+            }
+            Workload::Pollers => {
+                let load = Paced { agents, rate: rate(300), duration };
+                // An agent's first poll goes to the apiserver, which shows that it may have the Lease.
+                let one_poll_each = Duration::from_secs_f64(agents as f64 / load.rate);
+                load.run_after(one_poll_each, fixture, side, Operation::Poll).await
             }
             Workload::Forwarded => {
                 Paced { agents, rate: rate(200), duration }

@@ -192,6 +192,11 @@ pub struct CacheFlags {
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     pub warm: Vec<Warm>,
 
+    /// Let callers who ask for one object share answers, and answer GETs of a revision from mirrors
+    #[arg(long, value_name = "BOOL", default_value_t = true, default_missing_value = "true")]
+    #[arg(action = ArgAction::Set, num_args = 0..=1)]
+    pub share_gets: bool,
+
     /// How long a mirror serves after it last heard from an apiserver
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_period)]
     pub max_staleness: Duration,

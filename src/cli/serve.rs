@@ -105,6 +105,7 @@ impl Flags {
             drain_timeout: self.serving.drain_timeout,
             max_connections,
             max_checks,
+            share_gets: self.cache.share_gets,
             auto_shed: self.limits.auto_shed,
             max_upstream_requests: self.limits.max_upstream_requests as usize,
             max_upstream_watches: if self.observe { 0 } else { self.limits.max_upstream_watches },

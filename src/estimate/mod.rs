@@ -33,6 +33,7 @@ pub use self::{
 };
 use crate::{
     api::{
+        get::Get,
         identity::CREDENTIAL_ID,
         request::{Read, RequestInfo, classify, decoded_path},
         resource::Resource,
@@ -162,7 +163,8 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         let info = RequestInfo::of(&method, &uri, &path);
         let succeeded = event.succeeded();
         let read = classified.read.ok().filter(|_| succeeded);
-        let route = self.route_of(event, read.as_deref());
+        let get = classified.get.filter(|_| succeeded || event.response_status.code == Some(404));
+        let route = self.route_of(event, read.as_deref(), get.as_deref());
         self.note_caller(event, route);
         let size = match read.as_deref() {
             Some(read) if self.needs_size(event, read, route) => self.size_of(&info, read, route),
@@ -174,6 +176,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             user_agent: event.user_agent.as_bytes(),
             info,
             read: read.as_deref(),
+            get: get.as_deref(),
             route,
             token: self.token_of(event),
             succeeded,
@@ -198,11 +201,13 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
     }
 
-    fn route_of(&self, event: &AuditEvent, read: Option<&Read>) -> RequestRoute {
+    fn route_of(&self, event: &AuditEvent, read: Option<&Read>, get: Option<&Get>) -> RequestRoute {
         if !self.settings.would_use_the_proxy(&event.user.username, &event.user_agent) {
             return RequestRoute::Direct;
         }
-        let is_cached = read.is_some_and(|read| self.settings.policy.allows(&read.resource));
+        let policy = &self.settings.policy;
+        let is_cached = read.is_some_and(|read| policy.allows(&read.resource))
+            || get.is_some_and(|get| policy.allows_shared_gets(&get.resource));
         if is_cached && event.impersonated_user.is_none() {
             RequestRoute::Cacheable
         } else {

@@ -54,17 +54,30 @@ impl Policy {
     }
 
     pub fn allows(&self, resource: &Resource) -> bool {
-        let group = self.groups.get(&resource.group);
-        let named = group.and_then(|group| group.named.get(&resource.plural).copied());
         match (resource.group.as_str(), resource.plural.as_str()) {
             // They have no watch cache upstream, and several can expire at one revision.
             ("" | "events.k8s.io", "events") => false,
-            ("", "secrets") => named == Some(true),
-            name => named
-                .or(group.and_then(|group| group.wildcard))
-                .or(self.everything)
+            ("", "secrets") => self.choice_by_name(resource) == Some(true),
+            name => self
+                .choice(resource)
                 .unwrap_or_else(|| !resource.is_builtin() || DEFAULT_BUILTINS.contains(&name)),
         }
+    }
+
+    /// Sharing a GET takes no mirror, so it is allowed unless `--no-cache` forbids it.
+    pub fn allows_shared_gets(&self, resource: &Resource) -> bool {
+        let is_secret = resource.group.is_empty() && resource.plural == "secrets";
+        !is_secret && self.choice(resource) != Some(false)
+    }
+
+    /// What the most specific pattern says, if one matches.
+    fn choice(&self, resource: &Resource) -> Option<bool> {
+        let by_group = self.groups.get(&resource.group).and_then(|group| group.wildcard);
+        self.choice_by_name(resource).or(by_group).or(self.everything)
+    }
+
+    fn choice_by_name(&self, resource: &Resource) -> Option<bool> {
+        self.groups.get(&resource.group)?.named.get(&resource.plural).copied()
     }
 }
 

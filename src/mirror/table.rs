@@ -91,6 +91,11 @@ impl Mirrors {
         }
     }
 
+    /// The mirror for `key`, if it is filled. Asking neither starts one, nor keeps one from expiring.
+    pub fn find(&self, key: &MirrorKey) -> Option<Arc<Live>> {
+        self.table.read().get(key)?.live()
+    }
+
     /// Makes lists by `selector` quick, if an index can.
     pub async fn index_for(&self, live: &Arc<Live>, selector: &Selector, client: &Client) {
         live.index_for(selector, client.id, &self.context.budget).await;

@@ -1,6 +1,7 @@
-//! A LIST or WATCH becomes a response from a mirror, or a reason to forward it.
+//! A LIST, WATCH or GET becomes a response from a mirror, or a reason to forward it.
 
 mod fallbacks;
+mod get;
 mod list;
 mod replay;
 mod scans;
@@ -15,7 +16,10 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Response, header};
 use tokio::time::{Instant, timeout};
 
-pub use self::{fallbacks::Fallbacks, replay::Replay, scans::Scans, watch_body::MIN_WATCH_TIME};
+pub use self::{
+    fallbacks::Fallbacks, get::MirroredObject, replay::Replay, scans::Scans,
+    watch_body::MIN_WATCH_TIME,
+};
 use crate::{
     api::{
         options::{Freshness, Verb},

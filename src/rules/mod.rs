@@ -29,6 +29,8 @@ pub struct Rule {
     pub dry_run: bool,
     /// How long before a consistent read a write may have finished, and still be missing from it.
     pub max_age: Option<Duration>,
+    /// The same for a GET. It is apart, because some callers are safe only while their GETs are fresh.
+    pub get_max_age: Option<Duration>,
     pub limit: Option<RuleLimit>,
     pub reject: Option<bool>,
     pub compress_watches: Option<bool>,
@@ -55,6 +57,7 @@ pub enum Effect {
     Reject,
     Limit,
     MaxAge,
+    GetMaxAge,
     SkipUpdates,
     Omit,
     CompressWatches,
@@ -67,6 +70,7 @@ impl Rule {
             Effect::Reject => self.reject,
             Effect::Limit => self.limit.map(|limit| limit != RuleLimit::default()),
             Effect::MaxAge => self.max_age.map(|age| !age.is_zero()),
+            Effect::GetMaxAge => self.get_max_age.map(|age| !age.is_zero()),
             Effect::SkipUpdates => self.skip_updates.as_ref().map(|kinds| !kinds.is_empty()),
             Effect::Omit => self.omit_managed_fields,
             Effect::CompressWatches => self.compress_watches,

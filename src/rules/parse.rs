@@ -28,6 +28,7 @@ struct WrittenRule {
     limit: Option<Value>,
     reject: Option<Boolean>,
     max_age: Option<Word>,
+    get_max_age: Option<Word>,
     compress_watches: Option<Boolean>,
     omit: Option<Variants<Omission>>,
     skip_updates: Option<Variants<Noise>>,
@@ -81,6 +82,7 @@ fn parse_rule(entry: &Value) -> Result<Rule> {
         matcher: parse_match(written.matcher).context("`match`")?,
         dry_run: written.dry_run.is_some_and(|Boolean(is_dry)| is_dry),
         max_age: written.max_age.map(parse_age).transpose().context("`max-age`")?,
+        get_max_age: written.get_max_age.map(parse_age).transpose().context("`get-max-age`")?,
         limit: written.limit.map(parse_limit).transpose().context("`limit`")?,
         reject: written.reject.map(|Boolean(rejects)| rejects),
         compress_watches: written.compress_watches.map(|Boolean(compresses)| compresses),
@@ -163,6 +165,10 @@ fn check_effects(rule: &Rule) -> Result<()> {
             Effect::MaxAge | Effect::Omit => ensure!(
                 matches_lists || matches_watches,
                 "`{name}` affects only lists and watches; add `list` to its `verbs`"
+            ),
+            Effect::GetMaxAge => ensure!(
+                rule.matcher.matches_verb("get"),
+                "`{name}` affects only GETs; add `get` to its `verbs`"
             ),
             Effect::SkipUpdates | Effect::CompressWatches => ensure!(
                 matches_watches,

@@ -61,7 +61,7 @@ impl ApplyRules {
         let used_max_age = response.extensions_mut().remove::<WithinMaxAge>().is_some();
         if outcome == RequestOutcome::Hit {
             for (effect, state) in on_a_hit {
-                if effect == Effect::MaxAge && !used_max_age {
+                if matches!(effect, Effect::MaxAge | Effect::GetMaxAge) && !used_max_age {
                     continue;
                 }
                 state.note_changed(effect);
@@ -76,7 +76,7 @@ impl ApplyRules {
 
     fn apply(
         &self,
-        Screened { call, caller, cacheable }: &mut Screened,
+        Screened { call, caller, cacheable, shareable }: &mut Screened,
     ) -> Result<Allowed<'_>, Refusal> {
         let request = &call.request;
         let user = caller.last_known().map(|identity| &identity.user);
@@ -108,6 +108,16 @@ impl ApplyRules {
                         }
                         None => Shed::RuleLimit,
                     }
+                }
+                Effect::GetMaxAge => {
+                    if let Ok(shareable) = shareable
+                        && !is_dry
+                    {
+                        allowed.on_a_hit.push((effect, state.clone()));
+                        let own_write = self.own_writes.last(&client(), resource);
+                        shareable.max_age = rule.get_max_age.map(|age| MaxAge { age, own_write });
+                    }
+                    continue;
                 }
                 Effect::MaxAge | Effect::SkipUpdates | Effect::Omit | Effect::CompressWatches => {
                     if let Ok(Cacheable { read, max_age, savings, .. }) = cacheable

@@ -1,4 +1,4 @@
-//! A log of the reads served from mirrors, which the apiserver's own audit log no longer sees.
+//! A log of the reads that we answer ourselves, which the apiserver's own audit log no longer sees.
 
 use std::{
     fs::{File, Metadata},
@@ -16,7 +16,7 @@ use time::OffsetDateTime;
 
 use super::call::Call;
 use crate::{
-    api::{identity::UserInfo, request::Read},
+    api::{get::Get, identity::UserInfo, request::Read, resource::Resource},
     http::Body,
 };
 
@@ -28,6 +28,28 @@ const MAX_QUEUED: usize = 4096;
 pub struct AuditLog {
     queue: mpsc::SyncSender<String>,
     dropped: Counter,
+}
+
+/// What a caller has read.
+pub(super) struct AuditedRead<'a> {
+    verb: &'static str,
+    resource: &'a Resource,
+    namespace: Option<&'a str>,
+    name: Option<&'a str>,
+}
+
+impl<'a> From<&'a Read> for AuditedRead<'a> {
+    fn from(read: &'a Read) -> Self {
+        let namespace = read.namespace.as_deref();
+        Self { verb: read.verb(), resource: &read.resource, namespace, name: read.name() }
+    }
+}
+
+impl<'a> From<&'a Get> for AuditedRead<'a> {
+    fn from(get: &'a Get) -> Self {
+        let namespace = get.namespace.as_deref();
+        Self { verb: "get", resource: &get.resource, namespace, name: Some(&get.name) }
+    }
 }
 
 impl AuditLog {
@@ -63,28 +85,28 @@ impl AuditLog {
         &self,
         call: &Call,
         response: &mut Response<Body>,
-        read: &Read,
+        read: AuditedRead<'_>,
         user: &UserInfo,
     ) {
         let id = audit_id(response, call.request.headers().get(AUDIT_ID).cloned());
         let now = OffsetDateTime::now_utc();
-        let resource = &read.resource;
+        let resource = read.resource;
         let event = json!({
             "kind": "Event",
             "apiVersion": "audit.k8s.io/v1",
             "level": "Metadata",
             "auditID": id.to_str().ok(),
-            "stage": if read.verb() == "watch" { "ResponseStarted" } else { "ResponseComplete" },
+            "stage": if read.verb == "watch" { "ResponseStarted" } else { "ResponseComplete" },
             "requestURI": call.request.uri().path_and_query().map(|target| target.as_str()),
-            "verb": read.verb(),
+            "verb": read.verb,
             "user": user,
             "sourceIPs": [call.peer.address.ip()],
             "userAgent": call.request.headers().get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()),
             "objectRef": {
                 "apiGroup": resource.group, "apiVersion": resource.version, "resource": resource.plural,
-                "namespace": read.namespace, "name": read.name(),
+                "namespace": read.namespace, "name": read.name,
             },
-            "responseStatus": { "metadata": {}, "code": 200 },
+            "responseStatus": { "metadata": {}, "code": response.status().as_u16() },
             "requestReceivedTimestamp": micro_time(now - call.arrived.elapsed()),
             "stageTimestamp": micro_time(now),
             "annotations": { "authorization.k8s.io/decision": "allow" },

@@ -8,7 +8,10 @@ use tower::Service;
 
 use super::{peer::Peer, refusal::Refusal};
 use crate::{
-    api::request::{self, Bypass, Class, OwnedRequestInfo, Read},
+    api::{
+        get::Get,
+        request::{self, Bypass, Class, OwnedRequestInfo, Read},
+    },
     auth::{Caller, Identity},
     http::Body,
     limit::{Client, RequestCost, Shed, Slot},
@@ -25,14 +28,24 @@ pub struct Call {
     pub class: Class,
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
+    pub get: Option<Arc<Get>>,
     pub info: OwnedRequestInfo,
 }
 
 impl Call {
     pub fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Self> {
-        let request::Classified { class, for_object, read, info } =
+        let request::Classified { class, for_object, read, get, info } =
             request::classify(request.method(), request.uri(), request.headers());
-        Box::new(Self { request, peer, arrived: Instant::now(), class, for_object, read, info })
+        Box::new(Self {
+            request,
+            peer,
+            arrived: Instant::now(),
+            class,
+            for_object,
+            read,
+            get,
+            info,
+        })
     }
 }
 
@@ -46,6 +59,8 @@ pub struct Screened {
     pub caller: Caller,
     /// It is an error if the request can be seen on arrival to be one to forward.
     pub cacheable: Result<Cacheable, Bypass>,
+    /// The same for a GET.
+    pub shareable: Result<Shareable, Bypass>,
 }
 
 /// A read that a mirror may answer, and who asks it.
@@ -57,11 +72,28 @@ pub struct Cacheable {
     pub savings: Savings,
 }
 
+/// A GET that need not have an answer of its own from the apiserver, and who asks it.
+pub struct Shareable {
+    pub get: Arc<Get>,
+    pub identity: Arc<Identity>,
+    pub is_in_demand: bool,
+    /// It is set if a rule allows an older answer.
+    pub max_age: Option<MaxAge>,
+}
+
+impl Shareable {
+    /// Whether any answer but its own could serve it.
+    pub fn has_a_chance(&self) -> bool {
+        self.is_in_demand || self.max_age.is_some() || self.get.suits_a_mirror()
+    }
+}
+
 /// A request that is within its client's limits.
 pub struct Admitted {
     pub call: Box<Call>,
     pub caller: Caller,
     pub cacheable: Result<Cacheable, Bypass>,
+    pub shareable: Option<Shareable>,
     pub client: Arc<Client>,
     pub paid: RequestCost,
     /// Its place among its client's watches and streams. A tunnel keeps it after the response.
@@ -78,9 +110,18 @@ pub struct Served {
 #[strum(serialize_all = "lowercase")]
 pub enum RequestOutcome {
     Hit,
+    /// A GET that shared the answer to another caller's.
+    Collapsed,
     Forwarded(Bypass),
     Shed(Shed),
     Refused(&'static str),
+}
+
+impl RequestOutcome {
+    /// Whether its caller got an answer that cost the apiserver no request.
+    pub fn is_absorbed(self) -> bool {
+        matches!(self, Self::Hit | Self::Collapsed)
+    }
 }
 
 /// In a response's extensions: this rule changed the answer.

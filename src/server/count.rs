@@ -7,7 +7,7 @@ use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
 use super::{
-    call::{NextStep, RequestOutcome, Screened, Served},
+    call::{NextStep, Screened, Served},
     observer::Observer,
     peer::Peer,
     refusal::Refusal,
@@ -46,7 +46,7 @@ impl CountTraffic {
         std::mem::forget(unanswered);
         let Served { outcome, response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
-        if outcome == RequestOutcome::Hit {
+        if outcome.is_absorbed() {
             tally.add(|counts| &counts.hits, 1);
         } else {
             tally.add(|counts| &counts.forwarded, 1);

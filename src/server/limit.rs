@@ -6,7 +6,7 @@ use tower::ServiceExt;
 
 use super::{
     Connections,
-    call::{Admitted, NextStep, Screened, Served},
+    call::{Admitted, NextStep, Screened, Served, Shareable},
     refusal::Refusal,
 };
 use crate::{
@@ -22,7 +22,7 @@ pub struct Limit {
 impl Limit {
     pub(super) async fn call(
         self: Arc<Self>,
-        Screened { call, caller, cacheable }: Screened,
+        Screened { call, caller, cacheable, shareable }: Screened,
         next: impl NextStep<Admitted>,
     ) -> Result<Served, Refusal> {
         let client = match caller.client() {
@@ -33,11 +33,14 @@ impl Limit {
             }
             None => self.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
         };
-        let paid = if cacheable.is_ok() { client.cost_of_a_read() } else { RequestCost::Forwarded };
+        let shareable = shareable.ok().filter(Shareable::has_a_chance);
+        let may_be_absorbed = cacheable.is_ok() || shareable.is_some();
+        let paid = if may_be_absorbed { client.cost_of_a_read() } else { RequestCost::Forwarded };
         client.charge(call.class, paid).await?;
         let stays_open = matches!(call.class, Class::Watch | Class::Stream);
         let slot = if stays_open { Some(Arc::new(client.open_watch()?)) } else { None };
-        let admitted = Admitted { call, caller, cacheable, client, paid, slot: slot.clone() };
+        let admitted =
+            Admitted { call, caller, cacheable, shareable, client, paid, slot: slot.clone() };
         let Served { outcome, response } = next.oneshot(admitted).await?;
         let response = response.map(|body| body.holding_any(slot));
         Ok(Served { outcome, response })

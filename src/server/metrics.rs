@@ -28,7 +28,7 @@ const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 impl RequestOutcome {
     fn reason(self) -> &'static str {
         match self {
-            Self::Hit => "",
+            Self::Hit | Self::Collapsed => "",
             Self::Forwarded(why) => why.into(),
             Self::Shed(why) => why.into(),
             Self::Refused(why) => why,
@@ -39,6 +39,7 @@ impl RequestOutcome {
     fn cache_status(self) -> Option<HeaderValue> {
         match self {
             Self::Hit => Some(HeaderValue::from_static("kube-levee; hit")),
+            Self::Collapsed => Some(HeaderValue::from_static("kube-levee; fwd=miss; collapsed")),
             _ => format!("kube-levee; fwd=bypass; detail={}", self.reason()).try_into().ok(),
         }
     }

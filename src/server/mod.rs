@@ -23,6 +23,7 @@ mod probe;
 mod refusal;
 mod rescue;
 mod route;
+mod route_get;
 mod screen;
 mod stack;
 mod step;
@@ -48,6 +49,7 @@ pub use self::{
     peer::Peer,
     probe::probe_for_overload,
     route::Router,
+    route_get::GetRouter,
     screen::Screen,
     stack::{Stack, Steps},
 };

@@ -15,8 +15,12 @@ use tokio::time::{Instant, sleep};
 
 use super::call::Screened;
 use crate::{
-    api::request::{Bypass, Class, OwnedRequestInfo, Read},
+    api::{
+        get::Get,
+        request::{Bypass, Class, OwnedRequestInfo, Read},
+    },
     auth::{Caller, Identity},
+    gets::shows_the_object,
     http::Body,
     traffic::{ChargedRow, Model, Request, RequestRoute, Work},
     upstream::OwnClient,
@@ -53,6 +57,7 @@ pub struct Observed {
     user_agent: Option<HeaderValue>,
     identity: Option<Arc<Identity>>,
     read: Option<Arc<Read>>,
+    get: Option<Arc<Get>>,
     is_cacheable: bool,
     has_token: bool,
     stays_open: bool,
@@ -104,7 +109,7 @@ impl Observer {
 
     pub(super) fn begin(
         self: &Arc<Self>,
-        Screened { call, caller, cacheable }: &Screened,
+        Screened { call, caller, cacheable, shareable }: &Screened,
     ) -> Box<Observed> {
         Box::new(Observed {
             observer: self.clone(),
@@ -112,7 +117,9 @@ impl Observer {
             user_agent: call.request.headers().get(header::USER_AGENT).cloned(),
             identity: caller.identity().cloned(),
             read: call.read.clone().ok(),
-            is_cacheable: matches!(cacheable, Err(Bypass::Observe)),
+            get: call.get.clone(),
+            is_cacheable: matches!(cacheable, Err(Bypass::Observe))
+                || matches!(shareable, Err(Bypass::Observe)),
             has_token: matches!(caller, Caller::Token { .. }),
             stays_open: matches!(call.class, Class::Watch | Class::Stream),
             sent: Instant::now(),
@@ -218,12 +225,14 @@ impl Observed {
     fn tell_model(&self, took: Duration) -> ChargedRow {
         let identity = self.identity.as_ref();
         let succeeded = self.status.is_some_and(|status| status.is_success());
+        let get = self.get.as_deref().filter(|_| self.status.is_some_and(shows_the_object));
         self.observer.state.lock().model.note_request(&Request {
             user: identity.map_or("", |identity| &identity.user.username),
             user_agent: self.user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),
             info: self.info.get(),
             read: self.read.as_deref().filter(|_| succeeded),
-            route: if self.is_cacheable && succeeded {
+            get,
+            route: if self.is_cacheable && (succeeded || get.is_some()) {
                 RequestRoute::Cacheable
             } else {
                 RequestRoute::Forwarded

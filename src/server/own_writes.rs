@@ -1,4 +1,4 @@
-//! When each client last wrote each resource, so that `max-age` never hides its own writes from it.
+//! When each client last wrote each resource, so that no rule hides its own writes from it.
 
 use std::{
     collections::HashMap,

@@ -7,7 +7,7 @@ use http::Response;
 use tokio::time::sleep;
 
 use super::{
-    AuditLog, Forwarding,
+    AuditLog, Forwarding, GetRouter,
     call::{Admitted, Cacheable, Call, RequestOutcome, Served},
     peer::Peer,
     refusal::Refusal,
@@ -30,11 +30,15 @@ pub struct Router {
     pub reads: Reads,
     pub forwarding: Arc<Forwarding>,
     pub endpoints: Arc<Endpoints>,
-    pub audit: Option<AuditLog>,
+    pub gets: Arc<GetRouter>,
+    pub audit: Option<Arc<AuditLog>>,
 }
 
 impl Router {
     pub(super) async fn call(self: Arc<Self>, mut admitted: Admitted) -> Result<Served, Refusal> {
+        if let Some(shareable) = admitted.shareable.take() {
+            return Box::pin(self.gets.call(admitted, shareable)).await;
+        }
         let Admitted { call, caller, cacheable, client, .. } = &mut admitted;
         let answer = match cacheable {
             Ok(cacheable) => self.read_from_mirror(call, cacheable, caller, client).await,
@@ -64,7 +68,7 @@ impl Router {
         Ok(Served { outcome: RequestOutcome::Forwarded(Bypass::Revision), response })
     }
 
-    /// The only way to a mirror: no cached byte leaves before the caller is authorised.
+    /// The only way for a list or a watch to a mirror: no cached byte leaves before the caller is authorised.
     async fn read_from_mirror(
         &self,
         // The borrow is exclusive only because a request's body cannot be shared between threads.
@@ -82,7 +86,7 @@ impl Router {
         let terms = Terms { arrived: call.arrived, max_age: *max_age, savings: *savings, client };
         let mut response = self.reads.serve(read, terms, || self.watch_end(peer, on_grace)).await?;
         if let Some(audit) = &self.audit {
-            audit.record(call, &mut response, read, &identity.user);
+            audit.record(call, &mut response, read.as_ref().into(), &identity.user);
         }
         Ok(response)
     }

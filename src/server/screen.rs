@@ -1,15 +1,26 @@
-//! The step that decides whether a mirror may answer a request at all.
+//! The step that decides whether a request may have any answer but the apiserver's own.
 
 use std::sync::Arc;
 
+use http_body::Body as _;
+use parking_lot::Mutex;
+
 use super::{
     OffSwitch,
-    call::{Authenticated, Cacheable, Call, Screened},
+    call::{Authenticated, Cacheable, Call, Screened, Shareable},
 };
-use crate::{api::request::Bypass, auth::Caller, mirror::Policy, reads::Savings};
+use crate::{
+    api::request::Bypass,
+    auth::{Caller, Identity},
+    gets::Demand,
+    mirror::Policy,
+    reads::Savings,
+};
 
 pub struct Screen {
     pub policy: Policy,
+    /// There is none with `--share-gets=false`.
+    pub demand: Option<Mutex<Demand>>,
     /// Whether `--observe` is given.
     pub observing: bool,
     pub off_switch: Arc<OffSwitch>,
@@ -17,24 +28,52 @@ pub struct Screen {
 
 impl Screen {
     pub(super) fn call(&self, Authenticated { call, caller }: Authenticated) -> Screened {
-        Screened { cacheable: self.cacheable(&call, &caller), call, caller }
+        let cacheable = self.cacheable(&call, &caller);
+        let shareable = self.shareable(&call, &caller);
+        Screened { call, caller, cacheable, shareable }
     }
 
     fn cacheable(&self, call: &Call, caller: &Caller) -> Result<Cacheable, Bypass> {
         let read = call.read.clone()?;
-        if call.request.headers().keys().any(|name| name.as_str().starts_with("impersonate-")) {
-            return Err(Bypass::Impersonation);
-        }
-        let identity = caller.identity().ok_or(Bypass::Unauthenticated)?.clone();
+        let identity = own_identity(call, caller)?;
         if !self.policy.allows(&read.resource) {
             return Err(Bypass::Resource);
         }
+        self.check_that_we_serve()?;
+        Ok(Cacheable { read, identity, max_age: None, savings: Savings::default() })
+    }
+
+    fn shareable(&self, call: &Call, caller: &Caller) -> Result<Shareable, Bypass> {
+        // A caller who is slow to send a body would keep others waiting.
+        let get = call.get.clone().filter(|_| call.request.body().is_end_stream());
+        let (get, demand) = get.zip(self.demand.as_ref()).ok_or(Bypass::Verb)?;
+        if matches!(caller, Caller::Token { on_grace: true, .. }) {
+            return Err(Bypass::Unauthenticated);
+        }
+        let identity = own_identity(call, caller)?;
+        if !self.policy.allows_shared_gets(&get.resource) {
+            return Err(Bypass::Resource);
+        }
+        self.check_that_we_serve()?;
+        let is_in_demand = demand.lock().note(&get, &identity.client, call.arrived) > 1.0;
+        Ok(Shareable { get, identity, is_in_demand, max_age: None })
+    }
+
+    fn check_that_we_serve(&self) -> Result<(), Bypass> {
         if self.observing {
             return Err(Bypass::Observe);
         }
         if !self.off_switch.is_on() {
             return Err(Bypass::SwitchedOff);
         }
-        Ok(Cacheable { read, identity, max_age: None, savings: Savings::default() })
+        Ok(())
     }
+}
+
+/// Who the caller is, if it is proven and asks as itself.
+fn own_identity(call: &Call, caller: &Caller) -> Result<Arc<Identity>, Bypass> {
+    if call.request.headers().keys().any(|name| name.as_str().starts_with("impersonate-")) {
+        return Err(Bypass::Impersonation);
+    }
+    caller.identity().cloned().ok_or(Bypass::Unauthenticated)
 }

@@ -131,10 +131,11 @@ impl Proxy {
     }
 }
 
-/// `hit`, or why it was not one.
+/// `hit`, `collapsed`, or why it was neither.
 fn served(response: &Response<Body>) -> String {
     let status = response.headers()["cache-status"].to_str().unwrap();
-    status.trim_start_matches("kube-levee; ").trim_start_matches("fwd=bypass; detail=").into()
+    let status = status.trim_start_matches("kube-levee; ").trim_start_matches("fwd=miss; ");
+    status.trim_start_matches("fwd=bypass; detail=").into()
 }
 
 #[derive(Debug)]

@@ -23,6 +23,7 @@ use crate::{
 
 struct ScriptedCall {
     asked: Asked,
+    user: String,
     method: Method,
     path: String,
     query: HashMap<String, String>,
@@ -42,7 +43,7 @@ pub async fn answer(
         response.headers_mut().insert("x-kubernetes-pf-prioritylevel-uid", 1.into());
         return response;
     }
-    let call = ScriptedCall::read(kind, request).await;
+    let call = ScriptedCall::read(kind, user, request).await;
     let fault = {
         let mut state = apiserver.state.lock();
         state.received.push(call.asked);
@@ -69,7 +70,7 @@ fn respond(code: u16, body: impl ToString) -> Response<Body> {
 }
 
 impl ScriptedCall {
-    async fn read(kind: ConnectionKind, request: Request<Incoming>) -> Self {
+    async fn read(kind: ConnectionKind, user: String, request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
         let query = head.uri.query().unwrap_or_default();
@@ -93,6 +94,7 @@ impl ScriptedCall {
         let body = Body::new(body).read_to_end(usize::MAX).await.unwrap_or_default();
         Self {
             asked,
+            user,
             method: head.method,
             path: path.into(),
             query: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
@@ -137,18 +139,31 @@ impl Apiserver {
             ["apis", "a.test"] => respond(200, json!({ "versions": [{ "version": "v1" }] })),
             ["version"] => respond(200, json!({ "gitVersion": build })),
             ["api", "v1", "nodes"] => self.collection("nodes", Shape::Builtin(build), call),
-            ["apis", "a.test", "v1", plural, name] if call.asked == Asked::Get => {
-                match self.etcd.objects(plural).iter().find(|object| object.name == name) {
-                    Some(object) => respond(200, Shape::Custom.get(object)),
-                    None => respond(404, "not found"),
-                }
-            }
+            ["api", "v1", "nodes", name] => self.object("nodes", name, &call),
+            ["apis", "a.test", "v1", plural, name] => self.object(plural, name, &call),
             ["apis", "a.test", "v1", plural @ ("widgets" | "gadgets")] => {
                 self.collection(plural, Shape::Custom, call)
             }
             ["apis", "a.test", ..] => respond(404, "not found"),
             _ => respond(200, "{}"),
         }
+    }
+
+    /// The names `huge` and `deprecated` have answers to match.
+    fn object(&self, plural: &str, name: &str, call: &ScriptedCall) -> Response<Body> {
+        if self.state.lock().denied_users.contains(&call.user) {
+            return respond(403, "forbidden");
+        }
+        let objects = self.etcd.objects(plural);
+        let Some(object) = objects.iter().find(|object| object.name == name) else {
+            return respond(404, "not found");
+        };
+        let padding = " ".repeat(if name == "huge" { 2 << 20 } else { 0 });
+        let mut response = respond(200, Shape::Custom.get(object) + &padding);
+        if name == "deprecated" {
+            response.headers_mut().insert(header::WARNING, 299.into());
+        }
+        response
     }
 
     fn collection(

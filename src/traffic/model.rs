@@ -21,11 +21,13 @@ use super::{
 };
 use crate::{
     api::{
+        get::Get,
         options::{Freshness, ListOptions, Verb, WatchStart},
         request::{Read, RequestInfo},
         resource::Resource,
         selector::Operator,
     },
+    gets::{Demand, GATHERING},
     mirror::{Costs, PROOF, Situation},
 };
 
@@ -64,6 +66,8 @@ pub struct Request<'a> {
     pub info: RequestInfo<'a>,
     /// This is set only for a list or a watch that we understand, and that succeeded.
     pub read: Option<&'a Read>,
+    /// This is set only for a GET that we understand, and whose answer could be shared.
+    pub get: Option<&'a Get>,
     pub route: RequestRoute,
     /// What tells its token from others. A certificate needs no review.
     pub token: Option<u64>,
@@ -135,6 +139,9 @@ pub struct Model {
     collections: LruCache<u64, Collection>,
     shapes: LruCache<u64, ListShape>,
     reviewed_until: LruCache<u64, Instant>,
+    demand: Demand,
+    /// For each object in demand, when the next GET would go to the apiserver.
+    next_fetch: LruCache<u64, Instant>,
     hasher: RandomState,
 }
 
@@ -169,6 +176,8 @@ impl Model {
             collections: LruCache::sparse(MAX_RESOURCES),
             shapes: LruCache::sparse(MAX_SHAPES),
             reviewed_until: LruCache::sparse(MAX_REVIEWS),
+            demand: Demand::default(),
+            next_fetch: LruCache::sparse(MAX_RESOURCES),
             hasher: RandomState::new(),
         }
     }
@@ -183,11 +192,11 @@ impl Model {
             None if request.info.verb == "list" && request.succeeded => {
                 RequestWork::forwarded(self.shape(request).weigh_page(request.took, false))
             }
-            None => RequestWork::forwarded(GET),
+            None => RequestWork { direct: GET, proof: self.would_share(request).then_some(0.0) },
         };
         let is_absorbed = work.proof.is_some();
         let saved_by_the_cache = work.proof.map_or(0.0, |proof| work.direct - proof);
-        let reviews = self.weigh_reviews(request);
+        let reviews = self.weigh_reviews(request, is_absorbed);
         let (id, row) = self.rows.row(Names::of(request.user, request.user_agent, &request.info));
         row.add(&Work {
             requests: 1,
@@ -275,6 +284,28 @@ impl Model {
         self.note_mirror_events(events, bytes);
     }
 
+    /// Whether a mirror, or another caller's answer, would serve a GET.
+    fn would_share(&mut self, request: &Request<'_>) -> bool {
+        let Request { user, info, get, route, token, succeeded, arrived, .. } = *request;
+        let Some(get) = get.filter(|_| route == RequestRoute::Cacheable) else { return false };
+        let collection = self.collections.peek(&self.key_of(info.api_group, info.resource));
+        let is_mirrored = collection.is_some_and(|collection| collection.mirrored_since.is_some());
+        if is_mirrored && succeeded && get.suits_a_mirror() {
+            return true;
+        }
+        let callers = self.demand.note(get, (user, token), arrived) / f64::from(self.replicas);
+        if callers <= 1.0 || !(is_mirrored || get.resource.is_builtin()) {
+            return false;
+        }
+        let key = self.hasher.hash_one(&get.variant);
+        let next_fetch = self.next_fetch.get_or_insert_mut(key, || arrived);
+        if arrived < *next_fetch {
+            return true;
+        }
+        *next_fetch = arrived + GATHERING / self.replicas;
+        false
+    }
+
     fn weigh_read(&mut self, request: &Request<'_>, read: &Read) -> RequestWork {
         let now = request.arrived;
         let is_cacheable = request.route == RequestRoute::Cacheable;
@@ -355,7 +386,7 @@ impl Model {
 
     /// The work of the reviews that this request would cause. A token is reviewed by one replica,
     /// because its node keeps to that one. An account's access is reviewed by each of them.
-    fn weigh_reviews(&mut self, request: &Request<'_>) -> f64 {
+    fn weigh_reviews(&mut self, request: &Request<'_>, is_absorbed: bool) -> f64 {
         let Request { user, info, route, token, arrived, .. } = *request;
         let mut reviews = 0;
         let shows_a_token = route != RequestRoute::Direct && token.is_some();
@@ -363,7 +394,9 @@ impl Model {
             reviews += 1;
         }
         let access = (user, info.verb, info.api_group, info.resource);
-        if route == RequestRoute::Cacheable && self.needs_review(access, ACCESS_TTL, arrived) {
+        let needs_access =
+            route == RequestRoute::Cacheable && (is_absorbed || request.get.is_none());
+        if needs_access && self.needs_review(access, ACCESS_TTL, arrived) {
             reviews += self.replicas;
         }
         REVIEW * f64::from(reviews)

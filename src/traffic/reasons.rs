@@ -4,7 +4,9 @@ use crate::api::request::Bypass;
 
 pub fn explanation(why: Bypass) -> &'static str {
     match why {
-        Bypass::Verb => "a write, a GET or discovery, which the apiserver answers",
+        Bypass::Verb => {
+            "a write, discovery, or a GET that few others ask for, which the apiserver answers"
+        }
         Bypass::Path => "its path is spelt in an unusual way",
         Bypass::Upgrade => "an exec, a port-forward or a WebSocket",
         Bypass::Parameter => "it has a query parameter that the proxy does not know",

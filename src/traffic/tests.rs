@@ -21,6 +21,7 @@ fn request<'a>(method: &Method, uri: &'a Uri, read: Option<&'a Read>) -> Request
         user_agent: b"",
         info: RequestInfo::of(method, uri, uri.path()),
         read,
+        get: None,
         route: RequestRoute::Forwarded,
         token: None,
         succeeded: true,

@@ -33,6 +33,7 @@ mod released;
 mod replays;
 mod replicas;
 mod rules;
+mod shared_gets;
 mod shedding;
 mod startup;
 mod staying_right;

@@ -321,6 +321,7 @@ impl Reply {
         let status = self.header("cache-status");
         status
             .strip_prefix("kube-levee; fwd=bypass; detail=")
+            .or(status.strip_prefix("kube-levee; fwd=miss; "))
             .or(status.strip_prefix("kube-levee; "))
             .unwrap_or("direct")
     }
