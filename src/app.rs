@@ -5,6 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Result, bail};
 use futures_util::future::OptionFuture;
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
+use rustix::system::uname;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
@@ -22,7 +23,7 @@ use crate::{
         Router, Screen, Stack, Steps, StopSignals,
     },
     tls::{Certificate, Tls},
-    traffic::Recent,
+    traffic::{Ledger, Recent},
     upstream::{self, Credentials, Endpoints, OwnClient, TlsOverTcp, Upstream},
 };
 
@@ -149,6 +150,9 @@ impl App {
             }),
             requests: Arc::new(RequestMetrics::new(registry)),
             recent: Arc::new(Recent::new(Instant::now())),
+            ledger: Arc::new(Ledger::default()),
+            own_traffic: own.traffic.clone(),
+            name: format!("{}:{}", uname().nodename().to_string_lossy(), settings.listen.port()),
             rules: LoadedRules::new(settings.rules.clone(), observing),
             config: Arc::new(ConfigStatus::new(registry)),
             observer: observing.then(|| Arc::new(Observer::new(settings.observe_replicas))),
@@ -190,6 +194,7 @@ impl App {
             }),
             count: Arc::new(CountTraffic {
                 bytes,
+                ledger: parts.ledger.clone(),
                 recent: parts.recent.clone(),
                 observer: parts.observer.clone(),
             }),

@@ -13,7 +13,12 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
-    harness::{Options, Proxy, Scratch, process::output_of, proxy::command},
+    harness::{
+        Options, Proxy, Scratch,
+        process::output_of,
+        programs::{ROOT, tool},
+        proxy::command,
+    },
     lab::{Lab, Targets, apiserver_cpu, cpu_each, middle, runs, show},
     lists::AFFINITIES,
 };
@@ -58,6 +63,7 @@ enum Workload {
 }
 
 /// Each workload runs directly, which gives the audit log; through observers; and through the cache.
+/// `LEVEE_BENCH_ONLY` chooses among them, by parts of their names.
 pub async fn predictions(targets: &mut Targets) {
     let home = Scratch::new();
     let policy = json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{ "level": "Metadata" }] });
@@ -88,20 +94,44 @@ pub async fn predictions(targets: &mut Targets) {
         ),
         ("0.3 whole lists/s", Workload::Paced(0.3, Operation::IpamList(objects.clone()))),
         ("GETs", Workload::Paced(200.0, Operation::Forwarded)),
+        // No constant of the model was fitted to this one.
+        ("polls of one Lease", Workload::Paced(300.0, Operation::Poll)),
     ] {
+        if std::env::var("LEVEE_BENCH_ONLY")
+            .is_ok_and(|only| !only.split(',').any(|part| what.contains(part)))
+        {
+            continue;
+        }
+        let mut live_figures = Vec::new();
         let (mut directs, mut savings, slice) = (Vec::new(), Vec::new(), home.path("slice.log"));
         for _ in 0..runs() {
             let start = fs::metadata(&log).unwrap().len() as usize;
             let direct = cpu_of(&lab, idle, workload.run(&lab, &lab.direct)).await;
             fs::write(&slice, &fs::read(&log).unwrap()[start..]).unwrap();
-            let (_replicas, side) = replicas(&lab, "").await;
+            let (serving, side) = replicas(&lab, "").await;
+            let before = live_work(&serving).await;
             savings
                 .push(100.0 * (1.0 - cpu_of(&lab, idle, workload.run(&lab, &side)).await / direct));
             directs.push(direct);
+            let after = live_work(&serving).await;
+            let [absorbed, forwarded, added, writes] =
+                std::array::from_fn(|at| after[at] - before[at]);
+            let writes = writes / serving.len() as f64;
+            live_figures.push(100.0 * (absorbed - added) / (absorbed + forwarded + writes));
         }
         println!("{what}: the runs saved {savings:.0?}%");
         let (direct, saved) = (middle(directs), middle(savings));
         targets.note(&format!("{what}: % of the apiserver's CPU saved"), saved);
+        let live = middle(live_figures);
+        println!("live: {live:.0}%");
+        targets.at_most(
+            &format!("{what}: points by which the live figure is off"),
+            (live - saved).abs(),
+            15.0,
+        );
+        if matches!(workload, Workload::ListStorm(_)) {
+            check_the_values(&lab, &home, &slice).await;
+        }
 
         let mut predictions = Vec::new();
         for (by, flags) in
@@ -162,6 +192,30 @@ impl Workload {
         let sample = sample.unwrap();
         assert_eq!((sample.failed, sample.wrong), (0, 0));
     }
+}
+
+/// The replicas' counters of the work that they absorbed, forwarded and added, and of the writes that they saw.
+async fn live_work(replicas: &[Proxy]) -> [f64; 4] {
+    let mut sums = [0.0; 4];
+    for replica in replicas {
+        for (sum, kind) in sums.iter_mut().zip(["absorbed", "forwarded", "added", "writes"]) {
+            *sum += replica.metric("levee_work_seconds_total", &[kind]).await;
+        }
+    }
+    sums
+}
+
+/// The chart must take the values that `estimate` prints last, and enrol the agents' account by them.
+async fn check_the_values(lab: &Lab, home: &Scratch, log: &str) {
+    let mut estimate = command(home);
+    estimate.args(["estimate", log]);
+    let text = output_of(estimate).await;
+    println!("{text}");
+    let values = home.write("values.yaml", text.rsplit("\n\n").next().unwrap());
+    let mut helm = tool("helm", "kubernetes-helm");
+    helm.args(["template", &format!("{ROOT}/deploy/helm/kube-levee"), "--values", &values]);
+    helm.args(["--namespace=kube-system", "--kube-version=1.34.3"]);
+    assert!(output_of(helm).await.contains(&lab.fixture.user()));
 }
 
 /// Three, as the chart would set them up.

@@ -103,7 +103,31 @@ impl Collector for Gauges {
         encoder
             .encode_descriptor("upstream_delay_seconds", help, None, MetricType::Gauge)?
             .encode_gauge(&delay)?;
+        let saving = parts.saving();
+        let help = "The apiservers' work, as the model weighs it";
+        let mut work =
+            encoder.encode_descriptor("work_seconds", help, None, MetricType::Counter)?;
+        for (kind, seconds) in [
+            ("absorbed", saving.absorbed_seconds),
+            ("forwarded", saving.forwarded_seconds),
+            ("added", saving.added_seconds),
+            ("writes", saving.writes_seconds),
+        ] {
+            let labels = [("kind", kind)];
+            work.encode_family(&labels)?.encode_counter::<NoLabelSet, _, f64>(&seconds, None)?;
+        }
         for (name, help, value) in [
+            ("events_sent", "Events that mirrors sent to watchers", saving.events_sent as f64),
+            (
+                "absorbed_bytes",
+                "Bytes of the answers that we gave ourselves",
+                saving.bytes_sent as f64,
+            ),
+            (
+                "received_bytes",
+                "Bytes of the answers to our own requests",
+                saving.bytes_received as f64,
+            ),
             (
                 "auto_shed_cuts",
                 "Times that an account's lists were cut",

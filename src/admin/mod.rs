@@ -32,14 +32,14 @@ use crate::{
         simple::{TEXT, metrics_page, respond, serve_plain},
     },
     limit::Clients,
-    mirror::Mirrors,
+    mirror::{MirrorStatus, Mirrors},
     server::{
         Connections, Forwarding, Lifecycle, LifecycleState, LoadedRules, Observer, OffSwitch,
         RequestMetrics,
     },
     tls::Tls,
-    traffic::Recent,
-    upstream::{Endpoints, Health},
+    traffic::{Ledger, Recent, Saving, prices},
+    upstream::{Endpoints, Health, OwnTraffic},
 };
 
 /// From this many of an account's nodes on one replica, their reviews are worth sharing.
@@ -50,6 +50,8 @@ const PAGE_POLICY: &str = "default-src 'self'; style-src 'unsafe-inline'; frame-
 /// The parts of the proxy that the admin port reports on.
 #[derive(Clone)]
 pub struct Parts {
+    /// The host and the port, which tell this replica from the others.
+    pub name: String,
     pub endpoints: Arc<Endpoints>,
     pub mirrors: Arc<Mirrors>,
     pub clients: Arc<Clients>,
@@ -59,6 +61,8 @@ pub struct Parts {
     pub off_switch: Arc<OffSwitch>,
     pub requests: Arc<RequestMetrics>,
     pub recent: Arc<Recent>,
+    pub ledger: Arc<Ledger>,
+    pub own_traffic: Arc<OwnTraffic>,
     pub rules: LoadedRules,
     pub config: Arc<ConfigStatus>,
     pub shared_identities: Arc<HashSet<String>>,
@@ -81,6 +85,27 @@ impl Parts {
             LifecycleState::Serving if is_warm => Some("reading the off switch"),
             LifecycleState::Serving => Some("warming"),
         }
+    }
+
+    /// What this replica has saved the apiservers since it started.
+    pub fn saving(&self) -> Saving {
+        let mirrors = self.mirrors.reports();
+        let is_watching = |mirror: &&MirrorStatus| matches!(mirror.state, "live" | "stale");
+        let own = &self.own_traffic;
+        let events_received = self.mirrors.events_received();
+        let bytes_received = own.bytes_received.get();
+        let saving = Saving {
+            watches_served: mirrors.iter().map(|mirror| mirror.usage.watchers as u64).sum(),
+            watches_upstream: mirrors.iter().filter(is_watching).count() as u64,
+            events_received,
+            bytes_received,
+            added_seconds: own.reads.get() as f64 * prices::GET
+                + own.reviews.get() as f64 * prices::REVIEW
+                + prices::of_events(events_received as f64, bytes_received as f64),
+            writes_seconds: events_received as f64 * prices::WRITE,
+            ..self.ledger.saving()
+        };
+        saving.summarised()
     }
 
     /// The service accounts that `--shared-identity` should name, each with its number of clients.

@@ -25,11 +25,26 @@ function table(title, rows, columns) {
   return [element("h2", [title]), element("table", [head, ...body])];
 }
 
+function showSaving({ saving, observed }) {
+  const percent = Math.round(observed?.savedWorkPercent ?? saving.savedPercent);
+  const work = [`${Math.abs(percent)}%`, `${percent < 0 ? "added to" : "saved of"} the apiserver's work${observed ? ", if it cached" : ", by the model"}`];
+  const counts = [
+    [format("", saving.watchesServed), `watches served from ${format("", saving.watchesUpstream)}`],
+    [format("", saving.eventsSent), `events sent, for ${format("", saving.eventsReceived)} received`],
+    [format("bytes", saving.bytesSent), `sent, for ${format("bytes", saving.bytesReceived)} received`],
+  ];
+  const figures = observed ? [work] : [...counts, work];
+  document.querySelector("#saving").replaceChildren(...figures.map(([figure, label]) => element("div", [element("b", [figure]), label])));
+}
+
 function show(status) {
+  document.title = `kube-levee on ${format("", status.name)}`;
+  document.querySelector("h1").replaceChildren(document.title);
+  showSaving(status);
   const count = (outcome) => status.requests.filter((row) => row.outcome === outcome).reduce((sum, row) => sum + row.count, 0);
   const absorbable = status.observed?.absorbable ?? 0;
   const totals = [
-    ["hit", status.observed ? "would be absorbed" : "absorbed", count("hit") + absorbable],
+    ["hit", status.observed ? "would be absorbed" : "absorbed", count("hit") + count("collapsed") + absorbable],
     ["forwarded", "forwarded", count("forwarded") - absorbable],
     ["shed", "shed or refused", count("shed") + count("refused")],
   ];
@@ -47,16 +62,20 @@ function show(status) {
     return part;
   }));
   const { problem, needsRestart } = status.config;
-  const saving = Math.round(status.observed?.savedWorkPercent);
   const notices = [
     [status.switchedOff, "Switched off: every request is forwarded. `kube-levee on` undoes that.", "bad"],
     [problem, `The config file is not in force: ${format("", problem)}`, "bad"],
     [needsRestart.length, `These keys have changed, and need a restart: ${needsRestart.join(", ")}`, "bad"],
-    [status.observed, `The cache would ${saving < 0 ? `add ${-saving}% to` : `save ${saving}% of`} the apiserver's work on these requests and the writes that they watch.`],
   ];
   const rates = { hits: "Hits/s", forwarded: "Forwarded/s", shed: "Shed/s", bytes: "Bytes/s" };
   document.querySelector("main").replaceChildren(
     ...notices.filter(([applies]) => applies).map(([, text, style]) => element("p", [text], style)),
+    ...table("The apiserver's work, by account", status.observed ? [] : status.saving.accounts.slice(0, 5), {
+      user: "User", absorbedSeconds: "Absorbed", forwardedSeconds: "Forwarded",
+    }),
+    ...table("Still forwarded", status.observed ? [] : status.saving.forwarded.filter((row, at) => at < 3 || row.remedy).slice(0, 5), {
+      user: "User", verb: "Verb", resource: "Resource", workSeconds: "Work", explanation: "Why", remedy: "To absorb it",
+    }),
     ...table("Most repeated reads", status.observed?.reads, {
       user: "User", verb: "Verb", resource: "Resource", requests: "Requests", absorbable: "Absorbable", workSeconds: "Work", savedWorkSeconds: "Saved",
     }),
@@ -69,7 +88,7 @@ function show(status) {
     }),
     ...table("Busiest nodes", status.top.nodes, { node: "Node", ...rates }),
     ...table("Heaviest clients", status.clients, { name: "Client", requests: "Requests", forwarded: "Forwarded", shed: "Shed", watches: "Watches" }),
-    ...table("Why requests were not absorbed", status.requests.filter((row) => row.outcome !== "hit"), { outcome: "Outcome", reason: "Reason", count: "Requests" }),
+    ...table("Why requests were not absorbed", status.requests.filter((row) => row.reason), { outcome: "Outcome", reason: "Reason", explanation: "Meaning", count: "Requests" }),
     ...table("Apiservers", status.upstreams, { name: "Address", state: "State", inFlight: "In use", problem: "Problem" }),
   );
 }

@@ -20,6 +20,8 @@ pub fn status(parts: &Parts, uptime: Duration) -> Value {
     let usage = process::ProcessUsage::of("self");
     json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "name": parts.name,
+        "saving": parts.saving(),
         "uptimeSeconds": uptime.as_secs(),
         "state": parts.unreadiness().unwrap_or("ready"),
         "switchedOff": parts.off_switch.is_off(),

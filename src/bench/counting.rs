@@ -6,13 +6,13 @@ use std::{
 };
 
 use anyhow::Result;
-use http::Request;
+use http::{Request, Response};
 
 use crate::{
     api::{identity::UserInfo, request::classify},
     http::Body,
     server::{Peer, tally_of},
-    traffic::Recent,
+    traffic::{Answered, Ledger, Recent},
 };
 
 /// Times the counting of one request, among as many nodes as a replica has rows for.
@@ -29,6 +29,7 @@ pub fn time_each() -> Result<Duration> {
     let peers =
         Vec::from_iter((0..NODES).map(|node| Peer::new(0, (node.to_be_bytes(), 1).into(), None)));
     let recent = Recent::new(Instant::now().into());
+    let ledger = Ledger::default();
     let info = classify(request.method(), request.uri(), request.headers()).info;
     let started = Instant::now();
     for peer in peers.iter().cycle().take((NODES * ROUNDS) as usize) {
@@ -36,9 +37,13 @@ pub fn time_each() -> Result<Duration> {
             tally_of(&recent, &black_box(&info).get(), request.headers(), peer, Some(&user));
         tally.add(|counts| &counts.hits, 1);
         tally.add(|counts| &counts.bytes, 1);
-        black_box(
-            Body::empty().measured(move |data| tally.add(|counts| &counts.bytes, data.len())),
-        );
+        let answered = Answered { user: &user.username, info: info.get(), forwarded_for: None };
+        let mut entry = ledger.open(answered, &mut Response::new(()));
+        entry.note_data(b"x");
+        black_box(Body::empty().measured(move |data| {
+            tally.add(|counts| &counts.bytes, data.len());
+            entry.note_data(data);
+        }));
     }
     Ok(started.elapsed() / (NODES * ROUNDS))
 }

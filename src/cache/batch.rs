@@ -89,6 +89,10 @@ impl From<PendingEvent<'_>> for LoggedEvent {
 }
 
 impl LoggedEvent {
+    pub(super) fn frame_len(&self, detail: Detail) -> usize {
+        self.change.frame_len(detail, self.event_type)
+    }
+
     /// How far a watcher is once it has been sent this event.
     pub(super) fn progress(&self) -> WatchProgress {
         WatchProgress { next: self.at + 1, revision: self.change.revision }

@@ -28,6 +28,12 @@ pub(super) struct SharedWindow {
 }
 
 impl Delivery {
+    /// The number of its events, and their size before any compression.
+    pub fn size(&self, encoder: &EventEncoder) -> (usize, usize) {
+        let events = self.batch.events();
+        (events.len(), events.iter().map(|event| event.frame_len(encoder.detail)).sum())
+    }
+
     /// A watcher that has a `gzip` stream gets its events as part of that. A window may then give it
     /// fewer or more events than it took, so only the chunk says how far the watcher has got.
     pub fn encode(self, encoder: &EventEncoder, gzip: Option<&mut Stream>) -> WatchChunk {

@@ -11,12 +11,14 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
+use terminal_size::terminal_size;
 use tokio::{runtime::Handle, task::block_in_place};
 
-use super::table::{KIND, harmless, harmless_json, saving, table};
+use super::table::{KIND, harmless, harmless_json, saving, table_within};
 use crate::{
     api::{
         accept::{Encoding, Form},
+        identity::SERVICE_ACCOUNT_PREFIX,
         list::Page,
         resource::{Pattern, Resource},
     },
@@ -30,6 +32,9 @@ use crate::{
 /// All logs are open at once, and each takes a file descriptor.
 const MAX_LOGS: usize = 250;
 const SAMPLED_OBJECTS: usize = 10;
+
+/// A narrower terminal has no room for every column.
+const WIDE: usize = 120;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -100,15 +105,19 @@ pub async fn run(args: Args) -> Result<()> {
     progress.finish_and_clear();
     let mut report = report?;
     report.warnings.extend(unmeasured);
-    let text =
-        if args.json { harmless_json(&json!(report)) + "\n" } else { render(report, args.rows)? };
+    let width = terminal_size().map_or(usize::MAX, |(width, _)| width.0.into());
+    let text = if args.json {
+        harmless_json(&json!(report)) + "\n"
+    } else {
+        render(report, args.rows, width)?
+    };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn open(paths: &[PathBuf], progress: &ProgressBar) -> Result<AuditLogs> {
     ensure!(
         paths.len() <= MAX_LOGS,
-        "give at most {MAX_LOGS} logs; join each apiserver's with `cat`, oldest first"
+        "give at most {MAX_LOGS} logs; join each apiserver's own with `cat`, oldest first"
     );
     let mut logs = AuditLogs::default();
     let is_stdin = |path: &&PathBuf| path.as_os_str() == "-";
@@ -160,13 +169,14 @@ async fn measure(cluster: &kube::Client, resource: &Resource) -> Result<Size> {
     Ok(Size { objects, bytes: objects.saturating_mul(each as u64) })
 }
 
-fn render(mut report: EstimateReport, rows: usize) -> Result<String> {
+fn render(mut report: EstimateReport, rows: usize, width: usize) -> Result<String> {
     let total = report.total;
     let seconds = report.seconds;
     let mut out = format!(
-        "The log has {} requests in {seconds:.0} s. They took about {:.2} cores of the apiservers.\n\
+        "The log has {} requests in {seconds:.0} s. They took {} {:.2} cores of the apiservers.\n\
          The cache would answer {} of them, and {} that work.\n",
         total.requests,
+        if report.is_an_upper_bound { "at most" } else { "about" },
         total.work_seconds / seconds.max(1.0),
         total.absorbed,
         saving(report.saved_work_percent),
@@ -178,7 +188,20 @@ fn render(mut report: EstimateReport, rows: usize) -> Result<String> {
         ("WORK", "workSeconds"),
         ("SAVED", "savedWorkSeconds"),
     ];
-    out += &table(&json!(report.rows), &[KIND, work].concat());
+    let mut columns = [KIND, work].concat();
+    if width < WIDE {
+        columns.retain(|(_, key)| !matches!(*key, "userAgent" | "absorbed"));
+        for row in &mut report.rows {
+            row.kind.user = row.kind.user.trim_start_matches(SERVICE_ACCOUNT_PREFIX).into();
+        }
+    }
+    out += &table_within(width, &json!(report.rows), &columns);
+    if !report.warnings.is_empty() {
+        out += "\n";
+    }
+    for line in &report.warnings {
+        writeln!(out, "warning: {}", harmless(line))?;
+    }
     out += match report.verdict {
         Recommendation::Worthwhile => "\nkube-levee is worth installing.\n",
         Recommendation::NotWorthwhile => {
@@ -191,8 +214,34 @@ fn render(mut report: EstimateReport, rows: usize) -> Result<String> {
     for line in &report.advice {
         writeln!(out, "- {}", harmless(line))?;
     }
-    for line in &report.warnings {
-        writeln!(out, "warning: {}", harmless(line))?;
+    if let Some(values) = &report.values {
+        let which = if report.verdict == Recommendation::Unknown {
+            "If this log is typical, these"
+        } else {
+            "These"
+        };
+        writeln!(out, "\n# {which} Helm values would get that saving.")?;
+        out += &serde_saphyr::to_string(values)?;
     }
     Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::estimate::tests::{estimate, lists};
+
+    #[test]
+    fn the_table_fits_the_terminal_and_the_values_come_last() {
+        let log = lists("resourceVersion=0", 100, 100).replace("é/1", &"agent/".repeat(20));
+        for width in [72, 80, WIDE, 150] {
+            let text = render(estimate(&log), 20, width).unwrap();
+            let table = text.split("\n\n").nth(1).unwrap();
+            assert!(table.lines().all(|line| line.chars().count() <= width), "{table}");
+            assert!(table.contains("ico-node") && table.contains("blockaf"), "{table}");
+            let values: serde_json::Value =
+                serde_saphyr::from_str(text.rsplit("\n\n").next().unwrap()).unwrap();
+            assert_eq!(values["presets"]["calico"], true);
+        }
+    }
 }

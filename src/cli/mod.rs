@@ -13,6 +13,7 @@ mod logging;
 mod preflight;
 mod relay;
 mod reload;
+mod replicas;
 mod serve;
 mod status;
 mod switch;
@@ -57,7 +58,7 @@ enum Command {
     /// Check a deployment, and say how to fix what is wrong
     Doctor(Box<doctor::Args>),
     /// Show what a running proxy is doing
-    Status(status::Args),
+    Status(Box<status::Args>),
     /// Show who is sending the most, on all replicas together
     Top(Box<top::Args>),
     /// Say from an audit log what the proxy would save
@@ -110,7 +111,7 @@ fn run() -> Result<()> {
             Command::Kubeconfig(args) => kubeconfig::run(*args).await,
             Command::Certs(args) => certs::run(*args).await,
             Command::Doctor(args) => doctor::run(*args).await,
-            Command::Status(args) => status::run(args).await,
+            Command::Status(args) => status::run(*args).await,
             Command::Top(args) => top::run(*args).await,
             Command::Estimate(args) => estimate::run(*args).await,
             Command::Bench(args) => bench::run(*args).await,

@@ -12,17 +12,48 @@ pub type Column<'a> = (&'a str, &'a str);
 pub const KIND: [Column<'_>; 4] =
     [("USER", "user"), ("USER-AGENT", "userAgent"), ("VERB", "verb"), ("RESOURCE", "resource")];
 
+/// The spaces that [`align`] puts between two columns.
+const COLUMN_GAP: usize = 2;
+
+/// A name that is cut any shorter says nothing.
+const MIN_CUT_WIDTH: usize = 10;
+
 /// The rows as a table, with a blank line before it. Without rows, the text is empty.
 pub fn table(rows: &Value, columns: &[Column<'_>]) -> String {
+    table_within(usize::MAX, rows, columns)
+}
+
+/// The same, with the longest names cut in the middle until a line has at most `width` characters.
+pub fn table_within(width: usize, rows: &Value, columns: &[Column<'_>]) -> String {
     let Some(rows) = rows.as_array().filter(|rows| !rows.is_empty()) else { return String::new() };
-    let headings = Vec::from_iter(columns.iter().map(|(heading, _)| *heading));
-    let mut table = headings.join("\t") + "\n";
+    let mut lines = vec![Vec::from_iter(columns.iter().map(|(heading, _)| heading.to_string()))];
     for row in rows {
-        let cells = Vec::from_iter(columns.iter().map(|(_, key)| cell(key, &row[key])));
-        table += &cells.join("\t");
+        lines.push(columns.iter().map(|(_, key)| cell(key, &row[key])).collect());
+    }
+    let width_of = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+    let widths = Vec::from_iter((0..columns.len()).filter_map(width_of));
+    let gaps = COLUMN_GAP * columns.len().saturating_sub(1);
+    let fits =
+        |most: &usize| widths.iter().map(|width| *width.min(most)).sum::<usize>() + gaps <= width;
+    let widest = widths.iter().copied().max().unwrap_or(0);
+    let most = (MIN_CUT_WIDTH..=widest).rev().find(fits).unwrap_or(MIN_CUT_WIDTH);
+
+    let mut table = String::new();
+    for line in lines {
+        table += &Vec::from_iter(line.into_iter().map(|text| cut_to(most, text))).join("\t");
         table += "\n";
     }
     format!("\n{}", align(&table))
+}
+
+fn cut_to(width: usize, text: String) -> String {
+    let length = text.chars().count();
+    if length <= width {
+        return text;
+    }
+    let kept_at_the_end = width / 2;
+    let start = text.chars().take(width - kept_at_the_end - 1);
+    start.chain(['…']).chain(text.chars().skip(length - kept_at_the_end)).collect()
 }
 
 /// The text of one value. The ending of its key says what unit a number has.

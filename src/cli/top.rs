@@ -7,50 +7,27 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::join_all;
-use http::Uri;
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, api::ListParams};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
     cuts::{Cut, describe},
+    replicas::{HOW_THEY_ARE_FOUND, ReplicaFlags, Replicas},
     table::{Column, KIND, clear_screen, harmless, harmless_json, size, table},
 };
-use crate::{
-    admin,
-    enroll::{PodPorts, PodState, REPLICA_SELECTOR, port_of, within},
-    traffic::TrafficRates,
-    upstream::{
-        client::{self, OrCannot},
-        kubeconfig::Choice,
-    },
-};
+use crate::traffic::TrafficRates;
 
-const LOCAL_ADMIN: &str = "http://127.0.0.1:7444";
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_NODES: usize = 5;
 const RATES: [Column<'_>; 4] =
     [("HITS/S", "hits"), ("FORWARDED/S", "forwarded"), ("SHED/S", "shed"), ("BYTES/S", "bytes")];
 
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "With no flags, it reads the proxy on this machine if there is one. Otherwise it finds \
-                        the chart's replicas through your kubeconfig, and forwards their ports."
-)]
+#[command(after_help = HOW_THEY_ARE_FOUND)]
 pub struct Args {
-    /// A replica's admin port, which answers this only on its own machine
-    #[arg(long, value_name = "URL", value_delimiter = ',', conflicts_with_all = ["kubeconfig", "context", "namespace"])]
-    admin: Vec<Uri>,
-
     #[command(flatten)]
-    cluster: Choice,
-
-    /// Where the replicas run [default: any namespace]
-    #[arg(long, short, value_name = "NAME")]
-    namespace: Option<String>,
+    replicas: ReplicaFlags,
 
     /// Print the last minute and exit, rather than follow the last ten seconds
     #[arg(long)]
@@ -74,13 +51,8 @@ struct Top {
     cuts: Vec<Cut>,
 }
 
-enum Replicas {
-    Urls(Vec<Uri>),
-    Pods { pods: Box<Api<Pod>>, ports: PodPorts },
-}
-
 pub async fn run(args: Args) -> Result<()> {
-    let source = Replicas::find(&args).await?;
+    let source = Replicas::find(&args.replicas).await?;
     let once = args.once || args.json;
     let path = if once { "/top" } else { "/top?window=10s" };
     loop {
@@ -88,7 +60,10 @@ pub async fn run(args: Args) -> Result<()> {
         let mut cuts = Vec::new();
         let mut problems = Vec::new();
         // In an incident the apiserver may fail now and then, which must not end the view.
-        let answers = source.fetch_all(path).await.unwrap_or_else(|error| vec![Err(error)]);
+        let answers = match source.fetch_all(path).await {
+            Ok(fetched) => Vec::from_iter(fetched.into_iter().map(|replica| replica.text)),
+            Err(error) => vec![Err(error)],
+        };
         for answer in answers {
             match answer.and_then(|text| parse_top(&text)) {
                 Ok(top) => {
@@ -146,49 +121,4 @@ fn render(
     let node_columns = [&[("NODE", "node")], &RATES[..]].concat();
     out += &table(&shown["nodes"], &node_columns);
     Ok(out)
-}
-
-impl Replicas {
-    async fn find(Args { admin, cluster, namespace, .. }: &Args) -> Result<Self> {
-        let local = Uri::from_static(LOCAL_ADMIN);
-        if !admin.is_empty() {
-            return Ok(Self::Urls(admin.clone()));
-        }
-        let names_a_cluster =
-            cluster.kubeconfig.is_some() || cluster.context.is_some() || namespace.is_some();
-        if !names_a_cluster && admin::fetch(&local, "/livez").await.is_ok() {
-            return Ok(Self::Urls(vec![local]));
-        }
-        cluster.load().context("give --admin, or a kubeconfig with which to find the replicas")?;
-        let client = client::of_kubeconfig(cluster).await?;
-        let pods = Box::new(within(&client, namespace.as_deref()));
-        Ok(Self::Pods { pods, ports: PodPorts::Forwarded(client) })
-    }
-
-    async fn fetch_all(&self, path: &str) -> Result<Vec<Result<String>>> {
-        match self {
-            Self::Urls(urls) => Ok(join_all(urls.iter().map(|url| admin::fetch(url, path))).await),
-            Self::Pods { pods, ports } => {
-                let running = ListParams::default()
-                    .labels(REPLICA_SELECTOR)
-                    .fields("status.phase=Running")
-                    .match_any();
-                let pods = pods.list(&running).await.or_cannot("list the replicas")?.items;
-                ensure!(
-                    !pods.is_empty(),
-                    "no running pod has the label {REPLICA_SELECTOR}; give --admin"
-                );
-                Ok(join_all(pods.iter().map(|pod| fetch_from_pod(ports, pod, path))).await)
-            }
-        }
-    }
-}
-
-async fn fetch_from_pod(ports: &PodPorts, pod: &Pod, path: &str) -> Result<String> {
-    let state = PodState::of(pod);
-    let fetch = async {
-        let port = port_of(pod, "admin").context("it has no port named `admin`")?;
-        ports.fetch(&state, port, path).await
-    };
-    fetch.await.with_context(|| format!("pod {state}"))
 }

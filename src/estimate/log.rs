@@ -2,17 +2,19 @@
 
 use std::{
     cmp::Reverse,
-    collections::BinaryHeap,
+    collections::{BinaryHeap, VecDeque},
     io::{self, BufRead, BufReader, Read},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
-use serde::{Deserialize, de::IgnoredAny};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use crate::api::identity::UserInfo;
+use super::{
+    event::AuditEvent,
+    export::{Line, find_events},
+};
 
 /// Only a policy that logs whole lists makes longer lines.
 const MAX_LINE_BYTES: usize = 8 << 20;
@@ -22,49 +24,18 @@ const MAX_BYTES_BEFORE_AN_EVENT: usize = 4 * MAX_LINE_BYTES;
 
 const GZIP_FIRST_BYTE: u8 = 0x1f;
 
-/// What we need of an `audit.k8s.io/v1` Event.
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct AuditEvent {
-    #[serde(rename = "auditID")]
-    pub audit_id: String,
-    pub stage: AuditStage,
-    #[serde(rename = "requestURI")]
-    pub request_uri: String,
-    pub verb: String,
-    #[serde(default)]
-    pub user: UserInfo,
-    pub impersonated_user: Option<IgnoredAny>,
-    #[serde(default, rename = "sourceIPs")]
-    pub source_ips: Vec<String>,
-    #[serde(default)]
-    pub user_agent: String,
-    #[serde(default)]
-    pub object_ref: ObjectRef,
-    #[serde(default)]
-    pub response_status: ResponseStatus,
-    pub request_received_timestamp: MicroTime,
-    pub stage_timestamp: MicroTime,
-}
+/// An apiserver that logs in batches holds an event back for up to 30 s.
+const MAX_DISORDER: SignedDuration = SignedDuration::from_secs(60);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-pub enum AuditStage {
-    RequestReceived,
-    ResponseStarted,
-    ResponseComplete,
-    Panic,
-}
+/// It puts each event's time before its line, where we ignore it.
+pub const SORT_COMMAND: &str =
+    r#"gzip -dcf FILE | sed -E 's/.*stageTimestamp\\?": ?\\?"([^"\\]+).*/\1 &/' | LC_ALL=C sort"#;
 
-#[derive(Debug, Default, Deserialize)]
-pub struct ObjectRef {
-    #[serde(default)]
-    pub name: String,
-}
+const NO_EVENTS: &str = "it holds no audit events; give the apiserver's JSON log, plain or in gzip, with one \
+                         event on each line. For an indented file, `jq -c .` makes that, and for a list `jq -c '.items[]'`";
 
-#[derive(Debug, Default, Deserialize)]
-pub struct ResponseStatus {
-    pub code: Option<u16>,
-}
+const OF_GKE: &str = "it is in GKE's format, which has neither a request's query nor its stages, so it cannot \
+                      show what a cache would answer; install the chart with observe=true instead";
 
 /// Several logs, read together in the order of time. A write that one apiserver logged reaches the
 /// watches of all, and rotated files may be named in any order.
@@ -79,32 +50,18 @@ pub struct AuditLogs {
 struct LogFile {
     name: String,
     text: Box<dyn BufRead + Send>,
-    next: Option<AuditEvent>,
+    /// Those of its last line that have not been taken.
+    events: VecDeque<AuditEvent>,
     lines: u64,
-    has_had_an_event: bool,
+    event_lines: u64,
+    damaged_lines: u64,
+    /// Whether its events are strings in records, whose other lines are no loss.
+    is_wrapped: bool,
+    newest: Option<Timestamp>,
     /// How many lines were no event.
     skipped_lines: u64,
     first_skipped_line: Option<u64>,
     broke_off: Option<io::Error>,
-}
-
-impl AuditEvent {
-    pub fn received_at(&self) -> Timestamp {
-        self.request_received_timestamp.0
-    }
-
-    /// When the request reached this event's stage.
-    pub fn logged_at(&self) -> Timestamp {
-        self.stage_timestamp.0
-    }
-
-    pub fn is_watch(&self) -> bool {
-        self.verb == "watch"
-    }
-
-    pub fn succeeded(&self) -> bool {
-        self.response_status.code.is_none_or(|code| code < 400) && self.stage != AuditStage::Panic
-    }
 }
 
 impl AuditLogs {
@@ -119,9 +76,12 @@ impl AuditLogs {
         self.logs.push(LogFile {
             name,
             text,
-            next: None,
+            events: VecDeque::new(),
             lines: 0,
-            has_had_an_event: false,
+            event_lines: 0,
+            damaged_lines: 0,
+            is_wrapped: false,
+            newest: None,
             skipped_lines: 0,
             first_skipped_line: None,
             broke_off: None,
@@ -129,19 +89,28 @@ impl AuditLogs {
         self.advance(self.logs.len() - 1)
     }
 
-    pub fn next_event(&mut self) -> Result<Option<AuditEvent>> {
+    /// The next event, and the number of its log.
+    pub fn next_event(&mut self) -> Result<Option<(AuditEvent, usize)>> {
         let Some(Reverse((_, at))) = self.order.pop() else { return Ok(None) };
-        let event = self.logs[at].next.take();
+        let event = self.logs[at].events.pop_front();
         self.advance(at)?;
-        Ok(event)
+        Ok(event.map(|event| (event, at)))
+    }
+
+    /// Of the lines that are or were events, the share that could not be read.
+    pub fn damaged_share(&self) -> f64 {
+        let damaged: u64 = self.logs.iter().map(|log| log.damaged_lines).sum();
+        let whole: u64 = self.logs.iter().map(|log| log.event_lines).sum();
+        damaged as f64 / (damaged + whole).max(1) as f64
     }
 
     /// Says what was left out of each log.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for LogFile { name, lines, skipped_lines, first_skipped_line, broke_off, .. } in &self.logs
-        {
-            if let Some(first) = first_skipped_line {
+        for log in &self.logs {
+            let LogFile { name, lines, skipped_lines, broke_off, .. } = log;
+            let has_lost_nothing = log.is_wrapped && log.damaged_lines == 0;
+            if let Some(first) = log.first_skipped_line.filter(|_| !has_lost_nothing) {
                 warnings.push(format!(
                     "{name}: left out {skipped_lines} of {lines} lines, from line {first} on, as cut, \
                      over 8 MiB or no audit event"
@@ -156,42 +125,56 @@ impl AuditLogs {
 
     fn advance(&mut self, at: usize) -> Result<()> {
         let log = &mut self.logs[at];
-        log.next = log.read_event(&mut self.line).with_context(|| log.name.clone())?;
-        if let Some(event) = &log.next {
-            self.order.push(Reverse((event.logged_at(), at)));
+        if let Some(time) = log.next_time(&mut self.line).with_context(|| log.name.clone())? {
+            self.order.push(Reverse((time, at)));
         }
         Ok(())
     }
 }
 
 impl LogFile {
-    fn read_event(&mut self, line: &mut Vec<u8>) -> Result<Option<AuditEvent>> {
-        const NO_EVENTS: &str = "it holds no audit events; give the apiserver's JSON log, plain or in gzip, with one \
-                                 event on each line (`jq -c` can make that from an export)";
+    /// Reads on to its next event, if it has one, and returns when that was logged.
+    fn next_time(&mut self, line: &mut Vec<u8>) -> Result<Option<Timestamp>> {
+        self.read_events(line)?;
+        let Some(time) = self.events.front().map(AuditEvent::logged_at) else { return Ok(None) };
+        let newest = self.newest.map_or(time, |newest| newest.max(time));
+        self.newest = Some(newest);
+        ensure!(
+            newest.duration_since(time) <= MAX_DISORDER,
+            "it is not in the order of time: line {} is from {time}, after an event from {newest}. Give each \
+             apiserver's log as a file of its own, or sort it:\n  {SORT_COMMAND} | kube-levee estimate -",
+            self.lines
+        );
+        Ok(Some(time))
+    }
+
+    fn read_events(&mut self, line: &mut Vec<u8>) -> Result<()> {
         let mut passed = 0;
-        while self.read_line(line) {
-            // A log collector may have put a time before the event.
-            let json = &line[memchr::memchr(b'{', line).unwrap_or(0)..];
-            if let Ok(event) = serde_json::from_slice(json) {
-                self.has_had_an_event = true;
-                return Ok(Some(event));
+        while self.events.is_empty() && self.read_line(line) {
+            let kind = find_events(line, &mut self.events);
+            match kind {
+                Line::Plain | Line::Wrapped => self.event_lines += 1,
+                Line::Blank => {}
+                Line::OfGke if self.event_lines == 0 => bail!(OF_GKE),
+                Line::Damaged | Line::OfGke | Line::Other => {
+                    self.skipped_lines += 1;
+                    self.first_skipped_line.get_or_insert(self.lines);
+                }
             }
-            if !line.trim_ascii().is_empty() {
-                self.skipped_lines += 1;
-                self.first_skipped_line.get_or_insert(self.lines);
-            }
+            self.is_wrapped |= kind == Line::Wrapped;
+            self.damaged_lines += u64::from(kind == Line::Damaged);
             passed += line.len();
-            ensure!(self.has_had_an_event || passed < MAX_BYTES_BEFORE_AN_EVENT, NO_EVENTS);
+            ensure!(self.event_lines > 0 || passed < MAX_BYTES_BEFORE_AN_EVENT, NO_EVENTS);
         }
-        if self.has_had_an_event {
-            return Ok(None);
+        if self.event_lines > 0 {
+            return Ok(());
         }
         if let Some(error) = &self.broke_off {
             bail!("cannot read it: {error}");
         }
         // A log that has just been rotated is empty, and that is no error.
         ensure!(self.skipped_lines == 0, NO_EVENTS);
-        Ok(None)
+        Ok(())
     }
 
     /// Returns whether there was another line. A line that is too long comes in parts, and none of

@@ -4,9 +4,14 @@
 //! `--observe` uses. The log does not show what a watch was sent, so that is taken from the writes.
 
 mod advice;
+mod coverage;
+mod doubts;
+mod event;
+mod export;
 mod log;
+mod report;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod watches;
 
 use std::{
@@ -20,16 +25,16 @@ use anyhow::{Result, bail, ensure};
 use http::{HeaderMap, Method, Uri};
 use k8s_openapi::jiff::Timestamp;
 use lru::LruCache;
-use tokio::time::Instant;
 
 use self::{
-    advice::LogSummary,
-    log::{AuditEvent, AuditStage},
+    coverage::{Coverage, between},
+    event::{AuditEvent, AuditStage},
+    report::LogSummary,
     watches::Watches,
 };
 pub use self::{
-    advice::{EstimateReport, Recommendation},
     log::AuditLogs,
+    report::{EstimateReport, Recommendation},
 };
 use crate::{
     api::{
@@ -48,6 +53,9 @@ const DUPLICATE_WINDOW: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
 const MAX_RESOURCES: usize = 1000;
 const MAX_NODES: usize = 100_000;
 
+/// kube-proxy's user, where it has a certificate in place of a service account.
+const KUBE_PROXY: &str = "system:kube-proxy";
+
 pub struct EstimateSettings {
     pub policy: Policy,
     pub replicas: u32,
@@ -65,11 +73,10 @@ struct Estimate<S> {
     sizes: HashMap<u64, Option<Size>>,
     /// The keys of `sizes` whose resources would be cached.
     mirrors: HashSet<u64>,
-    /// The log's first moment.
-    log_start: Timestamp,
-    /// The model counts in instants, and this one stands for `log_start`.
-    start: Instant,
-    now: Instant,
+    coverage: Coverage,
+    gets: u64,
+    /// The time that those GETs took.
+    time_of_gets: Duration,
     seen: LruCache<u64, ()>,
     nodes: HashSet<u64>,
     addresses: HashSet<u64>,
@@ -81,20 +88,20 @@ pub fn run(
     settings: EstimateSettings,
     size_of: impl FnMut(&Resource) -> Option<Size>,
 ) -> Result<EstimateReport> {
-    let Some(first) = logs.next_event()? else {
+    let Some((first, log)) = logs.next_event()? else {
         bail!("the log is empty; does the apiserver have an audit policy?")
     };
     let mut estimate = Estimate::new(settings, size_of, first.logged_at());
-    estimate.note(&first);
-    while let Some(event) = logs.next_event()? {
-        estimate.note(&event);
+    estimate.note(&first, log);
+    while let Some((event, log)) = logs.next_event()? {
+        estimate.note(&event, log);
     }
     estimate.watches.close_all(&mut estimate.model);
     ensure!(
         estimate.model.rows().next().is_some(),
         "the log has only the stage RequestReceived; take ResponseComplete out of the policy's `omitStages`"
     );
-    Ok(advice::report(&estimate.summary(), logs.warnings()))
+    Ok(EstimateReport::of(&estimate.summary(logs.damaged_share()), logs.warnings()))
 }
 
 impl EstimateSettings {
@@ -102,14 +109,13 @@ impl EstimateSettings {
         if !self.users.is_empty() {
             return self.users.iter().any(|pattern| pattern.matches(user));
         }
-        (user.starts_with("system:serviceaccount:") || user == "system:kube-proxy")
+        (user.starts_with("system:serviceaccount:") || user == KUBE_PROXY)
             && !user_agent.starts_with("kube-controller-manager")
     }
 }
 
 impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
     fn new(settings: EstimateSettings, size_of: S, log_start: Timestamp) -> Self {
-        let now = Instant::now();
         Self {
             model: Model::new(settings.replicas),
             settings,
@@ -117,9 +123,9 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             watches: Watches::default(),
             sizes: HashMap::new(),
             mirrors: HashSet::new(),
-            log_start,
-            start: now,
-            now,
+            coverage: Coverage::new(log_start),
+            gets: 0,
+            time_of_gets: Duration::ZERO,
             seen: LruCache::sparse(DUPLICATE_WINDOW),
             nodes: HashSet::new(),
             addresses: HashSet::new(),
@@ -127,7 +133,11 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         }
     }
 
-    fn note(&mut self, event: &AuditEvent) {
+    fn note(&mut self, event: &AuditEvent, log: usize) {
+        if self.coverage.advance(event.logged_at()) {
+            // The gap may hold their ends.
+            self.watches.close_all(&mut self.model);
+        }
         // A caller can choose its audit id, so that alone does not tell requests apart.
         let id = self.hash((&event.audit_id, event.received_at()));
         if !self.counts_at_this_stage(event) {
@@ -137,7 +147,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         if is_duplicate {
             return;
         }
-        self.now = self.now.max(self.instant(event.logged_at()));
+        self.coverage.note_event_of(log);
         let ends_a_watch = event.is_watch() && event.stage != AuditStage::ResponseStarted;
         if ends_a_watch && self.watches.close(id, &mut self.model) {
             // Its request was weighed when it started.
@@ -171,6 +181,10 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             _ => None,
         };
         let took = between(event.received_at(), event.logged_at());
+        if info.verb == "get" && classified.for_object {
+            self.gets += 1;
+            self.time_of_gets = self.time_of_gets.saturating_add(took);
+        }
         let row = self.model.note_request(&Request {
             user: &event.user.username,
             user_agent: event.user_agent.as_bytes(),
@@ -180,7 +194,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             route,
             token: self.token_of(event),
             succeeded,
-            arrived: self.instant(event.received_at()),
+            arrived: self.coverage.instant(event.received_at()),
             took: if event.is_watch() { Duration::ZERO } else { took },
             bytes: None,
         });
@@ -190,13 +204,13 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         if !event.is_watch() {
             return;
         }
-        let watch = read.map(|read| self.watches.start(row, &info, &read, size, &mut self.model));
+        let watch = read.map(|read| self.watches.start(row, &info, &read, size));
         if event.stage == AuditStage::ResponseStarted {
             self.watches.keep_open(id, watch);
         } else if let Some(watch) = watch {
             // The log does not have its start, so it gets its share of the writes so far.
-            let log_so_far = (self.now - self.start).max(Duration::from_micros(1));
-            let share = took.div_duration_f64(log_so_far).min(1.0);
+            let log_so_far = self.coverage.covered().max(Duration::from_micros(1));
+            let share = took.min(self.coverage.this_stretch()).div_duration_f64(log_so_far);
             self.watches.close_unseen(watch, share, &mut self.model);
         }
     }
@@ -234,7 +248,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         if !self.sizes.contains_key(&key) && self.sizes.len() < MAX_RESOURCES {
             let size = (self.size_of)(&read.resource);
             if let Some(size) = size {
-                self.model.note_size(info, read, size, self.now);
+                self.model.note_size(info, read, size, self.coverage.now());
             }
             self.sizes.insert(key, size);
         }
@@ -277,30 +291,23 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
         Some(self.hash((&user.username, id)))
     }
 
-    fn summary(&self) -> LogSummary<'_> {
+    fn summary(&self, damaged_share: f64) -> LogSummary<'_> {
         let mirror_sizes = self.mirrors.iter().filter_map(|key| self.sizes.get(key));
         LogSummary {
             settings: &self.settings,
             model: &self.model,
-            total: self.model.total(self.now),
-            seconds: (self.now - self.start).as_secs_f64(),
+            total: self.model.total(self.coverage.now()),
+            coverage: &self.coverage,
+            damaged_share,
+            mean_get_seconds: self.time_of_gets.as_secs_f64() / self.gets.max(1) as f64,
             nodes: if self.nodes.is_empty() { self.addresses.len() } else { self.nodes.len() },
             mirror_sizes: mirror_sizes.copied().collect(),
         }
     }
 
-    fn instant(&self, at: Timestamp) -> Instant {
-        self.start + between(self.log_start, at)
-    }
-
     fn hash(&self, value: impl Hash) -> u64 {
         self.hasher.hash_one(value)
     }
-}
-
-/// The time from `start` to `end`, or zero if `end` is the earlier one.
-fn between(start: Timestamp, end: Timestamp) -> Duration {
-    end.duration_since(start).try_into().unwrap_or_default()
 }
 
 fn method_of(verb: &str) -> Method {

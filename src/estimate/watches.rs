@@ -20,9 +20,6 @@ use crate::{
 const MAX_OPEN: usize = 220_000;
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 
-/// How many objects a watch is taken to start with, if the cluster has not told us.
-const USUAL_OBJECTS: u64 = 100;
-
 pub struct Watches {
     /// The value is `None` for a watch that was refused, or that we do not understand.
     open: HashMap<u64, Option<LoggedWatch>>,
@@ -92,17 +89,8 @@ impl Watches {
         info: &RequestInfo<'_>,
         read: &Read,
         size: Option<Size>,
-        model: &mut Model,
     ) -> LoggedWatch {
         let object_bytes = Size::of_an_object(size);
-        if read.options.starts_with_the_state() {
-            let objects = match size {
-                _ if is_narrow(read) => 1,
-                Some(size) if read.namespace.is_none() => size.objects,
-                _ => USUAL_OBJECTS,
-            };
-            model.note_events(row, objects as f64, object_bytes);
-        }
         let key = self.scope_of(info, info.namespace, read.name().unwrap_or_default());
         let scope = self.scopes.get_or_insert_mut(key, WatchScope::default);
         let selection = (is_narrow(read) && read.name().is_none())

@@ -30,9 +30,14 @@ const LOAD_HORIZON: Duration = Duration::from_secs(1);
 /// What callers usually do is judged over a longer time.
 const HABIT_HORIZON: Duration = Duration::from_secs(10);
 
+pub fn cost_of_a_list(is_builtin: bool, bytes: usize) -> Duration {
+    let byte = if is_builtin { BUILTIN_BYTE } else { CUSTOM_BYTE };
+    REQUEST + byte.mul_f64(bytes as f64)
+}
+
 #[derive(Debug)]
 pub struct Costs {
-    byte: Duration,
+    is_builtin: bool,
     events: DecayingSum,
     /// The lists that had a second page to offer.
     first_pages: DecayingSum,
@@ -46,7 +51,7 @@ pub struct Costs {
 impl Costs {
     pub fn new(is_builtin: bool, now: Instant) -> Self {
         Self {
-            byte: if is_builtin { BUILTIN_BYTE } else { CUSTOM_BYTE },
+            is_builtin,
             events: DecayingSum::new(LOAD_HORIZON, now),
             first_pages: DecayingSum::new(HABIT_HORIZON, now),
             later_pages: DecayingSum::new(HABIT_HORIZON, now),
@@ -89,7 +94,7 @@ impl Costs {
     }
 
     pub fn of_reading(&self, bytes: usize) -> Duration {
-        REQUEST + self.byte.mul_f64(bytes as f64)
+        cost_of_a_list(self.is_builtin, bytes)
     }
 
     /// What a list that has just arrived would cost with its later pages, if it were forwarded.

@@ -43,7 +43,7 @@ mod writer;
 
 pub use self::{
     choice::Situation,
-    costs::{Costs, PROOF},
+    costs::{Costs, PROOF, cost_of_a_list},
     entry::MirrorStatus,
     key::MirrorKey,
     live::{FreshList, FreshRead, Live, Proof},
@@ -52,7 +52,7 @@ pub use self::{
     policy::Policy,
     resumes::{HeldChanges, NoNetChanges},
     settings::MirrorSettings,
-    subscription::Subscription,
+    subscription::{SentEvents, Subscription},
     table::Mirrors,
     warm::Warm,
 };

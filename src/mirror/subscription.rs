@@ -3,7 +3,13 @@
 //! It holds the cache only to take references to its next changes, and renders and compresses them after
 //! it has let go. So no watcher keeps the mirror's writer waiting for that work.
 
-use std::{sync::Arc, task::Waker};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::Waker,
+};
 
 use bytes::Bytes;
 use parking_lot::MutexGuard;
@@ -20,13 +26,33 @@ pub struct Subscription {
     encoder: EventEncoder,
     /// How far its last chunk went. The cache is told when it is next locked, which saves a lock.
     unreported: Option<WatchProgress>,
+    sent: Arc<SentEvents>,
+}
+
+/// The events that a watcher has taken, and that have yet to be accounted for.
+#[derive(Debug, Default)]
+pub struct SentEvents {
+    count: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+impl SentEvents {
+    /// Their number, and their size before any compression.
+    pub fn take(&self) -> (usize, usize) {
+        (self.count.swap(0, Relaxed), self.bytes.swap(0, Relaxed))
+    }
 }
 
 impl Subscription {
-    pub fn new(live: Arc<Live>, interest: Interest, after: Revision) -> Result<Self, Unresumable> {
+    pub fn new(
+        live: Arc<Live>,
+        interest: Interest,
+        after: Revision,
+        sent: Arc<SentEvents>,
+    ) -> Result<Self, Unresumable> {
         let id = live.cache().subscribe(interest, after)?;
         let encoder = live.cache().encoder_for(id);
-        Ok(Self { live, id, encoder, unreported: None })
+        Ok(Self { live, id, encoder, unreported: None, sent })
     }
 
     /// A watcher that has a `gzip` stream gets its events as part of that.
@@ -40,6 +66,9 @@ impl Subscription {
         };
         match polled {
             Polled::Events(delivery) => {
+                let (count, bytes) = delivery.size(&self.encoder);
+                self.sent.count.fetch_add(count, Relaxed);
+                self.sent.bytes.fetch_add(bytes, Relaxed);
                 let chunk = delivery.encode(&self.encoder, gzip);
                 self.unreported = Some(chunk.progress);
                 Polled::Events(chunk.bytes)

@@ -150,6 +150,11 @@ impl Mirrors {
         self.is_warm.load(Relaxed)
     }
 
+    /// How many changes the apiserver has sent to all mirrors.
+    pub fn events_received(&self) -> u64 {
+        self.context.metrics.events.get()
+    }
+
     pub fn reports(&self) -> Vec<MirrorStatus> {
         let mut mirrors = self.all();
         mirrors.sort_by(|a, b| a.key.cmp(&b.key));

@@ -21,6 +21,7 @@ use crate::{
     cache::{Listing, Paging, Segments, Store, View, gzip},
     http::Body,
     mirror::{Live, OpenListing, TooSlow},
+    traffic::FromMirror,
 };
 
 impl Reading<'_> {
@@ -37,6 +38,7 @@ impl Reading<'_> {
         self.build_index().await;
         let StartedListing { listing, room } = self.start_listing(options).await?;
         let is_compressed = listing.is_compressed();
+        let from_mirror = FromMirror { listed_bytes: listing.items_len(), events: None };
         let body = ListBody {
             listing: self.reads.mirrors.open_listing(listing),
             segments: self.reads.mirrors.segments.clone(),
@@ -44,6 +46,7 @@ impl Reading<'_> {
             deadline: Instant::now() + MAX_LIST_TIME,
         };
         let mut response = respond(&self.live.schema, false, Body::new(body).holding(room));
+        response.extensions_mut().insert(from_mirror);
         if is_compressed {
             mark_as_gzip(response.headers_mut());
         }

@@ -35,6 +35,7 @@ use crate::{
     http::Body,
     limit::Slot,
     mirror::{HeldChanges, NoNetChanges, Subscription},
+    traffic::FromMirror,
     upstream::Target,
 };
 
@@ -140,6 +141,8 @@ impl Replay {
         }
         let (mut head, body) = response.into_parts();
         head.headers.remove(header::CONTENT_LENGTH);
+        head.extensions
+            .insert(FromMirror { listed_bytes: 0, events: Some(self.plan.sent.clone()) });
         if self.plan.is_gzip {
             mark_as_gzip(&mut head.headers);
         }

@@ -20,6 +20,7 @@ use crate::{
     cache::{Listing, Store, Unresumable},
     http::Body,
     limit::Shed,
+    traffic::FromMirror,
 };
 
 impl Reading<'_> {
@@ -104,8 +105,11 @@ impl Reading<'_> {
             initial = Some(self.initial_events(store, ends_in_bookmark, is_gzip).await?);
         }
         let gzip = plan.new_gzip_stream();
+        let listed_bytes = initial.as_ref().map_or(0, |initial| initial.bytes);
+        let from_mirror = FromMirror { listed_bytes, events: Some(plan.sent.clone()) };
         let body = plan.into_body(subscription, after, initial, gzip);
         let mut response = respond(&live.schema, true, body.holding_any(crowding));
+        response.extensions_mut().insert(from_mirror);
         if is_gzip {
             mark_as_gzip(response.headers_mut());
         }
@@ -130,7 +134,8 @@ impl Reading<'_> {
         let make = move || Listing::initial_events(view, schema, detail, tail, is_gzip);
         let StartedListing { listing, room } =
             self.reads.scans.start(self.terms.client, is_long, make).await?;
-        Ok(InitialEvents { listing: self.reads.mirrors.open_listing(listing), _room: room })
+        let bytes = listing.items_len();
+        Ok(InitialEvents { listing: self.reads.mirrors.open_listing(listing), bytes, _room: room })
     }
 
     fn too_old(&self, requested: Revision, oldest: Revision) -> Response<Body> {

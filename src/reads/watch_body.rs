@@ -28,7 +28,7 @@ use crate::{
     },
     http::Body,
     limit::{Client, ListRoom, Slot},
-    mirror::{Live, Mirrors, OpenListing, Subscription, TooSlow},
+    mirror::{Live, Mirrors, OpenListing, SentEvents, Subscription, TooSlow},
 };
 
 /// client-go lists again if a watch ends within a second and brought no event.
@@ -45,6 +45,7 @@ pub(super) fn is_streaming_list(options: WatchOptions) -> bool {
 /// The ADDED events that a watch starts with.
 pub(super) struct InitialEvents {
     pub listing: OpenListing,
+    pub bytes: usize,
     pub _room: ListRoom,
 }
 
@@ -59,6 +60,7 @@ pub(super) struct WatchPlan {
     bookmark_interval: Duration,
     pub started: Instant,
     pub deadline: Instant,
+    pub sent: Arc<SentEvents>,
     end_requested: BoxFuture<'static, ()>,
 }
 
@@ -95,6 +97,7 @@ impl WatchPlan {
             bookmark_interval: reading.reads.bookmark_interval,
             started,
             deadline: started + options.timeout.unwrap_or_else(default_timeout),
+            sent: Arc::default(),
             end_requested,
         }
     }
@@ -113,7 +116,7 @@ impl WatchPlan {
     }
 
     pub fn subscribe(&self, after: Revision) -> Result<Subscription, Unresumable> {
-        Subscription::new(self.live.clone(), self.interest.clone(), after)
+        Subscription::new(self.live.clone(), self.interest.clone(), after, self.sent.clone())
     }
 
     /// Has the client pay for what its watch costs others. The slot is held while the watch lasts.

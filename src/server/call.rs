@@ -29,13 +29,14 @@ pub struct Call {
     pub for_object: bool,
     pub read: Result<Arc<Read>, Bypass>,
     pub get: Option<Arc<Get>>,
-    pub info: OwnedRequestInfo,
+    pub info: Arc<OwnedRequestInfo>,
 }
 
 impl Call {
     pub fn classify((peer, request): (Arc<Peer>, Request<Body>)) -> Box<Self> {
         let request::Classified { class, for_object, read, get, info } =
             request::classify(request.method(), request.uri(), request.headers());
+        let info = Arc::new(info);
         Box::new(Self {
             request,
             peer,

@@ -7,7 +7,7 @@ use prometheus_client::metrics::counter::Counter;
 use tower::ServiceExt;
 
 use super::{
-    call::{NextStep, Screened, Served},
+    call::{NextStep, RequestOutcome, Screened, Served},
     observer::Observer,
     peer::Peer,
     refusal::Refusal,
@@ -17,11 +17,12 @@ use crate::{
         identity::UserInfo,
         request::{RequestInfo, user_agent},
     },
-    traffic::{Names, Recent, Tally},
+    traffic::{Answered, Ledger, Names, Recent, Tally},
 };
 
 pub struct CountTraffic {
     pub recent: Arc<Recent>,
+    pub ledger: Arc<Ledger>,
     /// It is one total, because compressed sizes by resource could tell a writer about
     /// others' objects.
     pub bytes: Counter,
@@ -35,26 +36,38 @@ impl CountTraffic {
         request: Screened,
         next: impl NextStep<Screened>,
     ) -> Result<Served, Refusal> {
-        let user = request.caller.last_known().map(|identity| &identity.user);
+        let identity = request.caller.last_known().cloned();
+        let user = identity.as_ref().map(|identity| &identity.user);
         let call = &request.call;
-        let tally =
-            tally_of(&self.recent, &call.info.get(), call.request.headers(), &call.peer, user);
+        let info = call.info.clone();
+        let tally = tally_of(&self.recent, &info.get(), call.request.headers(), &call.peer, user);
         let observed = self.observer.as_ref().map(|observer| observer.begin(&request));
         let unanswered = Unanswered { tally: &tally };
         let served = next.oneshot(request).await;
         // The caller has waited for its answer, so the guard must not count a hang-up.
         std::mem::forget(unanswered);
-        let Served { outcome, response } =
+        let Served { outcome, mut response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
         if outcome.is_absorbed() {
             tally.add(|counts| &counts.hits, 1);
         } else {
             tally.add(|counts| &counts.forwarded, 1);
         }
+        let answered = Answered {
+            user: user.map_or("", |user| &user.username),
+            info: info.get(),
+            forwarded_for: if let RequestOutcome::Forwarded(why) = outcome {
+                Some(why)
+            } else {
+                None
+            },
+        };
+        let mut entry = self.ledger.open(answered, &mut response);
         let mut observed = observed.map(|observed| observed.answered(&response));
         let on_data = move |data: &[u8]| {
             self.bytes.inc_by(data.len() as u64);
             tally.add(|counts| &counts.bytes, data.len());
+            entry.note_data(data);
             if let Some(observed) = &mut observed {
                 observed.note_data(data);
             }

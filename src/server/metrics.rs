@@ -21,7 +21,7 @@ use super::{
     audit::{AUDIT_ID, audit_id},
     call::{Call, NextStep, RequestOutcome, RuleUsed, Served},
 };
-use crate::{api::request::Class, http::Body};
+use crate::{api::request::Class, http::Body, traffic::reasons};
 
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
@@ -32,6 +32,15 @@ impl RequestOutcome {
             Self::Forwarded(why) => why.into(),
             Self::Shed(why) => why.into(),
             Self::Refused(why) => why,
+        }
+    }
+
+    fn explanation(self) -> Option<String> {
+        match self {
+            Self::Hit | Self::Refused(_) => None,
+            Self::Collapsed => Some("a GET that shared another caller's answer".into()),
+            Self::Forwarded(why) => Some(reasons::explanation(why).into()),
+            Self::Shed(why) => Some(why.to_string()),
         }
     }
 
@@ -57,6 +66,7 @@ struct Labels {
 pub struct OutcomeCount {
     outcome: &'static str,
     reason: &'static str,
+    explanation: Option<String>,
     count: u64,
 }
 
@@ -90,14 +100,18 @@ impl RequestMetrics {
 
     /// The requests so far, by outcome and reason.
     pub fn report(&self) -> Vec<OutcomeCount> {
-        let mut counts = BTreeMap::new();
+        let mut counts = BTreeMap::<RequestOutcome, u64>::new();
         for (&(_, outcome, _), series) in &*self.series.lock() {
-            *counts.entry((outcome.into(), outcome.reason())).or_default() += series.count.get();
+            *counts.entry(outcome).or_default() += series.count.get();
         }
-        counts
-            .into_iter()
-            .map(|((outcome, reason), count)| OutcomeCount { outcome, reason, count })
-            .collect()
+        let mut rows = Vec::from_iter(counts.into_iter().map(|(outcome, count)| OutcomeCount {
+            outcome: outcome.into(),
+            reason: outcome.reason(),
+            explanation: outcome.explanation(),
+            count,
+        }));
+        rows.sort_by_key(|row| (row.outcome, row.reason));
+        rows
     }
 
     /// Returns the answer's `Cache-Status`.

@@ -22,7 +22,7 @@ use crate::{
     auth::{Caller, Identity},
     gets::shows_the_object,
     http::Body,
-    traffic::{ChargedRow, Model, Request, RequestRoute, Work},
+    traffic::{ChargedRow, Length, Model, Request, RequestRoute, Work},
     upstream::OwnClient,
 };
 
@@ -53,7 +53,7 @@ struct Selection {
 /// One request. The model hears of a watch when it starts, and of any other when it is dropped.
 pub struct Observed {
     observer: Arc<Observer>,
-    info: OwnedRequestInfo,
+    info: Arc<OwnedRequestInfo>,
     user_agent: Option<HeaderValue>,
     identity: Option<Arc<Identity>>,
     read: Option<Arc<Read>>,
@@ -69,13 +69,6 @@ pub struct Observed {
     selection: Option<u64>,
     /// Whether it is the watch that counts its selection's events.
     counts: bool,
-}
-
-/// The length of a body before any compression.
-enum Length {
-    Plain(usize),
-    /// The last four bytes so far. A gzip stream ends with its inflated length.
-    Gzip(u32),
 }
 
 #[derive(Debug, Serialize)]
@@ -178,9 +171,7 @@ impl Observer {
 impl Observed {
     pub fn answered(mut self: Box<Self>, response: &Response<Body>) -> Box<Self> {
         self.status = Some(response.status());
-        if response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip") {
-            self.length = Length::Gzip(0);
-        }
+        self.length = Length::of(response.headers());
         if self.stays_open {
             let row = self.tell_model(Duration::ZERO);
             self.row = Some(row);
@@ -248,26 +239,6 @@ impl Observed {
     }
 }
 
-impl Length {
-    fn add(&mut self, data: &[u8]) {
-        match self {
-            Self::Plain(bytes) => *bytes += data.len(),
-            Self::Gzip(last) => {
-                for byte in &data[data.len().saturating_sub(4)..] {
-                    *last = (*last >> 8) | (u32::from(*byte) << 24);
-                }
-            }
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        match *self {
-            Self::Plain(bytes) => bytes,
-            Self::Gzip(last) => last as usize,
-        }
-    }
-}
-
 impl Drop for Observed {
     fn drop(&mut self) {
         if let Some(key) = &self.selection {
@@ -283,28 +254,6 @@ impl Drop for Observed {
             }
         } else if self.status.is_some() && !self.stays_open {
             self.tell_model(self.sent.elapsed());
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Read as _;
-
-    use flate2::{Compression, read::GzEncoder};
-
-    use super::*;
-
-    #[test]
-    fn a_length_is_the_same_in_gzip_and_in_any_pieces() {
-        let plain = vec![b'x'; 70_000];
-        let mut gzip = Vec::new();
-        GzEncoder::new(&*plain, Compression::fast()).read_to_end(&mut gzip).unwrap();
-        for piece in [1, 3, 5, gzip.len() - 2, usize::MAX] {
-            for (mut length, body) in [(Length::Plain(0), &plain), (Length::Gzip(0), &gzip)] {
-                body.chunks(piece).chain([&[][..]]).for_each(|data| length.add(data));
-                assert_eq!(length.bytes(), plain.len());
-            }
         }
     }
 }

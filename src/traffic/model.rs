@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     Names, RequestKind,
+    prices::{self, GET, REVIEW, WRITE},
     table::{KindTable, RowId},
 };
 use crate::{
@@ -31,17 +32,12 @@ use crate::{
     mirror::{Costs, PROOF, Situation},
 };
 
-/// These costs were measured on kube-apiserver 1.34.
-const GET: f64 = 2e-3;
-const WRITE: f64 = 7e-3;
-const REVIEW: f64 = 4e-3;
-const EVENT: f64 = 40e-6;
-const EVENT_BYTE: f64 = 12e-9;
-
 /// A list's garbage is collected on other cores, and after it has ended.
 const LIST_WORK_PER_SECOND: f64 = 1.4;
 
+/// These two stand in for a size that nothing shows.
 const USUAL_OBJECT_BYTES: u64 = 2000;
+const USUAL_OBJECTS: u64 = 100;
 
 /// A list that took longer than this has spent most of that time in a queue.
 const MAX_LIST: f64 = 5.0;
@@ -128,7 +124,17 @@ pub struct Work {
     pub saved_work_seconds: f64,
 }
 
+/// Where the model lacked a size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Guesses {
+    /// The work of the lists that it weighed by their time alone, which includes any time in a queue.
+    pub timed_list_seconds: f64,
+    /// How many watches that would be absorbed started with a number of objects that it made up.
+    pub watch_starts: u64,
+}
+
 pub struct Model {
+    pub guesses: Guesses,
     replicas: u32,
     /// On Kubernetes 1.30, a witness shows nothing.
     has_witness: bool,
@@ -149,6 +155,9 @@ pub struct Model {
 struct Collection {
     costs: Costs,
     size: Option<Size>,
+    /// The work of its last list with all its pages: of one namespace, and of all.
+    list_of_a_namespace: Option<f64>,
+    list_of_all: Option<f64>,
     next_proof: Instant,
     mirrored_since: Option<Instant>,
     /// The writes that came as requests, and those that a watch showed. One write can be both.
@@ -169,6 +178,7 @@ struct ListShape {
 impl Model {
     pub fn new(replicas: u32) -> Self {
         Self {
+            guesses: Guesses::default(),
             replicas,
             has_witness: true,
             rows: KindTable::default(),
@@ -210,7 +220,7 @@ impl Model {
     /// Adds what the apiserver sent on a watch to the row that [`Self::note_request`] gave it.
     pub fn note_events(&mut self, charged: ChargedRow, events: f64, bytes_each: f64) {
         let Some(row) = self.rows.get_mut(charged.id) else { return };
-        let work = events * (EVENT + bytes_each * EVENT_BYTE);
+        let work = prices::of_events(events, events * bytes_each);
         row.work_seconds += work;
         if charged.is_absorbed {
             row.saved_work_seconds += work;
@@ -219,7 +229,8 @@ impl Model {
 
     /// Adds events that each replica's own watch would be sent.
     pub fn note_mirror_events(&mut self, events: f64, bytes_each: f64) {
-        self.mirror_work += events * (EVENT + bytes_each * EVENT_BYTE) * f64::from(self.replicas);
+        self.mirror_work +=
+            prices::of_events(events, events * bytes_each) * f64::from(self.replicas);
     }
 
     /// How many writes to this resource its watches have shown so far.
@@ -314,14 +325,33 @@ impl Model {
         match &read.options.verb {
             Verb::Watch(watch) => {
                 let is_consistent = watch.start == WatchStart::State(Freshness::MostRecent);
+                let direct = self.weigh_start(request, read);
                 if !is_cacheable {
-                    return RequestWork::forwarded(GET);
+                    return RequestWork::forwarded(direct);
                 }
                 let proof = if is_consistent { self.prove(request, read, None) } else { Some(0.0) };
-                RequestWork { direct: GET, proof }
+                RequestWork { direct, proof }
             }
             Verb::List(list) => self.weigh_list(request, read, list),
         }
+    }
+
+    /// A watch that starts with the existing objects costs what a list of them does.
+    fn weigh_start(&mut self, request: &Request<'_>, read: &Read) -> f64 {
+        // Whoever sees the response counts those objects as its events.
+        if request.bytes.is_some() || !read.options.starts_with_the_state() || is_narrow(read) {
+            return GET;
+        }
+        let collection = self.collection(&request.info, read, request.arrived);
+        let by_size = |bytes| prices::of_a_list(read.resource.is_builtin(), bytes as usize);
+        let known = match read.namespace {
+            Some(_) => collection.list_of_a_namespace,
+            None => collection.list_of_all.or(collection.size.map(|size| by_size(size.bytes))),
+        };
+        if known.is_none() && read.namespace.is_none() && request.route == RequestRoute::Cacheable {
+            self.guesses.watch_starts += 1;
+        }
+        known.unwrap_or_else(|| by_size(USUAL_OBJECTS * USUAL_OBJECT_BYTES))
     }
 
     fn weigh_list(
@@ -337,10 +367,19 @@ impl Model {
         if !is_narrow(read) {
             let collection = self.collection(&request.info, read, request.arrived);
             // Under load even the quickest list has queued, so a known size sets a ceiling.
-            if let Some(bytes) = request.bytes.or(collection.size.map(|size| size.of_a_page(list)))
-            {
+            let bytes = request.bytes.or(collection.size.map(|size| size.of_a_page(list)));
+            if let Some(bytes) = bytes {
                 let by_size = collection.costs.of_reading(bytes);
                 work = work.min(2.0 * by_size.as_secs_f64());
+            }
+            if list.start.is_none() {
+                match read.namespace {
+                    Some(_) => collection.list_of_a_namespace = Some(work * pages),
+                    None => collection.list_of_all = Some(work * pages),
+                }
+            }
+            if bytes.is_none() {
+                self.guesses.timed_list_seconds += work;
             }
         }
         let proof = match list.freshness {
@@ -420,6 +459,8 @@ impl Model {
         self.collections.get_or_insert_mut(key, || Collection {
             costs: Costs::new(read.resource.is_builtin(), now),
             size: None,
+            list_of_a_namespace: None,
+            list_of_all: None,
             next_proof: now,
             mirrored_since: None,
             requested_writes: 0,

@@ -30,6 +30,7 @@ pub fn explanation(why: Bypass) -> &'static str {
 pub fn remedy(why: Bypass, resource: &str) -> Option<String> {
     Some(match why {
         Bypass::Resource if resource == "events" || resource.starts_with("events.") => return None,
+        Bypass::Resource if resource == "secrets" => return None,
         Bypass::Resource | Bypass::NoMirror => {
             format!("add {resource} to the chart's extraResources, or to --warm")
         }

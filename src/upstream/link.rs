@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use http::{Request, Response, header};
+use http::{Method, Request, Response, header};
 use tokio::sync::Mutex;
 
 use super::{
-    Connection, ConnectionKind, Endpoints, SendError, Target,
+    Connection, ConnectionKind, Endpoints, OwnTraffic, SendError, Target,
     credential_store::CredentialStore,
     endpoint::{Endpoint, Load},
     endpoints::RESENDS,
@@ -20,6 +20,7 @@ use crate::http::Body;
 pub struct Link {
     endpoints: Arc<Endpoints>,
     credentials: Arc<CredentialStore>,
+    traffic: Arc<OwnTraffic>,
     endpoint: Arc<Endpoint>,
     /// Held while it is replaced, so that requests share the next one.
     current: Mutex<NumberedConnection>,
@@ -50,12 +51,13 @@ impl Link {
     pub(super) fn new(
         endpoints: Arc<Endpoints>,
         credentials: Arc<CredentialStore>,
+        traffic: Arc<OwnTraffic>,
         endpoint: Arc<Endpoint>,
         connection: Connection,
     ) -> Self {
         let number = ConnectionNumber::default();
         let current = Mutex::new(NumberedConnection { number, connection: Arc::new(connection) });
-        Self { endpoints, credentials, current, _load: endpoint.load(), endpoint }
+        Self { endpoints, credentials, traffic, current, _load: endpoint.load(), endpoint }
     }
 
     pub fn apiserver(&self) -> &Target {
@@ -83,6 +85,7 @@ impl Link {
                 Ok(mut response) => {
                     self.credentials.note_status(response.status());
                     response.extensions_mut().insert(number);
+                    let response = self.traffic.count(&Method::GET, response);
                     return Ok(response.map(|body| body.holding(connection)));
                 }
                 Err(SendError::NotSent(_)) if resends < RESENDS => self.replace(number).await?,

@@ -20,6 +20,7 @@ mod health;
 pub mod kubeconfig;
 mod link;
 mod own;
+mod own_traffic;
 mod pinned;
 mod pool;
 mod readiness;
@@ -44,6 +45,7 @@ pub use self::{
     forward::{ForwardError, Forwarder, Sender},
     link::{ConnectionNumber, Link},
     own::OwnClient,
+    own_traffic::OwnTraffic,
 };
 use self::{connector::Connector, credential_store::CredentialStore, health::HealthChecker};
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Answer, ConnectionKind, Endpoints, Link, Preference, SendError,
+    Answer, ConnectionKind, Endpoints, Link, OwnTraffic, Preference, SendError,
     credential_store::CredentialStore, json_request,
 };
 use crate::http::Body;
@@ -17,6 +17,7 @@ const MIN_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct OwnClient {
     pub endpoints: Arc<Endpoints>,
+    pub traffic: Arc<OwnTraffic>,
     credentials: Arc<CredentialStore>,
     timeout: Duration,
 }
@@ -27,7 +28,12 @@ impl OwnClient {
         credentials: Arc<CredentialStore>,
         probe_interval: Duration,
     ) -> Self {
-        Self { endpoints, credentials, timeout: probe_interval.max(MIN_TIMEOUT) }
+        Self {
+            endpoints,
+            traffic: Arc::default(),
+            credentials,
+            timeout: probe_interval.max(MIN_TIMEOUT),
+        }
     }
 
     /// The request may be sent twice, so it must not change anything.
@@ -66,7 +72,8 @@ impl OwnClient {
         request.headers_mut().insert(header::AUTHORIZATION, bearer);
         let exchange = async {
             let kind = ConnectionKind::NoCertificate;
-            Answer::read(self.endpoints.send(kind, Preference::Any, request).await?).await
+            let response = self.endpoints.send(kind, Preference::Any, request).await?;
+            Answer::read(self.traffic.count(&Method::POST, response)).await
         };
         timeout(self.timeout, exchange).await.map_err(|elapsed| SendError::maybe_sent(&elapsed))?
     }
@@ -74,14 +81,21 @@ impl OwnClient {
     /// Sends a request once, and returns when the headers of its answer have come.
     pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, SendError> {
         self.credentials.current().sign(request.headers_mut()).await?;
+        let method = request.method().clone();
         let response = self.endpoints.send(ConnectionKind::Own, Preference::Any, request).await?;
         self.credentials.note_status(response.status());
-        Ok(response)
+        Ok(self.traffic.count(&method, response))
     }
 
     /// A new connection to an apiserver that has finished starting.
     pub async fn link(&self, preference: Preference<'_>) -> Result<Link, SendError> {
         let (connection, endpoint) = self.endpoints.open_own(preference).await?;
-        Ok(Link::new(self.endpoints.clone(), self.credentials.clone(), endpoint, connection))
+        Ok(Link::new(
+            self.endpoints.clone(),
+            self.credentials.clone(),
+            self.traffic.clone(),
+            endpoint,
+            connection,
+        ))
     }
 }

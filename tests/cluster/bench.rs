@@ -43,9 +43,9 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
     let (ran, output) = run(bench("--yes --workload forwarded --objects 5")).await;
     assert!(!ran && output.contains("--objects does not apply"), "{output}");
 
-    let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded --calico 3.22,3.31";
+    let flags = "--yes --json --report report.html --agents 2,4 --objects 20 --duration 1s --rate 4 --workload fan-out,list-storm,pod-starts,forwarded,pollers --calico 3.22,3.31";
     let samples: Vec<Value> = serde_json::from_str(&output_of(bench(flags)).await).unwrap();
-    assert_eq!(samples.len(), 5 * 2 * 2);
+    assert_eq!(samples.len(), 6 * 2 * 2);
     for sample in &samples {
         assert!(
             sample["operations"].as_u64() > Some(0)
@@ -60,7 +60,7 @@ async fn bench_asks_first_checks_its_answers_and_cleans_up() {
         );
     }
     assert!(samples[2]["apiserverWatches"].as_u64() >= Some(4) && samples[3]["hits"] == 4);
-    assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 5);
+    assert_eq!(fs::read_to_string(home.path("report.html")).unwrap().matches("<svg").count(), 6);
     for replica in [&proxy, &second] {
         assert!(replica.metric("levee_requests_total", &[]).await > 0.0);
     }

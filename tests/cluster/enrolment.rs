@@ -10,6 +10,7 @@ mod new_nodes;
 mod no_repair;
 mod off_switch;
 mod platforms;
+mod status;
 mod witness;
 mod workloads;
 
@@ -86,6 +87,7 @@ async fn alarms_and_repairs_come_only_with_cause() {
     let Some(cluster) = Cluster::start().await else { return };
     stages! { cluster:
         doctor::it_fails_until_a_pod_is_enrolled,
+        status::it_shows_the_replicas_and_where_each_agent_is,
         doctor::a_canary_is_no_failure,
         doctor::typha_is_no_failure,
         doctor::being_off_is_no_failure,

@@ -5,6 +5,7 @@ use std::{fs, process::Command};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::deploy::helm;
 use crate::harness::{
     ControlPlane, Proxy, Scratch,
     fixtures::{PROXIES, everything},
@@ -181,12 +182,15 @@ async fn estimate_reads_the_apiservers_own_log() {
         json!([row["verb"], row["resource"], row["absorbed"]]),
         json!(["list", crd.name(), 100])
     );
-    assert_eq!(
-        json!([report["absorbed"], report["verdict"], report["warnings"]]),
-        json!([101, "worthwhile", []])
-    );
+    assert_eq!(json!([report["absorbed"], report["verdict"]]), json!([101, "unknown"]));
+    assert!(report["warnings"][0].to_string().contains("ten minutes"), "{report}");
     assert!(
         report["advice"][0].to_string().contains(&account.user())
             && !report.to_string().contains("--kubeconfig")
     );
+
+    let mut template = helm("kube-levee", "");
+    template.args(["--values", &home.write("values.json", report["values"].to_string())]);
+    let rendered = output_of(template).await;
+    assert!(rendered.contains(&account.user()) && rendered.contains(&crd.name()), "{rendered}");
 }

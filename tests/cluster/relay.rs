@@ -403,17 +403,17 @@ fn command_with_descriptors(limit: u32, folder: &Scratch) -> Command {
 async fn a_flood_of_checks_does_not_lock_agents_out() {
     let plane = ControlPlane::shared().await;
     let mut setup = plane.setup(plane.account_in(PROXIES).await);
-    // That leaves 220 places for checks.
-    let mut limited = command_with_descriptors(256, &setup.folder);
+    // That leaves 340 places for checks, and 24 descriptors for the replica itself.
+    let mut limited = command_with_descriptors(384, &setup.folder);
     limited.envs(setup.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     limited.arg("serve");
     setup.command = limited;
     let replica = setup.start("--max-connections 20").await.ready().await;
     let mut checks = Vec::new();
-    for _ in 0..300 {
+    for _ in 0..420 {
         checks.push(open_check(&replica.anonymous()).await.unwrap());
     }
-    replica.until_metric("levee_client_connections", &[], 220.0 + 20.0).await;
+    replica.until_metric("levee_client_connections", &[], 340.0 + 20.0).await;
     replica.client(&plane.account(&[everything()]).await).get(NODES).await.hit();
 }
 

@@ -6,12 +6,12 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    ControlPlane, Options, Proxy, Scratch, agents,
+    Client, ControlPlane, Options, Process, Proxy, Scratch, agents,
     fixtures::{create_all, everything, pod},
     node_relay::NodeRelay,
-    process::{output_of, run},
-    programs::{ROOT, on_path},
-    proxy::{command, plain_get},
+    process::{free_address, output_of, run},
+    programs::{ROOT, on_path, script},
+    proxy::{command, plain_get, plain_http},
     skip, until,
 };
 
@@ -165,14 +165,14 @@ async fn no_line_of_the_json_log_has_a_key_twice() {
 }
 
 #[tokio::test]
-async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
+async fn prometheus_accepts_the_metrics_and_evaluates_every_panel_and_alert_on_them() {
     let Some(promtool) = on_path("promtool") else {
         return skip("the metrics", "promtool is not installed");
     };
     let plane = ControlPlane::shared().await;
     let rules = "rules: [{name: unused, match: {users: nobody}, max-age: 1s}, {name: dry, match: {users: nobody}, reject: true, dry-run: true}]";
     let config = plane.folder.write("with-a-rule.yaml", rules);
-    let flags = "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s";
+    let flags = "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s --local-token-checks";
     let proxy = plane.proxy(&format!("{flags} --config {config}")).await;
     let (client, _silent) = (
         proxy.client(&plane.account(&[everything()]).await),
@@ -186,11 +186,9 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
     })
     .await;
     let relay = NodeRelay::start(&plane.ca, &plane.ca, &[], &[plane.address]).await.program;
-    let pages = [
-        proxy.admin("/metrics").await.1,
-        relay.admin("/metrics").await.1,
-        crate::deploy::scrape::metrics_of_enroll().await,
-    ];
+    let enroll = crate::deploy::scrape::scrape_enroll().await;
+    let pages =
+        [proxy.admin("/metrics").await.1, relay.admin("/metrics").await.1, enroll.metrics.clone()];
     let metrics = pages.concat().replace("# EOF\n", "");
     let alerts = "deploy/helm/kube-levee/files/alerts.yaml";
     let enrolment_alerts = "deploy/helm/kube-levee/files/enrolment-alerts.yaml";
@@ -202,18 +200,13 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
         .unwrap();
     assert!(linted.status.success(), "{linted:?}");
 
-    let dashboard: Value = serde_json::from_str(&read("deploy/grafana-dashboard.json")).unwrap();
-    let query = |panel: &Value| json!({ "record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "5m") });
-    let queries = json!({ "groups": [{ "name": "dashboard", "rules": Vec::from_iter(dashboard["panels"].as_array().unwrap().iter().map(query)) }] });
-    let mut rules = Command::new(&promtool);
-    rules.args([
-        "check",
-        "rules",
-        &format!("{ROOT}/{alerts}"),
-        &format!("{ROOT}/{enrolment_alerts}"),
-        &proxy.folder.write("queries.json", queries.to_string()),
-    ]);
-    output_of(rules).await;
+    let scrape = |job: &str, of: &Proxy| json!({ "job_name": job, "static_configs": [{ "targets": [of.admin_address] }] });
+    let config = json!({
+        "global": { "scrape_interval": "1s", "evaluation_interval": "1s" },
+        "rule_files": [format!("{ROOT}/{alerts}"), format!("{ROOT}/{enrolment_alerts}")],
+        "scrape_configs": [scrape("kube-levee", &proxy), scrape("relay", &relay), enroll.scrape_config],
+    });
+    evaluate_in_prometheus(&config, &client).await;
 
     let names = |text: &str| {
         let words = text
@@ -234,6 +227,108 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist() {
             "{file}"
         );
     }
+}
+
+/// Every panel must have a number to show, and every alert must be evaluated without an error.
+async fn evaluate_in_prometheus(config: &Value, agent: &Client) {
+    let folder = Scratch::new();
+    let address = free_address();
+    let programs = script("conda-install", &["prometheus", "prometheus=2.34"]);
+    let mut command = Command::new(format!("{programs}/prometheus"));
+    command.arg(format!("--config.file={}", folder.write("config.json", config.to_string())));
+    command.arg(format!("--storage.tsdb.path={}", folder.path("data")));
+    command.arg(format!("--web.listen-address={address}"));
+    let _prometheus = Process::spawn(&mut command, folder.path("log").into());
+    let ask = async |path: &str| {
+        let request = format!("GET /api/v1/{path} HTTP/1.0\r\n\r\n");
+        let (_, body) = plain_http(address, &request).await?;
+        serde_json::from_slice::<Value>(&body).ok()
+    };
+
+    let dashboard: Value = serde_json::from_str(&read("deploy/grafana-dashboard.json")).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap();
+    for target in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
+        let query = target["expr"]
+            .as_str()
+            .unwrap()
+            .replace("$__rate_interval", "1m")
+            .replace("$job", ".*");
+        let encoded = String::from_iter(form_urlencoded::byte_serialize(query.as_bytes()));
+        until(&format!("{query} has a value"), async || {
+            agent.get("/api/v1/nodes?resourceVersion=0").await.hit();
+            agent.get("/version").await.ok();
+            let Some(answer) = ask(&format!("query?query={encoded}")).await else { return false };
+            assert_eq!(answer["status"], "success", "{query}: {answer}");
+            let mut series = answer["data"]["result"].as_array().unwrap().iter();
+            series.any(|one| one["value"][1].as_str().unwrap().parse::<f64>().unwrap().is_finite())
+        })
+        .await;
+    }
+
+    until("every alert is evaluated, and the relay without a replica raises one", async || {
+        let answer = ask("rules").await.unwrap();
+        let groups = answer["data"]["groups"].as_array().unwrap();
+        let rules =
+            Vec::from_iter(groups.iter().flat_map(|group| group["rules"].as_array().unwrap()));
+        assert!(rules.iter().all(|rule| rule["health"] != "err"), "{answer}");
+        let is_raised =
+            |rule: &&Value| rule["name"] == "KubeLeveeNodesFellBack" && rule["state"] == "pending";
+        rules.iter().all(|rule| rule["health"] == "ok") && rules.iter().any(is_raised)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn status_sums_what_the_replicas_save_and_names_what_is_still_forwarded() {
+    let plane = ControlPlane::shared().await;
+    let crd = plane.crd(false).await;
+    let account = plane.account(&[everything()]).await;
+    let replicas = [plane.proxy("").await, plane.proxy("").await];
+    let from = plane.admin().get(&crd.path()).await.list().revision;
+    let mut watches = Vec::new();
+    for replica in replicas.iter().cycle().take(20) {
+        let agent = replica.client(&account);
+        agent.get(&format!("{}?resourceVersion=0", crd.path())).await.hit();
+        agent.get("/apis/rbac.authorization.k8s.io/v1/clusterroles").await.ok();
+        let list = agent.get(&format!("{}?resourceVersion=0", crd.path())).await.hit();
+        watches.push(
+            agent
+                .watch(&format!("{}?resourceVersion={}", crd.path(), list.revision.max(from)))
+                .await
+                .hit(),
+        );
+    }
+    for number in 0..5 {
+        plane.admin().create(&crd.path(), crd.plain(&format!("w{number}"))).await;
+    }
+    join_all(watches.iter_mut().map(|watch| watch.changes(5))).await;
+
+    let second = format!("http://{}", replicas[1].admin_address);
+    let gone = format!("http://{}", free_address());
+    let text = status(&replicas[0], &["--admin", &second, "--admin", &gone]).await;
+    for part in [
+        "Watches: 20 served, from 2 on the apiservers.\nEvents: 100 sent, for 10 received.\n",
+        &format!("list of clusterroles.rbac.authorization.k8s.io by {}", account.user()),
+        "`resource`: the resource is not cached. To absorb it, add clusterroles.rbac.authorization.k8s.io to",
+        "Requests: 60 absorbed (75%), 20 forwarded",
+        &format!("Left out: cannot read {gone}"),
+        &second,
+    ] {
+        assert!(text.contains(part), "{part}:\n{text}");
+    }
+    let all: Value =
+        serde_json::from_str(&status(&replicas[0], &["--admin", &second, "--json"]).await).unwrap();
+    let counted = async |kind: &str| {
+        let kind = [kind];
+        let each = replicas.iter().map(|replica| replica.metric("levee_work_seconds_total", &kind));
+        join_all(each).await.iter().sum::<f64>()
+    };
+    // 60 requests at 2 ms, 100 events at 40 µs, and a little for their bytes.
+    let absorbed = all["saving"]["accounts"][0]["absorbedSeconds"].as_f64().unwrap();
+    assert!((0.124..0.126).contains(&absorbed), "{all}");
+    assert!((counted("absorbed").await - absorbed).abs() < 1e-6);
+    assert!(counted("added").await > 0.0 && counted("forwarded").await > 0.04);
+    assert_eq!(all["replicas"].as_array().unwrap().len(), 2);
 }
 
 #[tokio::test]
@@ -351,6 +446,11 @@ async fn under_load_the_page_and_the_profile_show_it_and_names_stay_text() {
                 && page.contains("on node-3"),
             "{page}"
         );
+        let name = proxy.status().await["name"].take();
+        assert!(page.contains(&format!("<h1>kube-levee on {}</h1>", name.as_str().unwrap())));
+        let saving = page.find("watches served from").unwrap();
+        assert!(saving < page.find("saved of the apiserver's work").unwrap());
+        assert!(saving < page.find("absorbed (").unwrap());
         assert!(page.contains("&lt;img src=x&gt;") && !page.contains("<img"));
         let shown = r"alert(1)&lt;/script&gt;\u{9b}2J\u{202e}";
         assert!(page.contains(shown) && !page.contains(['\u{1b}', '\u{9b}']), "{page}");

@@ -86,6 +86,20 @@ pub struct Unenrolled {
     pub why: Option<Skip>,
 }
 
+impl Unenrolled {
+    /// Others merely run as an agent's account, as Typha does.
+    pub fn is_an_agent(&self) -> bool {
+        !self.why.as_ref().is_some_and(Skip::is_a_bystander)
+    }
+
+    pub fn explanation(&self) -> String {
+        match &self.why {
+            Some(why) => why.to_string(),
+            None => "it started when the webhook could not enrol it".into(),
+        }
+    }
+}
+
 /// `enroll` sends this to the `doctor` of other pods, which may be of another release.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -361,8 +375,7 @@ impl Judge<'_> {
                 "check the namespace and the name. presetAccounts adds an account to a preset",
             );
         }
-        let is_meant = |one: &&Unenrolled| !one.why.as_ref().is_some_and(Skip::is_a_bystander);
-        let others = enrolment.unenrolled.iter().filter(is_meant);
+        let others = enrolment.unenrolled.iter().filter(|one| one.is_an_agent());
         let total = enrolled + others.clone().count();
         let count = format!("{enrolled} of {total} agent pods are enrolled");
         let is_chosen = |one: &Unenrolled| one.why.as_ref().is_some_and(Skip::is_chosen);
@@ -390,11 +403,7 @@ impl Judge<'_> {
             );
         }
 
-        let explain = |one: &Unenrolled| match &one.why {
-            Some(why) => why.to_string(),
-            None => "it started when the webhook could not enrol it".into(),
-        };
-        for (why, pods) in grouped(others.map(|one| (explain(one), &one.pod))) {
+        for (why, pods) in grouped(others.map(|one| (one.explanation(), &one.pod))) {
             self.warn(
                 format!("{} not enrolled, such as {}: {why}", pods.len(), pods[0]),
                 "a pod is enrolled only when it is created, so restart it once nothing stands in the way",

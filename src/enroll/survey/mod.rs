@@ -1,6 +1,7 @@
-//! What `doctor` finds out about an installation. This file gathers the facts, and [`findings`]
+//! What `doctor` and `status` find out about an installation. This file gathers the facts, and [`findings`]
 //! judges them.
 
+pub mod census;
 pub mod findings;
 mod questions;
 
@@ -26,10 +27,7 @@ pub use self::{
     questions::{ask_enroll_for_findings, unshared_accounts_in},
 };
 use self::{
-    findings::{
-        Answered, Deployed, EnrolmentSurvey, Findings, RelayAnswer, ReplicaAnswer, Survey,
-        Unenrolled,
-    },
+    findings::{Answered, Deployed, EnrolmentSurvey, Findings, ReplicaAnswer, Survey, Unenrolled},
     questions::{ask_enroll, ask_relay, ask_replica},
 };
 use super::{
@@ -100,7 +98,8 @@ async fn enrolment(
         is_giving_back: published.as_ref().is_some_and(is_giving_back),
         enroll: enroll.await?,
         webhook_is_reached: settings.is_some() && webhook_is_reached(installation).await?,
-        relays: ask_relays(&fleet, ports, relay_port).await,
+        relays: ask_relays(&fleet, |pod| async move { ask_relay(ports, &pod, relay_port).await })
+            .await,
         relay_spec: template.and_then(|template| template.spec.clone()),
         relay_ca,
         unenrolled,
@@ -158,13 +157,17 @@ fn probed_port(template: &PodTemplateSpec) -> Option<u16> {
 }
 
 /// One running relay of each node.
-async fn ask_relays(fleet: &Fleet, ports: &PodPorts, port: u16) -> Vec<Answered<RelayAnswer>> {
+async fn ask_relays<T, F: Future<Output = Result<T>>>(
+    fleet: &Fleet,
+    ask: impl Fn(PodState) -> F,
+) -> Vec<Answered<T>> {
     let mut questions = Vec::new();
     for (_, host) in fleet.live_hosts() {
         if let Some(relay) = host.relays.iter().find(|one| one.containers == Containers::Running) {
             let pod = PodState::clone(relay);
+            let answer = ask(pod.clone());
             questions.push(async move {
-                let answer = ask_relay(ports, &pod, port).await;
+                let answer = answer.await;
                 Answered { pod, answer: answer.map_err(|error| format!("{error:#}")) }
             });
         }

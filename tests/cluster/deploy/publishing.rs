@@ -64,6 +64,15 @@ async fn the_secrets_and_config_maps_of_85d3825_are_used_as_they_are() {
         let name = object["metadata"]["name"].as_str().unwrap();
         let now = admin.get(&format!("{}/{name}", collection(object))).await.json();
         for (key, value) in object["data"].as_object().unwrap() {
+            if key == "endpoints.json" {
+                // It may gain keys, which that release ignores.
+                let parse = |text: &Value| serde_json::from_str::<Value>(text.as_str().unwrap());
+                let directory = parse(&now["data"][key]).unwrap();
+                for (key, value) in parse(value).unwrap().as_object().unwrap() {
+                    assert_eq!(&directory[key], value);
+                }
+                continue;
+            }
             // The replicas' certificate lasts a year, so it is due for renewal on some days.
             let may_change = name == "kube-levee-replica-tls" && key != "ca.crt";
             assert!(may_change || now["data"][key] == *value, "{name} {key}: {now}");
