@@ -175,7 +175,7 @@ impl App {
             authorizer: authorizer.clone(),
             given: GivenObjects::new(&settings.auth),
             mirrors: parts.mirrors.clone(),
-            shared: SharedGets::default(),
+            shared: Arc::new(SharedGets::default()),
             forwarding: parts.forwarding.clone(),
             audit: audit.clone(),
         });
@@ -188,7 +188,7 @@ impl App {
             }),
             screen: Arc::new(Screen {
                 policy: settings.mirror.policy.clone(),
-                demand: settings.share_gets.then(Default::default),
+                gets: settings.share_gets.then(|| gets.shared.clone()),
                 observing,
                 off_switch,
             }),

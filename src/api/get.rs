@@ -45,6 +45,8 @@ impl Get {
     ) -> Option<Self> {
         let options = GetOptions::parse(uri.query().unwrap_or_default())?;
         let accept = headers.get(header::ACCEPT).map_or(Ok(""), HeaderValue::to_str).ok()?;
+        // The apiserver would find `gzip` even beside bytes that we cannot read.
+        headers.get(header::ACCEPT_ENCODING).map_or(Ok(""), HeaderValue::to_str).ok()?;
         let variant = Variant {
             target: uri.path_and_query()?.as_str().into(),
             accept: accept.into(),
@@ -90,8 +92,9 @@ mod tests {
     use crate::api::request::classify;
 
     fn get(uri: &str, headers: &[(&'static str, &str)]) -> Option<Get> {
-        let headers =
-            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        let headers = headers.iter().map(|(name, value)| {
+            (name.parse().unwrap(), HeaderValue::from_bytes(value.as_bytes()).unwrap())
+        });
         let classified =
             classify(&Method::GET, &uri.parse().unwrap(), &HeaderMap::from_iter(headers));
         classified.get.as_deref().cloned()
@@ -116,6 +119,7 @@ mod tests {
         ] {
             assert_eq!(get(uri, &[]).map(|get| get.freshness), freshness, "{uri}");
         }
+        assert!(get("/api/v1/nodes/a", &[("accept-encoding", "gzip, é")]).is_none());
         assert!(get("/api/v1/nodes/a", &[("upgrade", "websocket")]).is_none());
         assert!(get("/api/v1/nodes/a", &[("accept", &"a".repeat(MAX_VARIANT_BYTES))]).is_none());
     }

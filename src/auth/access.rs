@@ -31,6 +31,10 @@ use crate::{
 /// The kubelet remembers a denial for as long.
 const DENIAL_TTL: Duration = Duration::from_secs(30);
 
+/// A question about getting any object has this name, which none can have. With no name at all,
+/// RBAC would allow it to a role whose `resourceNames` are `[""]`.
+const ANY_OBJECT: &str = "kube-levee/any";
+
 /// A right to `get` is worth a review only if it is of use twice within this time.
 const REPEAT_WINDOW: Duration = Duration::from_secs(10);
 
@@ -224,13 +228,14 @@ impl<'a> AccessQuestion<'a> {
     /// What is asked, besides who asks. Both the review and its cache key are made from this.
     fn attributes(&self) -> [(&'static str, &str); 8] {
         let read = self.read.filter(|_| self.exact);
+        let name = if self.read.is_none() { Some(ANY_OBJECT) } else { read.and_then(Read::name) };
         [
             ("verb", self.verb),
             ("group", &self.resource.group),
             ("version", &self.resource.version),
             ("resource", &self.resource.plural),
             ("namespace", read.and_then(|read| read.namespace.as_deref()).unwrap_or_default()),
-            ("name", read.and_then(Read::name).unwrap_or_default()),
+            ("name", name.unwrap_or_default()),
             ("labelSelector", read.map_or("", |read| &read.options.label_selector)),
             ("fieldSelector", read.map_or("", |read| &read.options.field_selector)),
         ]

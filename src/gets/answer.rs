@@ -35,14 +35,14 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// Copies a response that others may have, and leaves it whole for its own caller.
+    /// Copies a response that [`is_about_the_object`], if others may have it, and leaves it whole for its own caller.
     pub(super) async fn copy_of(
         response: &mut Response<Body>,
         sent_at: Instant,
     ) -> Result<Option<Self>, BoxError> {
         // A warning may be about its caller's credential.
         let has_a_warning = response.headers().contains_key(header::WARNING);
-        if !shows_the_object(response.status()) || has_a_warning {
+        if has_a_warning {
             return Ok(None);
         }
         let original = response.body_mut();
@@ -85,10 +85,14 @@ impl Answer {
     }
 }
 
-/// Whether the status is about the object, and not about the caller or the apiserver. The apiserver
-/// gives these only to a caller who may get that object.
-pub fn shows_the_object(status: StatusCode) -> bool {
-    matches!(status, StatusCode::OK | StatusCode::NOT_FOUND)
+/// Whether it is about the object, and not about the caller or the apiserver. The apiserver gives these
+/// only to a caller who may get that object. A 404 without an audit ID is from something in between.
+pub fn is_about_the_object<B>(response: &Response<B>) -> bool {
+    match response.status() {
+        StatusCode::OK => true,
+        StatusCode::NOT_FOUND => response.headers().contains_key("audit-id"),
+        _ => false,
+    }
 }
 
 pub(super) fn is_within(max_age: MaxAge, sent_at: Instant, arrived: Instant) -> bool {

@@ -7,13 +7,13 @@
 //! | How a fetch ends | What its waiters do |
 //! |---|---|
 //! | 200 or 404 | They share the answer. So do those who still wait for an earlier round |
-//! | The same, but over 1 MiB or with a warning | Each sends its own request |
+//! | The same, but over 1 MiB or with a warning | Each sends its own request, and for a while nobody gathers |
 //! | Any other status but 401, 403 and 429 | Each sends its own request |
 //! | Its caller gets 401, 403 or 429, from us or from the apiserver | They gather again |
 //! | Its caller hangs up, or the connection to the apiserver fails | They gather again |
-//! | No answer for a second | They gather again, and still take that answer if it comes first |
+//! | No answer for a second | They wait for a later round too, or start one if there is none |
 //!
-//! A caller who has gathered five times sends its own request. Nothing here checks a caller's rights.
+//! A caller whose round has failed five times sends its own request. Nothing here checks a caller's rights.
 
 mod answer;
 mod demand;
@@ -33,19 +33,20 @@ use tower::BoxError;
 
 use self::kept::KeptAnswers;
 pub use self::{
-    answer::{Answer, shows_the_object},
+    answer::{Answer, is_about_the_object},
     demand::{Demand, GATHERING},
 };
 use crate::{api::get::Variant, http::Body, mirror::MaxAge};
 
 const PATIENCE: Duration = Duration::from_secs(1);
-const MAX_ROUNDS: usize = 5;
+const MAX_FAILURES: usize = 5;
 
 /// A waiter that falls further behind than this misses the older endings, and has the newer ones.
 const UNREAD_ENDINGS: usize = 4;
 
 #[derive(Default)]
 pub struct SharedGets {
+    pub demand: Mutex<Demand>,
     /// A variant is here only while it has callers.
     rounds: Mutex<HashMap<Variant, Rounds>>,
     kept: Mutex<KeptAnswers>,
@@ -120,13 +121,19 @@ impl SharedGets {
             return Turn::WithinMaxAge(answer);
         }
         let (seat, mut endings) = Seat::take(self, wanted);
-        for attempt in 0..MAX_ROUNDS {
-            let round = match seat.join(attempt == 0) {
+        let mut awaited = None;
+        let mut failures = 0;
+        while failures < MAX_FAILURES {
+            let round = match seat.join(awaited) {
                 Role::Gather(round) => return Turn::Fetch(Fetch::gather(seat, round).await),
                 Role::Await(round) => round,
             };
-            if let Ok(Some(turn)) = timeout(PATIENCE, seat.end_of(round, &mut endings)).await {
-                return turn;
+            awaited = Some(round);
+            match timeout(PATIENCE, seat.end_of(round, &mut endings)).await {
+                Ok(Some(turn)) => return turn,
+                Ok(None) => failures += 1,
+                // On a slow apiserver, its own request would end later than those that are under way.
+                Err(_) => {}
             }
         }
         Turn::Alone
@@ -166,15 +173,18 @@ impl<'a> Seat<'a> {
         self.gets.rounds.lock().get_mut(self.wanted.variant).map(change)
     }
 
-    fn join(&self, is_first_attempt: bool) -> Role {
+    /// `in_vain` is the round that the caller has waited for so far.
+    fn join(&self, in_vain: Option<u64>) -> Role {
         let Wanted { arrived, max_age, .. } = self.wanted;
         let role = self.with_rounds(|rounds| {
-            // Only a rule lets a caller join a GET that is already under way.
-            if is_first_attempt
-                && let Some((round, sent_at)) = rounds.in_flight
-                && max_age.is_some_and(|max_age| answer::is_within(max_age, sent_at, arrived))
+            if let Some((round, sent_at)) = rounds.in_flight
+                && Some(round) > in_vain
             {
-                return Role::Await(round);
+                // Only a rule lets a caller join a GET that was under way when it arrived.
+                let is_allowed = |max_age| answer::is_within(max_age, sent_at, arrived);
+                if round >= self.first_round || max_age.is_some_and(is_allowed) {
+                    return Role::Await(round);
+                }
             }
             if rounds.is_gathering {
                 return Role::Await(rounds.next);
@@ -249,12 +259,17 @@ impl<'a> Fetch<'a> {
         if is_about_the_caller {
             return Ok(());
         }
+        if !is_about_the_object(response) {
+            self.ending = Ending::Unshareable;
+            return Ok(());
+        }
+        let Seat { gets, wanted, .. } = &self.seat;
         let Some(answer) = Answer::copy_of(response, self.sent_at).await? else {
+            gets.demand.lock().note_unshareable(wanted.variant, Instant::now());
             self.ending = Ending::Unshareable;
             return Ok(());
         };
         let answer = Arc::new(answer);
-        let Seat { gets, wanted, .. } = &self.seat;
         if let Some(max_age) = wanted.max_age {
             gets.kept.lock().keep(wanted.variant, answer.clone(), max_age.age);
         }

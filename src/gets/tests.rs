@@ -144,7 +144,9 @@ async fn an_error_a_warning_and_a_huge_answer_are_fetched_by_each() {
             pollers.apiserver.fail(Asked::Forwarded, Fault::Status(500));
         }
         let (replies, took) = timed(pollers.poll()).await;
-        assert_eq!((count(&replies, (status, "verb")), took), (10, GATHERING), "{name}");
+        // The answers so far have shown which objects are not worth gathering for.
+        let wait = if status == 500 { GATHERING } else { Duration::ZERO };
+        assert_eq!((count(&replies, (status, "verb")), took), (10, wait), "{name}");
         assert!(
             status == 500 || replies.iter().all(|reply| reply.json["metadata"]["name"] == name)
         );
@@ -170,6 +172,53 @@ async fn a_slow_apiserver_is_not_sent_every_callers_get() {
     pollers.apiserver.fail(Asked::Forwarded, Fault::Slow(millis(2500)));
     let replies = pollers.poll().await;
     assert_eq!((count(&replies, (200, "collapsed")), pollers.forwarded()), (7, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_callers_keep_coming_a_slow_apiserver_makes_none_wait_twice() {
+    let pollers = Pollers::of(NODE, "").await;
+    pollers.apiserver.fail(Asked::Forwarded, Fault::Slow(seconds(6)));
+    let get_at = async |number: usize| {
+        sleep(millis(10) * number as u32).await;
+        timed(pollers.callers[number % 10].get(NODE)).await.1
+    };
+    let waits = join_all((0..150).map(get_at)).await;
+    assert!(waits[..40].iter().all(|wait| *wait <= seconds(6) + GATHERING), "{waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_who_are_refused_make_nobody_wait() {
+    let (etcd, apiserver, proxy) = Cluster::with_mirror("").await;
+    etcd.put("nodes", "a");
+    let refused = ["x", "y"].map(|user| proxy.as_user(user));
+    ["x", "y"].into_iter().for_each(|user| apiserver.deny(user));
+    for _ in 0..50 {
+        join_all(refused.iter().map(|caller| caller.get(NODE))).await;
+        assert_eq!(timed(proxy.get(NODE)).await.1, Duration::ZERO);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_leaves_its_responses_unread_leads_no_round() {
+    let pollers = Pollers::of(NODE, "").await;
+    let mut unread = Vec::new();
+    for _ in 0..204 {
+        unread.push(pollers.callers[0].start(Method::GET, "/version", Body::empty()).await);
+    }
+    let first = timeout(seconds(3), pollers.callers[0].get(NODE));
+    let (first, (_, took)) = tokio::join!(biased; first, timed(pollers.poll_from(1)));
+    assert_eq!((first.is_err(), took), (true, GATHERING));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_404_from_something_in_between_shows_no_right() {
+    let (_, apiserver, proxy) = Cluster::with_mirror("").await;
+    let path = format!("{WIDGETS}/a?resourceVersion=0");
+    apiserver.deny("agent");
+    apiserver.fail(Asked::Forwarded, Fault::Status(404));
+    proxy.get(&path).await;
+    apiserver.mend(Asked::Forwarded);
+    assert_eq!(proxy.get(&path).await.outcome(), (403, "verb"));
 }
 
 #[tokio::test(start_paused = true)]

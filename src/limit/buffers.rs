@@ -44,6 +44,11 @@ impl Buffers {
         in_time.ok()
     }
 
+    /// Whether a forwarded request would find its room without waiting.
+    pub fn has_room_for_a_response(&self) -> bool {
+        self.responses.available_permits() >= 1 << 20
+    }
+
     pub fn for_upload(&self, bytes: usize) -> Option<Reservation> {
         self.uploads.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
     }

@@ -33,8 +33,9 @@ impl Limit {
             }
             None => self.clients.get(&Arc::new(ClientKey::unproven(call.peer.id))),
         };
-        let shareable = shareable.ok().filter(Shareable::has_a_chance);
-        let may_be_absorbed = cacheable.is_ok() || shareable.is_some();
+        let shareable = shareable.ok();
+        let may_be_absorbed =
+            cacheable.is_ok() || shareable.as_ref().is_some_and(Shareable::has_a_chance);
         let paid = if may_be_absorbed { client.cost_of_a_read() } else { RequestCost::Forwarded };
         client.charge(call.class, paid).await?;
         let stays_open = matches!(call.class, Class::Watch | Class::Stream);

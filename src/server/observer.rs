@@ -20,7 +20,7 @@ use crate::{
         request::{Bypass, Class, OwnedRequestInfo, Read},
     },
     auth::{Caller, Identity},
-    gets::shows_the_object,
+    gets::is_about_the_object,
     http::Body,
     traffic::{ChargedRow, Length, Model, Request, RequestRoute, Work},
     upstream::OwnClient,
@@ -171,6 +171,7 @@ impl Observer {
 impl Observed {
     pub fn answered(mut self: Box<Self>, response: &Response<Body>) -> Box<Self> {
         self.status = Some(response.status());
+        self.get.take_if(|_| !is_about_the_object(response));
         self.length = Length::of(response.headers());
         if self.stays_open {
             let row = self.tell_model(Duration::ZERO);
@@ -216,7 +217,7 @@ impl Observed {
     fn tell_model(&self, took: Duration) -> ChargedRow {
         let identity = self.identity.as_ref();
         let succeeded = self.status.is_some_and(|status| status.is_success());
-        let get = self.get.as_deref().filter(|_| self.status.is_some_and(shows_the_object));
+        let get = self.get.as_deref();
         self.observer.state.lock().model.note_request(&Request {
             user: identity.map_or("", |identity| &identity.user.username),
             user_agent: self.user_agent.as_ref().map_or(&[], HeaderValue::as_bytes),

@@ -13,9 +13,9 @@ use super::{
 use crate::{
     api::{accept::Encoding, request::Bypass, resource::Resource},
     auth::{Authorizer, GivenObjects},
-    gets::{SharedGets, Turn, Wanted, shows_the_object},
+    gets::{SharedGets, Turn, Wanted, is_about_the_object},
     http::Body,
-    limit::{Client, Shed},
+    limit::{Client, Reservation, Shed},
     mirror::{MirrorKey, Mirrors},
     reads::{MirroredObject, WithinMaxAge},
     upstream::Preference,
@@ -25,7 +25,7 @@ pub struct GetRouter {
     pub authorizer: Arc<Authorizer>,
     pub given: GivenObjects,
     pub mirrors: Arc<Mirrors>,
-    pub shared: SharedGets,
+    pub shared: Arc<SharedGets>,
     pub forwarding: Arc<Forwarding>,
     pub audit: Option<Arc<AuditLog>>,
 }
@@ -34,7 +34,7 @@ pub struct GetRouter {
 struct Absorbed {
     outcome: RequestOutcome,
     response: Response<Body>,
-    bytes: usize,
+    room: Reservation,
 }
 
 impl GetRouter {
@@ -54,11 +54,17 @@ impl GetRouter {
         if !self.is_authorised(&shareable, &admitted.client) {
             return self.forward(admitted, &shareable).await;
         }
+        let client = admitted.client.clone();
         if let Some(object) = mirrored {
-            let response = object.to_response();
+            // The room comes first, because the response is a copy.
+            let room = take_room(&client, object.bytes()).await?;
             let absorbed =
-                Absorbed { outcome: RequestOutcome::Hit, response, bytes: object.bytes() };
-            return self.hand_out(admitted, &shareable, absorbed).await;
+                Absorbed { outcome: RequestOutcome::Hit, response: object.to_response(), room };
+            return Ok(self.hand_out(admitted, &shareable, absorbed));
+        }
+        // A client that must wait for its own limits would keep a whole round waiting.
+        if !client.buffers.has_room_for_a_response() {
+            return self.forward(admitted, &shareable).await;
         }
         let wanted = Wanted {
             variant: &get.variant,
@@ -66,24 +72,22 @@ impl GetRouter {
             is_in_demand: *is_in_demand,
             max_age: *max_age,
         };
-        let absorbed = match self.shared.take_turn(wanted).await {
+        let (outcome, answer) = match self.shared.take_turn(wanted).await {
             Turn::Alone => return self.forward(admitted, &shareable).await,
             Turn::Fetch(fetch) => {
                 let mut served = self.forward(admitted, &shareable).await?;
                 fetch.finish(&mut served.response).await.map_err(|_| Shed::Unreachable)?;
                 return Ok(served);
             }
-            Turn::Fresh(answer) => {
-                let response = answer.to_response();
-                Absorbed { outcome: RequestOutcome::Collapsed, response, bytes: answer.bytes() }
-            }
-            Turn::WithinMaxAge(answer) => {
-                let mut response = answer.to_response();
-                response.extensions_mut().insert(WithinMaxAge);
-                Absorbed { outcome: RequestOutcome::Hit, response, bytes: answer.bytes() }
-            }
+            Turn::Fresh(answer) => (RequestOutcome::Collapsed, answer),
+            Turn::WithinMaxAge(answer) => (RequestOutcome::Hit, answer),
         };
-        self.hand_out(admitted, &shareable, absorbed).await
+        let room = take_room(&client, answer.bytes()).await?;
+        let mut response = answer.to_response();
+        if outcome == RequestOutcome::Hit {
+            response.extensions_mut().insert(WithinMaxAge);
+        }
+        Ok(self.hand_out(admitted, &shareable, Absorbed { outcome, response, room }))
     }
 
     /// Frees what has expired.
@@ -110,26 +114,34 @@ impl GetRouter {
         let Shareable { get, identity, .. } = shareable;
         let started = Instant::now();
         let response = self.forwarding.forward(admitted, Bypass::Verb, Preference::Any).await?;
-        match response.status() {
-            status if shows_the_object(status) => self.given.insert(identity, get, started),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => self.given.remove(identity, get),
-            _ => {}
+        if is_about_the_object(&response) {
+            self.given.insert(identity, get, started);
+            self.note_demand(shareable);
+        } else if matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            self.given.remove(identity, get);
         }
         Ok(Served { outcome: RequestOutcome::Forwarded(Bypass::Verb), response })
     }
 
-    async fn hand_out(
-        &self,
-        Admitted { call, client, .. }: Admitted,
-        Shareable { get, identity, .. }: &Shareable,
-        Absorbed { outcome, mut response, bytes }: Absorbed,
-    ) -> Result<Served, Refusal> {
-        let room = client.reserve_response(bytes).await?;
-        client.note_hit();
-        client.note_work(0, bytes);
+    fn hand_out(&self, admitted: Admitted, shareable: &Shareable, absorbed: Absorbed) -> Served {
+        let Absorbed { outcome, mut response, room } = absorbed;
+        admitted.client.note_hit();
+        self.note_demand(shareable);
         if let Some(audit) = &self.audit {
-            audit.record(&call, &mut response, get.as_ref().into(), &identity.user);
+            let read = shareable.get.as_ref().into();
+            audit.record(&admitted.call, &mut response, read, &shareable.identity.user);
         }
-        Ok(Served { outcome, response: response.map(|body| body.holding(room)) })
+        Served { outcome, response: response.map(|body| body.holding(room)) }
     }
+
+    /// Only GETs that were answered count, so that callers who are refused make nobody wait.
+    fn note_demand(&self, Shareable { get, identity, .. }: &Shareable) {
+        self.shared.demand.lock().note(&get.variant, &identity.client, Instant::now());
+    }
+}
+
+/// Charges a client for an answer of so many bytes, and holds its memory for it.
+async fn take_room(client: &Client, bytes: usize) -> Result<Reservation, Shed> {
+    client.note_work(0, bytes);
+    client.reserve_response(bytes).await
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http_body::Body as _;
-use parking_lot::Mutex;
 
 use super::{
     OffSwitch,
@@ -12,7 +11,7 @@ use super::{
 use crate::{
     api::request::Bypass,
     auth::{Caller, Identity},
-    gets::Demand,
+    gets::SharedGets,
     mirror::Policy,
     reads::Savings,
 };
@@ -20,7 +19,7 @@ use crate::{
 pub struct Screen {
     pub policy: Policy,
     /// There is none with `--share-gets=false`.
-    pub demand: Option<Mutex<Demand>>,
+    pub gets: Option<Arc<SharedGets>>,
     /// Whether `--observe` is given.
     pub observing: bool,
     pub off_switch: Arc<OffSwitch>,
@@ -46,7 +45,7 @@ impl Screen {
     fn shareable(&self, call: &Call, caller: &Caller) -> Result<Shareable, Bypass> {
         // A caller who is slow to send a body would keep others waiting.
         let get = call.get.clone().filter(|_| call.request.body().is_end_stream());
-        let (get, demand) = get.zip(self.demand.as_ref()).ok_or(Bypass::Verb)?;
+        let (get, gets) = get.zip(self.gets.as_ref()).ok_or(Bypass::Verb)?;
         if matches!(caller, Caller::Token { on_grace: true, .. }) {
             return Err(Bypass::Unauthenticated);
         }
@@ -55,7 +54,7 @@ impl Screen {
             return Err(Bypass::Resource);
         }
         self.check_that_we_serve()?;
-        let is_in_demand = demand.lock().note(&get, &identity.client, call.arrived) > 1.0;
+        let is_in_demand = gets.demand.lock().is_in_demand(&get.variant, 1, call.arrived);
         Ok(Shareable { get, identity, is_in_demand, max_age: None })
     }
 

@@ -156,7 +156,9 @@ impl Apiserver {
         }
         let objects = self.etcd.objects(plural);
         let Some(object) = objects.iter().find(|object| object.name == name) else {
-            return respond(404, "not found");
+            let mut response = respond(404, "not found");
+            response.headers_mut().insert("audit-id", 1.into());
+            return response;
         };
         let padding = " ".repeat(if name == "huge" { 2 << 20 } else { 0 });
         let mut response = respond(200, Shape::Custom.get(object) + &padding);

@@ -304,8 +304,9 @@ impl Model {
         if is_mirrored && succeeded && get.suits_a_mirror() {
             return true;
         }
-        let callers = self.demand.note(get, (user, token), arrived) / f64::from(self.replicas);
-        if callers <= 1.0 || !(is_mirrored || get.resource.is_builtin()) {
+        self.demand.note(&get.variant, (user, token), arrived);
+        let is_in_demand = self.demand.is_in_demand(&get.variant, self.replicas, arrived);
+        if !is_in_demand || !(is_mirrored || get.resource.is_builtin()) {
             return false;
         }
         let key = self.hasher.hash_one(&get.variant);

@@ -66,7 +66,15 @@ fn assert_same(ours: &Reply, theirs: &Reply, what: &str) {
         headers
     };
     assert_eq!((ours.status, headers(ours)), (theirs.status, headers(theirs)), "{what}");
-    assert!(ours.body == theirs.body, "{what}:\n{}\n{}", ours.text(), theirs.text());
+    // In the metadata form, we sort the keys of a custom resource.
+    let is_reordered = ours.body.starts_with(br#"{"kind":"PartialObjectMetadata""#)
+        && ours.json() == theirs.json();
+    assert!(
+        ours.body == theirs.body || is_reordered,
+        "{what}:\n{}\n{}",
+        ours.text(),
+        theirs.text()
+    );
     assert_eq!(ours.header("audit-id").len(), 36, "{what}");
 }
 
@@ -153,7 +161,12 @@ async fn a_caller_without_the_right_gets_the_apiservers_refusal_while_others_pol
     let mut only_b = rule("", "pods", &["get"]);
     only_b["resourceNames"] = json!(["b"]);
     let getter_of_b = plane.account(&[only_b]).await;
+    // Such a role passes a review that has no name.
+    let mut no_name = rule("", "pods", &["get"]);
+    no_name["resourceNames"] = json!([""]);
+    let getter_of_nothing = plane.account(&[no_name]).await;
     let refused = [
+        proxy.client(&getter_of_nothing),
         proxy.client(&lister),
         proxy.client(&getter_of_b),
         pollers[0].header("impersonate-user", "nobody"),
@@ -223,20 +236,21 @@ async fn no_get_on_either_replica_misses_a_write_that_finished_before_it() {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..40))).await;
         }
     };
-    let read = async |reader: Client| {
-        let mut shared = 0;
-        while shared < 40 {
+    let shared = [AtomicU64::new(0), AtomicU64::new(0)];
+    let read = async |(replica, reader): (usize, Client)| {
+        while shared.iter().any(|count| count.load(SeqCst) < 500) {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..60))).await;
             let finished_before = written.load(SeqCst);
             let reply = reader.get(&path).await.ok();
             assert!(revision(&reply.json()) >= finished_before, "{} is stale", reply.served());
-            shared += usize::from(reply.served() == "collapsed");
+            shared[replica].fetch_add((reply.served() == "collapsed").into(), SeqCst);
         }
     };
     let mut readers = Vec::new();
     let mut writers = vec![plane.admin()];
-    for replica in &replicas {
-        readers.extend(agents(&plane, replica, &account, 12).await);
+    for (number, replica) in replicas.iter().enumerate() {
+        let agents = agents(&plane, replica, &account, 12).await;
+        readers.extend(agents.into_iter().map(|agent| (number, agent)));
         writers.push(replica.client(&account));
     }
     let read_all = async {
@@ -299,8 +313,7 @@ async fn two_schedulers_hand_over_and_are_never_both_leaders() {
         assert_eq!(lease["spec"]["leaseTransitions"], 1);
     };
     // The pollers ask exactly as the schedulers do, so that all share the same answers.
-    let pollers = Vec::from_iter(
-        pollers.iter().map(|poller| poller.accept(&format!("{PROTOBUF}, */*")).gzip()),
-    );
+    let pollers =
+        Vec::from_iter(pollers.iter().map(|poller| poller.accept(&format!("{PROTOBUF}, */*"))));
     polling(&pollers, &format!("{LEASE}?timeout=5s"), election).await;
 }

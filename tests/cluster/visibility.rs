@@ -172,7 +172,8 @@ async fn prometheus_accepts_the_metrics_and_evaluates_every_panel_and_alert_on_t
     let plane = ControlPlane::shared().await;
     let rules = "rules: [{name: unused, match: {users: nobody}, max-age: 1s}, {name: dry, match: {users: nobody}, reject: true, dry-run: true}]";
     let config = plane.folder.write("with-a-rule.yaml", rules);
-    let flags = "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s --local-token-checks";
+    let flags =
+        "--lone-list-qps 0 --audit-log-path audit.log --handshake-timeout 2s --local-token-checks";
     let proxy = plane.proxy(&format!("{flags} --config {config}")).await;
     let (client, _silent) = (
         proxy.client(&plane.account(&[everything()]).await),
