@@ -152,7 +152,7 @@ impl App {
             recent: Arc::new(Recent::new(Instant::now())),
             ledger: Arc::new(Ledger::default()),
             own_traffic: own.traffic.clone(),
-            name: format!("{}:{}", uname().nodename().to_string_lossy(), settings.listen.port()),
+            name: uname().nodename().to_string_lossy().into(),
             rules: LoadedRules::new(settings.rules.clone(), observing),
             config: Arc::new(ConfigStatus::new(registry)),
             observer: observing.then(|| Arc::new(Observer::new(settings.observe_replicas))),

@@ -50,7 +50,7 @@ const PAGE_POLICY: &str = "default-src 'self'; style-src 'unsafe-inline'; frame-
 /// The parts of the proxy that the admin port reports on.
 #[derive(Clone)]
 pub struct Parts {
-    /// The host and the port, which tell this replica from the others.
+    /// The host's name. The chart runs at most one replica on each node.
     pub name: String,
     pub endpoints: Arc<Endpoints>,
     pub mirrors: Arc<Mirrors>,

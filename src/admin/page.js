@@ -19,7 +19,7 @@ function table(title, rows, columns) {
   if (!rows?.length) return [];
   const keys = Object.keys(columns).filter((key) => rows.some((row) => row[key] !== null));
   const align = (key) => (rows.some((row) => typeof row[key] === "number") ? "number" : "");
-  const style = (key, value) => (["state", "verification"].includes(key) && !["live", "up", "equal"].includes(value) ? "bad" : align(key));
+  const style = (key, value) => (["state", "verification"].includes(key) && !["live", "up", "equal"].includes(value) ? "bad" : String(value).length > 50 ? "long" : align(key));
   const head = element("tr", keys.map((key) => element("th", [columns[key]], align(key))));
   const body = rows.map((row) => element("tr", keys.map((key) => element("td", [format(key, row[key])], style(key, row[key])))));
   return [element("h2", [title]), element("table", [head, ...body])];
@@ -35,6 +35,11 @@ function showSaving({ saving, observed }) {
   ];
   const figures = observed ? [work] : [...counts, work];
   document.querySelector("#saving").replaceChildren(...figures.map(([figure, label]) => element("div", [element("b", [figure]), label])));
+}
+
+function stillForwarded({ forwarded }) {
+  const biggest = forwarded.filter((row, at) => at < 2 || row.remedy).slice(0, 4);
+  return biggest.map((row) => ({ ...row, user: row.user.replace("system:serviceaccount:", "") }));
 }
 
 function show(status) {
@@ -73,7 +78,7 @@ function show(status) {
     ...table("The apiserver's work, by account", status.observed ? [] : status.saving.accounts.slice(0, 5), {
       user: "User", absorbedSeconds: "Absorbed", forwardedSeconds: "Forwarded",
     }),
-    ...table("Still forwarded", status.observed ? [] : status.saving.forwarded.filter((row, at) => at < 3 || row.remedy).slice(0, 5), {
+    ...table("Still forwarded", status.observed ? [] : stillForwarded(status.saving), {
       user: "User", verb: "Verb", resource: "Resource", workSeconds: "Work", explanation: "Why", remedy: "To absorb it",
     }),
     ...table("Most repeated reads", status.observed?.reads, {

@@ -173,7 +173,7 @@ fn render(mut report: EstimateReport, rows: usize, width: usize) -> Result<Strin
     let total = report.total;
     let seconds = report.seconds;
     let mut out = format!(
-        "The log has {} requests in {seconds:.0} s. They took {} {:.2} cores of the apiservers.\n\
+        "The log has {} requests in {seconds:.0} s. They took {} {:.2} cores of the apiservers that logged them.\n\
          The cache would answer {} of them, and {} that work.\n",
         total.requests,
         if report.is_an_upper_bound { "at most" } else { "about" },

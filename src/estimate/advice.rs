@@ -86,6 +86,13 @@ impl<'a> AgentRows<'a> {
         agents
     }
 
+    /// The part of the whole saving that these rows earn. The mirrors' upkeep is in no row, so all share it.
+    fn percent_saved(&self, rows: &[&EstimateRow], total: &Work) -> f64 {
+        let own: f64 = rows.iter().map(|row| row.work.saved_work_seconds).sum();
+        let of_all: f64 = self.all().map(|row| row.work.saved_work_seconds.max(0.0)).sum();
+        (total.saving() * own / of_all).round()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &'a EstimateRow> {
         self.by_preset.values().chain(self.by_user.values()).flatten().copied()
     }
@@ -109,15 +116,10 @@ impl Advice {
     }
 }
 
-fn percent_saved(rows: &[&EstimateRow], total: &Work) -> f64 {
-    let saved_work_seconds = rows.iter().map(|row| row.work.saved_work_seconds).sum();
-    Work { saved_work_seconds, ..*total }.saving().round()
-}
-
 fn choose_presets(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues) -> Vec<String> {
     let mut lines = Vec::new();
     for (preset, rows) in &agents.by_preset {
-        let saved = percent_saved(rows, total);
+        let saved = agents.percent_saved(rows, total);
         if saved < 1.0 {
             lines.push(format!("Leave presets.{preset} off. It saves nothing here."));
             continue;
@@ -141,7 +143,7 @@ fn choose_presets(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues)
 fn choose_accounts(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues) -> Vec<String> {
     let mut lines = Vec::new();
     for (user, rows) in &agents.by_user {
-        let saved = percent_saved(rows, total);
+        let saved = agents.percent_saved(rows, total);
         if saved < 2.0 {
             continue;
         }

@@ -20,7 +20,7 @@ pub struct Coverage {
     longest_stretch: Duration,
     gaps: Duration,
     /// When each log had events that no other had before it, in covered time.
-    spans: BTreeMap<usize, RangeInclusive<Duration>>,
+    spans: BTreeMap<usize, Vec<RangeInclusive<Duration>>>,
 }
 
 impl Coverage {
@@ -51,8 +51,11 @@ impl Coverage {
 
     pub fn note_event_of(&mut self, log: usize) {
         let now = self.covered();
-        let span = self.spans.entry(log).or_insert(now..=now);
-        *span = *span.start()..=now;
+        let spans = self.spans.entry(log).or_default();
+        match spans.last_mut() {
+            Some(span) if now - *span.end() <= GAP => *span = *span.start()..=now,
+            _ => spans.push(now..=now),
+        }
     }
 
     /// A time from before this stretch counts as its start.
@@ -85,13 +88,22 @@ impl Coverage {
     pub fn partly_covered_share(&self) -> f64 {
         let logs_at = |sample: u32| {
             let moment = self.covered().mul_f64((f64::from(sample) + 0.5) / f64::from(SAMPLES));
-            self.spans.values().filter(|span| span.contains(&moment)).count()
+            self.spans.values().flatten().filter(|span| span.contains(&moment)).count()
         };
         let mut counts = Vec::from_iter((0..SAMPLES).map(logs_at));
         counts.sort_unstable();
         // Rotated files may overlap for a moment.
         let most = counts[counts.len() * 99 / 100];
-        counts.partition_point(|count| *count < most) as f64 / f64::from(SAMPLES)
+        let by_count = counts.partition_point(|count| *count < most) as f64 / f64::from(SAMPLES);
+        by_count.max(self.largest_holes().div_duration_f64(self.covered()))
+    }
+
+    /// The most time for which one log was silent between its own events, while others went on.
+    fn largest_holes(&self) -> Duration {
+        let holes = |spans: &Vec<RangeInclusive<Duration>>| {
+            spans.windows(2).map(|pair| *pair[1].start() - *pair[0].end()).sum()
+        };
+        self.spans.values().map(holes).max().unwrap_or_default()
     }
 }
 

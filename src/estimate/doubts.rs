@@ -63,7 +63,7 @@ impl Doubts {
         }
         if *damaged_share > TOLERANCE {
             self.either_way(format!(
-                "{:.0}% of the events are cut short, as by a limit on a line's length; give the apiserver's own file",
+                "{:.0}% of the lists, the watches or the other events are cut short, as by a limit on a line's length; give the apiserver's own file",
                 100.0 * damaged_share
             ));
         }
@@ -122,6 +122,9 @@ impl Doubts {
     }
 
     fn check_guesses(&mut self, log: &LogSummary<'_>, rows: &[EstimateRow]) {
+        if log.untimed_share > TOLERANCE {
+            self.either_way("the log's times are too coarse to show how long a list took; keep their fractions of a second".into());
+        }
         let guesses = log.model.guesses;
         if guesses.watch_starts as f64 > TOLERANCE * log.total.absorbed as f64 {
             self.too_low(format!(

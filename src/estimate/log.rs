@@ -13,7 +13,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::{
     event::AuditEvent,
-    export::{Line, find_events},
+    export::{Line, is_of_gke, verb_of_damaged},
 };
 
 /// Only a policy that logs whole lists makes longer lines.
@@ -32,7 +32,7 @@ pub const SORT_COMMAND: &str =
     r#"gzip -dcf FILE | sed -E 's/.*stageTimestamp\\?": ?\\?"([^"\\]+).*/\1 &/' | LC_ALL=C sort"#;
 
 const NO_EVENTS: &str = "it holds no audit events; give the apiserver's JSON log, plain or in gzip, with one \
-                         event on each line. For an indented file, `jq -c .` makes that, and for a list `jq -c '.items[]'`";
+                         event on each line, and not as CSV or in a zip file. `jq -c .` undoes any indenting";
 
 const OF_GKE: &str = "it is in GKE's format, which has neither a request's query nor its stages, so it cannot \
                       show what a cache would answer; install the chart with observe=true instead";
@@ -53,8 +53,11 @@ struct LogFile {
     /// Those of its last line that have not been taken.
     events: VecDeque<AuditEvent>,
     lines: u64,
-    event_lines: u64,
-    damaged_lines: u64,
+    /// How many lists, watches and other events were read, and how many could not be.
+    whole: [u64; 3],
+    damaged: [u64; 3],
+    /// Why the first line that looked like an event was none.
+    first_error: Option<String>,
     /// Whether its events are strings in records, whose other lines are no loss.
     is_wrapped: bool,
     newest: Option<Timestamp>,
@@ -78,8 +81,9 @@ impl AuditLogs {
             text,
             events: VecDeque::new(),
             lines: 0,
-            event_lines: 0,
-            damaged_lines: 0,
+            whole: [0; 3],
+            damaged: [0; 3],
+            first_error: None,
             is_wrapped: false,
             newest: None,
             skipped_lines: 0,
@@ -97,11 +101,15 @@ impl AuditLogs {
         Ok(event.map(|event| (event, at)))
     }
 
-    /// Of the lines that are or were events, the share that could not be read.
+    /// The share that could not be read: of the lists, the watches or the others, whichever is most.
+    /// A limit on a line's length may cut just one kind.
     pub fn damaged_share(&self) -> f64 {
-        let damaged: u64 = self.logs.iter().map(|log| log.damaged_lines).sum();
-        let whole: u64 = self.logs.iter().map(|log| log.event_lines).sum();
-        damaged as f64 / (damaged + whole).max(1) as f64
+        let share = |kind: usize| {
+            let damaged: u64 = self.logs.iter().map(|log| log.damaged[kind]).sum();
+            let whole: u64 = self.logs.iter().map(|log| log.whole[kind]).sum();
+            damaged as f64 / (damaged + whole).max(1) as f64
+        };
+        (0..3).map(share).fold(0.0, f64::max)
     }
 
     /// Says what was left out of each log.
@@ -109,7 +117,12 @@ impl AuditLogs {
         let mut warnings = Vec::new();
         for log in &self.logs {
             let LogFile { name, lines, skipped_lines, broke_off, .. } = log;
-            let has_lost_nothing = log.is_wrapped && log.damaged_lines == 0;
+            let has_lost_nothing = log.is_wrapped && log.damaged == [0; 3];
+            if log.newest.is_none() {
+                warnings.push(format!(
+                    "{name} is empty; if it is an apiserver's only log, the estimate lacks that one"
+                ));
+            }
             if let Some(first) = log.first_skipped_line.filter(|_| !has_lost_nothing) {
                 warnings.push(format!(
                     "{name}: left out {skipped_lines} of {lines} lines, from line {first} on, as cut, \
@@ -148,33 +161,54 @@ impl LogFile {
         Ok(Some(time))
     }
 
-    fn read_events(&mut self, line: &mut Vec<u8>) -> Result<()> {
+    fn read_events(&mut self, text: &mut Vec<u8>) -> Result<()> {
         let mut passed = 0;
-        while self.events.is_empty() && self.read_line(line) {
-            let kind = find_events(line, &mut self.events);
-            match kind {
-                Line::Plain | Line::Wrapped => self.event_lines += 1,
-                Line::Blank => {}
-                Line::OfGke if self.event_lines == 0 => bail!(OF_GKE),
-                Line::Damaged | Line::OfGke | Line::Other => {
-                    self.skipped_lines += 1;
-                    self.first_skipped_line.get_or_insert(self.lines);
-                }
+        while self.events.is_empty() && self.read_line(text) {
+            self.take_in(text);
+            if self.whole == [0; 3] {
+                ensure!(!is_of_gke(text), OF_GKE);
+                passed += text.len();
+                ensure!(passed < MAX_BYTES_BEFORE_AN_EVENT, self.why_no_events());
             }
-            self.is_wrapped |= kind == Line::Wrapped;
-            self.damaged_lines += u64::from(kind == Line::Damaged);
-            passed += line.len();
-            ensure!(self.event_lines > 0 || passed < MAX_BYTES_BEFORE_AN_EVENT, NO_EVENTS);
         }
-        if self.event_lines > 0 {
+        if self.whole != [0; 3] {
             return Ok(());
         }
         if let Some(error) = &self.broke_off {
             bail!("cannot read it: {error}");
         }
         // A log that has just been rotated is empty, and that is no error.
-        ensure!(self.skipped_lines == 0, NO_EVENTS);
+        ensure!(self.skipped_lines == 0, self.why_no_events());
         Ok(())
+    }
+
+    fn take_in(&mut self, text: &[u8]) {
+        let Line { events, damaged, is_wrapped } = Line::read(text);
+        if damaged > 0 || (events.is_empty() && !text.trim_ascii().is_empty()) {
+            self.skipped_lines += 1;
+            self.first_skipped_line.get_or_insert(self.lines);
+        }
+        if damaged > 0 {
+            self.damaged[kind_of(verb_of_damaged(text))] += damaged as u64;
+            let error = || serde_json::from_slice::<AuditEvent>(text).err();
+            if self.first_error.is_none() {
+                self.first_error = error()
+                    .filter(serde_json::Error::is_data)
+                    .map(|error| format!("in line {}: {error}", self.lines));
+            }
+        }
+        self.is_wrapped |= is_wrapped;
+        for event in events {
+            self.whole[kind_of(&event.verb)] += 1;
+            self.events.push_back(event);
+        }
+    }
+
+    fn why_no_events(&self) -> String {
+        match &self.first_error {
+            Some(error) => format!("{NO_EVENTS}. The first fault is {}", error.escape_debug()),
+            None => NO_EVENTS.into(),
+        }
     }
 
     /// Returns whether there was another line. A line that is too long comes in parts, and none of
@@ -192,5 +226,14 @@ impl LogFile {
                 false
             }
         }
+    }
+}
+
+/// Where an event is counted in [`LogFile::whole`] and [`LogFile::damaged`].
+fn kind_of(verb: &str) -> usize {
+    match verb {
+        "list" => 0,
+        "watch" => 1,
+        _ => 2,
     }
 }

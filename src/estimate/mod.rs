@@ -53,6 +53,9 @@ const DUPLICATE_WINDOW: NonZeroUsize = NonZeroUsize::new(20_000).unwrap();
 const MAX_RESOURCES: usize = 1000;
 const MAX_NODES: usize = 100_000;
 
+/// A longer time comes from a clock that was set, since the apiserver ends a request well before.
+const LONGEST_REQUEST: Duration = Duration::from_secs(600);
+
 /// kube-proxy's user, where it has a certificate in place of a service account.
 const KUBE_PROXY: &str = "system:kube-proxy";
 
@@ -77,6 +80,9 @@ struct Estimate<S> {
     gets: u64,
     /// The time that those GETs took.
     time_of_gets: Duration,
+    lists: u64,
+    /// Those that ended at the moment at which they began.
+    untimed_lists: u64,
     seen: LruCache<u64, ()>,
     nodes: HashSet<u64>,
     addresses: HashSet<u64>,
@@ -125,6 +131,8 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             mirrors: HashSet::new(),
             coverage: Coverage::new(log_start),
             gets: 0,
+            lists: 0,
+            untimed_lists: 0,
             time_of_gets: Duration::ZERO,
             seen: LruCache::sparse(DUPLICATE_WINDOW),
             nodes: HashSet::new(),
@@ -185,6 +193,10 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             self.gets += 1;
             self.time_of_gets = self.time_of_gets.saturating_add(took);
         }
+        if info.verb == "list" {
+            self.lists += 1;
+            self.untimed_lists += u64::from(took.is_zero());
+        }
         let row = self.model.note_request(&Request {
             user: &event.user.username,
             user_agent: event.user_agent.as_bytes(),
@@ -195,7 +207,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             token: self.token_of(event),
             succeeded,
             arrived: self.coverage.instant(event.received_at()),
-            took: if event.is_watch() { Duration::ZERO } else { took },
+            took: if event.is_watch() || took > LONGEST_REQUEST { Duration::ZERO } else { took },
             bytes: None,
         });
         if info.is_write() && succeeded {
@@ -299,6 +311,7 @@ impl<S: FnMut(&Resource) -> Option<Size>> Estimate<S> {
             total: self.model.total(self.coverage.now()),
             coverage: &self.coverage,
             damaged_share,
+            untimed_share: self.untimed_lists as f64 / self.lists.max(1) as f64,
             mean_get_seconds: self.time_of_gets.as_secs_f64() / self.gets.max(1) as f64,
             nodes: if self.nodes.is_empty() { self.addresses.len() } else { self.nodes.len() },
             mirror_sizes: mirror_sizes.copied().collect(),

@@ -19,8 +19,10 @@ pub struct LogSummary<'a> {
     pub model: &'a Model,
     pub total: Work,
     pub coverage: &'a Coverage,
-    /// The share of its events that could not be read.
+    /// The share of its lists, its watches or its other events that could not be read.
     pub damaged_share: f64,
+    /// The share of its lists that took no time at all.
+    pub untimed_share: f64,
     pub mean_get_seconds: f64,
     pub nodes: usize,
     /// The size of each resource that would be cached, where it was measured.

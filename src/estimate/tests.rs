@@ -234,6 +234,10 @@ fn too_little_log_gives_no_verdict() {
         let report = estimate_with(&[whole.as_bytes(), rotated_away.as_bytes()], None).unwrap();
         assert_no_verdict(&report, "only some of the files");
 
+        let holed = [&lines[..2], &lines[lines.len() - 2..]].concat().concat();
+        let report = estimate_with(&[other.as_bytes(), holed.as_bytes()], None).unwrap();
+        assert_no_verdict(&report, "only some of the files");
+
         let cut = |(number, line): (usize, &&str)| match number % 3 {
             0 => format!("{}\n", &line[..100]),
             _ => line.to_string(),
@@ -243,6 +247,25 @@ fn too_little_log_gives_no_verdict() {
             "cut short",
         );
     }
+}
+
+#[test]
+fn odd_times_do_not_turn_the_verdict() {
+    let with_first = |start, took| {
+        let first =
+            request(CALICO, "list", &format!("{AFFINITIES}?resourceVersion=0"), start, took);
+        let later = (1..50).map(|n| {
+            request(CALICO, "list", &format!("{AFFINITIES}?resourceVersion=0"), n * 1000, 40)
+        });
+        let writes = (0..700).map(|n| request("controller", "update", "/apis/a.io/v1/ws/a", n, 5));
+        let log = log(later.chain([first]).chain(writes).chain(background(CALICO, 0)));
+        let complete = log.split_inclusive('\n').filter(|line| !line.contains("RequestReceived\""));
+        estimate(&String::from_iter(complete)).saved_work_percent
+    };
+    for (start, took) in [(0, 0), (-1_000_000_000, 1_000_000_000)] {
+        assert!((with_first(start, took) - with_first(0, 40)).abs() < 2.0, "{took}");
+    }
+    assert_no_verdict(&estimate(&lists("resourceVersion=0", 1000, 0)), "too coarse");
 }
 
 #[test]
@@ -381,7 +404,15 @@ fn a_log_reads_the_same_however_it_was_saved() {
         ("times before the lines", vec![stamped.into()], 0),
         ("cut ends", vec![cut.into()], 1),
         ("a line of 9 MiB", vec![format!("{first}{}\n{second}", "x".repeat(9 << 20)).into()], 1),
-        ("rotated, newest first", vec![vec![], second.into(), gzip(first)], 0),
+        ("rotated, newest first", vec![second.into(), gzip(first)], 0),
+        ("beside an empty file", vec![vec![], clean.clone().into()], 1),
+        ("an array", vec![format!("[{}]", clean.trim_end().replace('\n', ",")).into()], 0),
+        (
+            "in records",
+            vec![String::from_iter(clean.lines().map(|line| format!("{{\"a\":{line}}}\n"))).into()],
+            0,
+        ),
+        ("joined to a cut line", vec![format!("{first}{}{second}", &first[..60]).into()], 1),
         ("overlapping", vec![clean.clone().into(), second.into()], 0),
         ("joined without a line's end", vec![format!("{}{second}", first.trim_end()).into()], 0),
         ("zeros from a truncation", vec![format!("{}{clean}", "\0".repeat(5000)).into()], 0),
@@ -404,6 +435,7 @@ fn what_is_no_log_is_refused_with_the_cause() {
         (&*indented, "one event on each line"),
         ("\x1f", "cannot read"),
         (received, "omitStages"),
+        (&received.replace(":200", r#":"200""#), "expected u16"),
         (
             r#"{"insertId":"1","protoPayload":{"methodName":"io.k8s.core.v1.pods.list"}}"#,
             "observe=true",

@@ -126,15 +126,18 @@ impl Ledger {
             saving.accounts.push(AccountWork { user, absorbed_seconds, forwarded_seconds });
         }
         for (kind, by_reason) in self.forwarded.lock().iter() {
-            saving.forwarded.extend(by_reason.iter().map(|(why, work)| ForwardedWork {
-                user: kind.user.clone(),
-                verb: kind.verb.clone(),
-                resource: kind.resource.clone(),
-                reason: <&str>::from(why).into(),
-                explanation: reasons::explanation(*why).into(),
-                remedy: reasons::remedy(*why, &kind.resource),
-                work_seconds: work.get(),
-            }));
+            for (why, work) in by_reason {
+                let (explanation, remedy) = reasons::about(*why, &kind.verb, &kind.resource);
+                saving.forwarded.push(ForwardedWork {
+                    user: kind.user.clone(),
+                    verb: kind.verb.clone(),
+                    resource: kind.resource.clone(),
+                    reason: <&str>::from(why).into(),
+                    explanation: explanation.into(),
+                    remedy,
+                    work_seconds: work.get(),
+                });
+            }
         }
         saving
     }

@@ -42,6 +42,9 @@ const USUAL_OBJECTS: u64 = 100;
 /// A list that took longer than this has spent most of that time in a queue.
 const MAX_LIST: f64 = 5.0;
 
+/// The usual work of a list starts as the median of so many, so that one odd time does not set it.
+const SEEDS: usize = 3;
+
 /// These three are the defaults of `serve`.
 const TOKEN_TTL: Duration = Duration::from_secs(120);
 const ACCESS_TTL: Duration = Duration::from_secs(300);
@@ -169,6 +172,8 @@ struct Collection {
 #[derive(Default)]
 struct ListShape {
     page: Option<f64>,
+    /// The work of its first few first pages, in order of size.
+    seeds: Vec<f64>,
     first_pages: f64,
     later_pages: f64,
     /// Later pages go where the first one went.
@@ -487,7 +492,15 @@ impl ListShape {
             return usual.min(work);
         }
         self.first_pages += 1.0;
-        let usual = if work < usual { (work + usual) / 2.0 } else { work.min(usual * 1.02) };
+        let usual = if self.seeds.len() < SEEDS {
+            self.seeds.push(work);
+            self.seeds.sort_by(f64::total_cmp);
+            self.seeds[self.seeds.len() / 2]
+        } else if work < usual {
+            (work + usual) / 2.0
+        } else {
+            work.min(usual * 1.02)
+        };
         self.page = Some(usual);
         usual.min(work)
     }

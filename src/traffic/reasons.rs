@@ -34,9 +34,59 @@ pub fn remedy(why: Bypass, resource: &str) -> Option<String> {
         Bypass::Resource | Bypass::NoMirror => {
             format!("add {resource} to the chart's extraResources, or to --warm")
         }
-        Bypass::Lone | Bypass::NoProof => format!("add a rule with `max-age` for {resource}"),
+        Bypass::Lone | Bypass::NoProof if must_be_fresh(resource) => return None,
+        Bypass::Lone | Bypass::NoProof => "add a `max-age` rule, if an older list is safe".into(),
         Bypass::Observe => "set observe=false".into(),
         Bypass::SwitchedOff => "run `kube-levee on`".into(),
         _ => return None,
     })
+}
+
+/// The explanation and the remedy, for requests whose verb is known too.
+pub fn about(why: Bypass, verb: &str, resource: &str) -> (&'static str, Option<String>) {
+    let is_never_shared = resource.is_empty() || resource.contains('/') || resource == "secrets";
+    match (why, verb) {
+        (Bypass::Verb, "get") if is_never_shared => ("such GETs are never shared", None),
+        (Bypass::Verb, "get") => {
+            let remedy = "add a `get-max-age` rule, if an older answer is safe";
+            (
+                "few others ask for the same object",
+                (!must_be_fresh(resource)).then(|| remedy.into()),
+            )
+        }
+        (Bypass::Verb, "list" | "watch") => (explanation(why), None),
+        (Bypass::Verb, _) => ("only the apiserver can write", None),
+        _ => (explanation(why), remedy(why, resource)),
+    }
+}
+
+/// An old answer could give a cluster two leaders, or a pod the wrong address. So we never suggest one.
+fn must_be_fresh(resource: &str) -> bool {
+    let is_for_addresses =
+        resource.ends_with(".projectcalico.org") || resource.ends_with(".cni.cncf.io");
+    is_for_addresses || resource == "leases.coordination.k8s.io"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_answer_is_suggested_only_where_it_could_be_safe() {
+        for (why, verb, resource, rule) in [
+            (Bypass::Verb, "get", "pods", Some("get-max-age")),
+            (Bypass::Lone, "list", "pods", Some("max-age")),
+            (Bypass::Verb, "get", "leases.coordination.k8s.io", None),
+            (Bypass::Verb, "get", "pods/log", None),
+            (Bypass::Verb, "patch", "pods", None),
+            (Bypass::Lone, "list", "ippools.crd.projectcalico.org", None),
+        ] {
+            let (_, remedy) = about(why, verb, resource);
+            assert_eq!(
+                remedy.as_deref().and_then(|text| text.split('`').nth(1)),
+                rule,
+                "{resource}"
+            );
+        }
+    }
 }

@@ -45,6 +45,7 @@ pub struct Args {
 }
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Overview {
     saving: Saving,
     /// The `/status` of each replica that answered.
@@ -53,23 +54,39 @@ struct Overview {
     problems: Vec<String>,
     /// One for each installation that enrols pods.
     agents: Vec<Census>,
+    agents_age_seconds: u64,
+}
+
+/// It is kept for a while, or until the replicas have all gone or come back.
+struct AgentCount {
+    agents: Result<Vec<Census>>,
+    a_replica_served: bool,
+    at: Instant,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let source = Replicas::find(&args.replicas).await?;
     let is_one_url = matches!(&source, Replicas::Urls(urls) if urls.len() == 1);
-    let mut agents = Vec::new();
-    let mut census_due = Instant::now();
+    let mut count: Option<AgentCount> = None;
     loop {
         let mut overview = Overview::of(&source).await;
-        if Instant::now() >= census_due {
-            match count_agents(&source, &overview).await {
-                Ok(counted) => agents = counted,
-                Err(error) => overview.problems.push(format!("cannot count the agents: {error:#}")),
-            }
-            census_due = Instant::now() + CENSUS_INTERVAL;
+        let a_replica_serves = overview.replicas.iter().any(serves);
+        count.take_if(|count| {
+            count.a_replica_served != a_replica_serves || count.at.elapsed() > CENSUS_INTERVAL
+        });
+        let count = match &count {
+            Some(count) => count,
+            None => count.insert(AgentCount {
+                agents: count_agents(&source, a_replica_serves).await,
+                a_replica_served: a_replica_serves,
+                at: Instant::now(),
+            }),
+        };
+        match &count.agents {
+            Ok(agents) => overview.agents = agents.clone(),
+            Err(error) => overview.problems.push(format!("cannot count the agents: {error:#}")),
         }
-        overview.agents = agents;
+        overview.agents_age_seconds = count.at.elapsed().as_secs();
         ensure!(
             !overview.replicas.is_empty() || !overview.agents.is_empty(),
             "no replica answered; is the proxy running, and is --admin right? {}",
@@ -86,7 +103,6 @@ pub async fn run(args: Args) -> Result<()> {
         if !args.watch {
             return Ok(());
         }
-        agents = overview.agents;
         sleep(REFRESH_INTERVAL).await;
     }
 }
@@ -107,8 +123,9 @@ impl Overview {
                 Err(error) => overview.problems.push(format!("{error:#}")),
             }
         }
-        // A replica of an earlier release reports no saving.
-        let savings = overview.replicas.iter().map(|status| Saving::deserialize(&status["saving"]));
+        // An observer saves nothing, and a replica of an earlier release does not say.
+        let caches = overview.replicas.iter().filter(|status| status["observed"].is_null());
+        let savings = caches.map(|status| Saving::deserialize(&status["saving"]));
         overview.saving = Saving::sum(savings.flatten().collect());
         overview
     }
@@ -118,10 +135,12 @@ fn parse_status(text: &str) -> Result<serde_json::Map<String, Value>> {
     serde_json::from_str(text).context("that is not kube-levee's admin port; fix --admin")
 }
 
-async fn count_agents(source: &Replicas, overview: &Overview) -> Result<Vec<Census>> {
+fn serves(status: &Value) -> bool {
+    status["state"] == "ready" && status["switchedOff"] != true
+}
+
+async fn count_agents(source: &Replicas, a_replica_serves: bool) -> Result<Vec<Census>> {
     let Replicas::Pods { client, namespace } = source else { return Ok(Vec::new()) };
-    let serves = |status: &Value| status["state"] == "ready" && status["switchedOff"] != true;
-    let a_replica_serves = overview.replicas.iter().any(serves);
     let installations = Installation::find_all(client, namespace.as_deref()).await?;
     let ports = PodPorts::Forwarded(client.clone());
     let mut all = Vec::new();

@@ -22,14 +22,20 @@ pub fn overview(overview: &Overview) -> Result<String> {
     let replicas = &overview.replicas;
     let requests = requests_of(replicas);
     let mut out = String::new();
-    if replicas.iter().any(|status| status["observed"].is_object()) {
-        observed(&mut out, replicas, &requests)?;
-    } else {
+    let (observers, caches): (Vec<_>, Vec<_>) =
+        replicas.iter().cloned().partition(|status| status["observed"].is_object());
+    if caches.iter().any(|status| status["saving"].is_object()) {
         saved(&mut out, &overview.saving)?;
+    }
+    if !observers.is_empty() {
+        observed(&mut out, &observers)?;
     }
     request_counts(&mut out, &requests)?;
     for census in &overview.agents {
         agents(&mut out, census)?;
+    }
+    if !overview.agents.is_empty() && overview.agents_age_seconds > 0 {
+        writeln!(out, "  They were counted {} s ago.", overview.agents_age_seconds)?;
     }
     notices(&mut out, overview)?;
 
@@ -83,7 +89,7 @@ fn saved(out: &mut String, sum: &Saving) -> Result<()> {
         let what = if row.resource.is_empty() { "discovery" } else { &row.resource };
         let cure = match &row.remedy {
             Some(remedy) => format!("To absorb it, {remedy}."),
-            None => "No setting would absorb it.".into(),
+            None => "No setting would safely absorb it.".into(),
         };
         let heading =
             format!("{title}: {} of {what} by {who}, {:.1} s.", row.verb, row.work_seconds);
@@ -93,7 +99,8 @@ fn saved(out: &mut String, sum: &Saving) -> Result<()> {
     Ok(())
 }
 
-fn observed(out: &mut String, replicas: &[Value], requests: &[Value]) -> Result<()> {
+fn observed(out: &mut String, replicas: &[Value]) -> Result<()> {
+    let requests = &requests_of(replicas);
     let sum = |key| total(replicas.iter().map(|status| &status["observed"]), key);
     let absorbable = sum("absorbable");
     let share = (100.0 * absorbable / total(requests, "count").max(1.0)).floor();
@@ -149,6 +156,9 @@ fn notices(out: &mut String, Overview { replicas, problems, .. }: &Overview) -> 
     *out += &cuts::describe(&Vec::from_iter(cuts));
     for status in replicas {
         let name = cell("", &status["source"]);
+        if !status["saving"].is_object() {
+            writeln!(out, "{name}: Its release does not count what it saves.")?;
+        }
         let config = &status["config"];
         if config["problem"].is_string() {
             writeln!(

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{ask_relays, probed_port, unenrolled};
 use crate::enroll::{Installation, PodPorts, fleet::Fleet};
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Census {
     pub on_a_replica: usize,
@@ -19,7 +19,7 @@ pub struct Census {
     pub not_enrolled: Vec<NotEnrolled>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct NotEnrolled {
     pub pod: String,
     pub why: String,

@@ -14,7 +14,7 @@ pub async fn it_shows_the_replicas_and_where_each_agent_is(cluster: &Cluster) {
 
     let text = until_it_says(cluster, "0 on a replica, 1 fallen back, 1 not enrolled").await;
     assert!(text.contains(&format!("The node {} has fallen back", nodes[1].name)), "{text}");
-    assert!(text.contains(&format!("{} is not enrolled", unenrolled.name())), "{text}");
+    assert!(text.contains(&format!("{} on node-1 is not enrolled", unenrolled.name())), "{text}");
     let replicas = nodes.ready_pods(REPLICAS).await;
     assert_eq!(replicas.len(), 2);
     for replica in replicas {
