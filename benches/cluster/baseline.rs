@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use kube_levee::bench::{ObjectKind, Sample, Side, fan_out::FanOut, list_storm::ListStorm, report};
+use kube_levee::bench::{
+    ObjectKind, Sample, Side, UsageMeter, fan_out::FanOut, list_storm::ListStorm, report,
+};
 
 use crate::{
     fewer_bytes::RULES,
@@ -50,10 +52,18 @@ pub async fn starts() {
         // A new replica has seen no token. An earlier release ignores the variable.
         let mut setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
         setup.command.env("KUBE_LEVEE_LOCAL_TOKEN_CHECKS", "true");
+        // Each build serves the certificate that it issues itself.
+        setup
+            .command
+            .env_remove("KUBE_LEVEE_TLS_CERT_FILE")
+            .env_remove("KUBE_LEVEE_TLS_PRIVATE_KEY_FILE");
+        setup.command.env("KUBE_LEVEE_STATE_DIR", setup.folder.path("state"));
         let flags =
             format!("--warm pods,namespaces,services --shared-identity {}", lab.fixture.user());
         let proxy = setup.start(&flags).await.ready().await;
-        let side = lab.side(program, proxy.address, proxy.process.id());
+        let ca = std::fs::read_to_string(proxy.folder.path("state/ca.crt"))?;
+        let meter = UsageMeter::Process(proxy.process.id());
+        let side = lab.direct.through(program, proxy.anonymous().url().parse()?, &ca, meter)?;
         rollout::ROLLOUT.run(&lab.fixture, &side, &pods).await
     })
     .await;

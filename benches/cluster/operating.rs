@@ -24,6 +24,7 @@ use crate::{
 };
 
 const AGENTS: usize = 300;
+const GIGABYTE: usize = 1_000_000_000;
 const DURATION: Duration = Duration::from_secs(12);
 /// New replicas forward their first lists, and a few requests are lost in the noise of an idle apiserver.
 const DURATION_OF_A_TRICKLE: Duration = Duration::from_secs(30);
@@ -242,18 +243,20 @@ async fn cpu_of(lab: &Lab, idle: f64, work: impl Future<Output = ()>) -> f64 {
     apiserver_cpu(&sample) - idle * sample.seconds
 }
 
-/// The log again and again, with new ids, tokens and User-Agents, so that every table fills.
+/// Each line of the log again and again, with new ids, tokens and User-Agents, so that every table fills.
 fn peak_memory(home: &Scratch, log: &str) -> f64 {
     let mut estimate = command(home);
     let mut estimate = estimate.args(["estimate", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     let (mut input, mut written) = (estimate.stdin.take().unwrap(), 0);
-    for (n, line) in log.split_inclusive('\n').cycle().enumerate() {
+    let copies = GIGABYTE.div_ceil(log.len());
+    let lines = log.split_inclusive('\n').flat_map(|line| std::iter::repeat_n(line, copies));
+    for (n, line) in lines.enumerate() {
         let line = [r#""auditID":""#, r#""userAgent":""#, "JTI="]
             .iter()
             .fold(line.to_owned(), |line, key| line.replace(key, &format!("{key}{n}-")));
         input.write_all(line.as_bytes()).unwrap();
         written += line.len();
-        if written > 1_000_000_000 {
+        if written > GIGABYTE {
             break;
         }
     }

@@ -6,7 +6,10 @@ use kube_levee::bench::{ObjectKind, Population, rollout::Rollout};
 use serde_json::json;
 
 use crate::{
-    harness::fixtures::{create_all, named},
+    harness::{
+        Options,
+        fixtures::{create_all, named},
+    },
     lab::{Lab, Targets, apiserver_cpu, medians},
 };
 
@@ -19,7 +22,8 @@ const TOKENS_FORGOTTEN: Duration = Duration::from_secs(11);
 
 /// A pod on each agent's node, and the namespaces and services.
 pub async fn cluster() -> (Lab, Population) {
-    let mut lab = Lab::start(ROLLOUT.agents).await;
+    let mut lab =
+        Lab::start_with(Options { rsa_tokens: true, ..Options::default() }, ROLLOUT.agents).await;
     let pods = lab.fixture.populate(ObjectKind::NodePods, ROLLOUT.agents).await.unwrap();
     let admin = lab.plane.admin();
     let namespaces = (0..NAMESPACES).map(|number| named(&format!("team-{number}")));

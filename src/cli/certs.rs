@@ -21,7 +21,7 @@ use kube::{
     Api, ResourceExt,
     api::{ObjectMeta, Patch, PatchParams, PostParams},
 };
-use rcgen::{DnType, KeyPair};
+use rcgen::DnType;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
@@ -233,7 +233,7 @@ impl Args {
             params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
             params.distinguished_name.push(DnType::CommonName, "system:node:kube-levee");
         }
-        let key = KeyPair::generate()?;
+        let key = pki::new_serving_key()?;
         let request = CertificateSigningRequest {
             metadata: ObjectMeta {
                 generate_name: Some("kube-levee-".into()),

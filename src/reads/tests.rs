@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use http::{Method, Request, Response, header};
 use tokio::{
     task::{spawn_blocking, yield_now},
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tower::ServiceExt;
 
@@ -243,4 +243,22 @@ async fn a_compressed_watch_from_before_the_mirrors_history_is_one_gzip_member_h
         let (event_types, ()) = tokio::join!(event_types_in_one_member(response), later_write);
         assert_eq!(event_types, expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_with_nothing_to_send_starts_with_a_bookmark_unless_it_is_ahead() {
+    let (etcd, _, proxy) = Cluster::with_mirror("").await;
+    let path = format!("{WIDGETS}?allowWatchBookmarks=true");
+    let first_of = async |path: &str, revision| {
+        let mut watch = proxy.resume(path, revision).await;
+        let first = timeout(seconds(1), watch.next_or_bookmark()).await.ok()?;
+        Some((first, watch.revision))
+    };
+    let before = etcd.revision();
+    assert_eq!(first_of(&path, before).await, Some(("BOOKMARK".into(), before)));
+    assert_eq!(first_of(&format!("{WIDGETS}?"), before).await, None);
+    assert_eq!(first_of(&path, before + 10).await, None);
+    let written = etcd.put("widgets", "b");
+    until_mirrored(&etcd, &proxy).await;
+    assert_eq!(first_of(&path, before).await, Some(("ADDED b".into(), written)));
 }

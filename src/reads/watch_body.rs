@@ -160,6 +160,7 @@ impl WatchPlan {
             detail: interest.detail,
             gzip,
             allows_bookmarks,
+            is_yet_to_speak: allows_bookmarks && initial.is_none(),
             requested: if initial.is_some() { 0 } else { after },
             initial,
             initial_deadline: deadline.min(now + MAX_LIST_TIME),
@@ -180,7 +181,9 @@ struct WatchBody {
     detail: Detail,
     gzip: Option<gzip::Stream>,
     allows_bookmarks: bool,
-    /// No bookmark is sent at or below this.
+    /// It has yet to find out whether it starts with events, or else with a bookmark.
+    is_yet_to_speak: bool,
+    /// No bookmark is sent below this, and only a first one at it.
     requested: Revision,
     /// The highest bookmark so far.
     bookmarked: Revision,
@@ -239,8 +242,14 @@ impl WatchBody {
                     }
                 }
             };
+            let is_first = std::mem::take(&mut self.is_yet_to_speak);
             match next {
                 Polled::Events(chunk) => return Poll::Ready(Some(chunk)),
+                Polled::CaughtUp if is_first => {
+                    if let Some(bookmark) = self.first_bookmark() {
+                        return Poll::Ready(Some(bookmark));
+                    }
+                }
                 Polled::CaughtUp => return Poll::Pending,
                 Polled::End(ending) => match self.end(ending) {
                     Some(last) => return Poll::Ready(Some(last)),
@@ -283,6 +292,16 @@ impl WatchBody {
                 Some(self.own(error.into()))
             }
         }
+    }
+
+    /// client-go lists again if a watch is cut within a second and has brought nothing, as when a replica
+    /// is killed. A bookmark prevents that, even one at the revision that the caller already has.
+    fn first_bookmark(&mut self) -> Option<Bytes> {
+        if self.subscription.live.revision() < self.requested {
+            return None;
+        }
+        let bookmark = self.renderer().bookmark(self.requested, false);
+        Some(self.own(bookmark.into()))
     }
 
     /// A bookmark, or what stands in for one, if that would move the caller's revision on.

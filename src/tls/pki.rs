@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use rustls::{
     client::verify_server_name,
@@ -115,13 +115,18 @@ impl Authority {
             params("kube-levee", names, self.expires.min(SystemTime::now() + lifetime))?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = new_serving_key()?;
         let chain = if self.is_root { "" } else { &self.pem };
         Ok(Issued {
             certificate: params.signed_by(&key, &self.issuer)?.pem() + chain,
             key: key.serialize_pem(),
         })
     }
+}
+
+/// Every handshake signs with it, and rcgen's default of P-384 takes several times as long.
+pub fn new_serving_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
 }
 
 pub fn params(common_name: &str, names: &[String], end: SystemTime) -> Result<CertificateParams> {

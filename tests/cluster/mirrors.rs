@@ -67,6 +67,8 @@ async fn bookmarks_and_timeouts() {
     let from = client.get(&format!("{}?resourceVersion=0", crd.path())).await.hit().revision;
     let path = format!("{}?labelSelector=unused&resourceVersion={from}", crd.path());
     let mut with = client.watch(&format!("{path}&allowWatchBookmarks=true")).await.hit();
+    let first = with.next().await.unwrap();
+    assert_eq!((&*first.kind, first.item.revision), ("BOOKMARK", from));
     let unselected = revision(&plane.admin().create(&crd.path(), crd.plain("other")).await);
 
     let bookmark = with.next().await.unwrap();

@@ -28,6 +28,8 @@ pub struct Options {
     pub flags: Vec<String>,
     /// Events reach etcd over a link of their own, which [`ControlPlane::cut_off_events`] cuts.
     pub events_apart: bool,
+    /// Tokens are signed as on most clusters. Such a key takes longer to make.
+    pub rsa_tokens: bool,
 }
 
 pub struct ControlPlane {
@@ -63,7 +65,12 @@ impl ControlPlane {
         ca.pair().save(&folder, "ca");
         ca.server("kube-apiserver").save(&folder, "apiserver");
         folder.write("front-proxy-ca.crt", front_proxy_ca.pem());
-        let signing = KeyPair::generate().unwrap();
+        let algorithm = if options.rsa_tokens {
+            &rcgen::PKCS_RSA_SHA256
+        } else {
+            &rcgen::PKCS_ECDSA_P384_SHA384
+        };
+        let signing = KeyPair::generate_for(algorithm).unwrap();
         folder.write("sa.key", signing.serialize_pem());
         folder.write("sa.pub", signing.public_key_pem());
         let rules = json!([{ "level": "None", "users": ["system:apiserver", "admin"] }, { "level": "Metadata" }]);

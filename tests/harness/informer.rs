@@ -36,7 +36,7 @@ pub enum Relist {
     Error(u64, String),
     Refused(u16, String),
     EndedAtOnce,
-    /// Its connection was lost in the watch's first second, which no server can help.
+    /// Its connection was lost in the watch's first second, before any event or bookmark.
     CutAtOnce,
 }
 
