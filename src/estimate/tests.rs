@@ -234,7 +234,7 @@ fn too_little_log_gives_no_verdict() {
         let report = estimate_with(&[whole.as_bytes(), rotated_away.as_bytes()], None).unwrap();
         assert_no_verdict(&report, "only some of the files");
 
-        let holed = [&lines[..2], &lines[lines.len() - 2..]].concat().concat();
+        let holed = [&lines[..10], &lines[lines.len() - 10..]].concat().concat();
         let report = estimate_with(&[other.as_bytes(), holed.as_bytes()], None).unwrap();
         assert_no_verdict(&report, "only some of the files");
 

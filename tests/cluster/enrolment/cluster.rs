@@ -2,6 +2,7 @@
 
 use std::{process::Command, time::Instant};
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -182,13 +183,19 @@ impl Cluster {
         self.nodes.admin.send("DELETE", &pod.path(), None).await.ok();
     }
 
-    /// The DaemonSet controller keeps one timer for `minReadySeconds`. If an earlier relay still held it, the
-    /// controller would not notice that the relays of a rollout are available.
+    /// The DaemonSet controller keeps one timer for `minReadySeconds`, which it may set again until a pod is
+    /// available. If an earlier relay still held it, the controller would miss the first relay of a rollout.
     pub async fn until_the_relays_are_available(&self) {
-        until("every relay is available", async || {
-            let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-levee-relay";
-            let status = &self.nodes.admin.get(path).await.json()["status"];
-            status["numberAvailable"] == status["desiredNumberScheduled"]
+        let timers_have_run = SignedDuration::from_secs(2 * 10 + 3);
+        until("every relay has long been ready", async || {
+            let relays = self.ready_on_each_node(RELAYS).await;
+            relays.iter().all(|Pod(relay)| {
+                let mut conditions = relay["status"]["conditions"].as_array().unwrap().iter();
+                let ready = conditions.find(|condition| condition["type"] == "Ready").unwrap();
+                let since: Timestamp =
+                    ready["lastTransitionTime"].as_str().unwrap().parse().unwrap();
+                Timestamp::now().duration_since(since) > timers_have_run
+            })
         })
         .await;
     }
