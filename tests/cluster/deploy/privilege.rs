@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::release::{NAMESPACE, Release};
 use crate::harness::{
     Client, Options, Reply, eventually,
-    fixtures::{named, pod},
+    fixtures::{Account, named, pod, rule},
     process::output_of,
     until,
 };
@@ -349,6 +349,25 @@ async fn the_namespace_goes_only_after_an_uninstall(release: &Release) {
     output_of(release.helm("uninstall kube-levee --no-hooks")).await;
     until("the namespace can be deleted", async || {
         dry_run(&admin, "DELETE", &ours, None).await == Allowed
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn local_token_checks_come_with_the_rights_that_they_need() {
+    let values = "upstreams={https://127.0.0.1:1},presets.flannel=true,localTokenChecks=true";
+    let release = Release::install(Options::default(), values).await;
+    let plane = &release.plane;
+    let mut own =
+        Account { namespace: NAMESPACE.into(), name: "kube-levee".into(), token: String::new() };
+    own.token = plane.token(&own, json!({})).await;
+    let agents = plane.account(&[rule("", "nodes", &["list"])]).await;
+    let flags = format!("--local-token-checks --shared-identity {}", agents.user());
+    let replica = plane.setup(own).start(&flags).await.ready().await;
+    until("a pod's token is checked locally", async || {
+        let agent = replica.anonymous().token(&plane.pod_token(&agents, "node").await);
+        agent.get("/api/v1/nodes?resourceVersion=0").await.ok();
+        replica.metric("levee_local_token_checks_total", &[]).await > 0.0
     })
     .await;
 }
