@@ -103,7 +103,7 @@ impl Collector for Gauges {
         encoder
             .encode_descriptor("upstream_delay_seconds", help, None, MetricType::Gauge)?
             .encode_gauge(&delay)?;
-        let saving = parts.saving();
+        let saving = parts.saving(&reports);
         let help = "The apiservers' work, as the model weighs it";
         let mut work =
             encoder.encode_descriptor("work_seconds", help, None, MetricType::Counter)?;

@@ -88,8 +88,7 @@ impl Parts {
     }
 
     /// What this replica has saved the apiservers since it started.
-    pub fn saving(&self) -> Saving {
-        let mirrors = self.mirrors.reports();
+    pub fn saving(&self, mirrors: &[MirrorStatus]) -> Saving {
         let is_watching = |mirror: &&MirrorStatus| matches!(mirror.state, "live" | "stale");
         let own = &self.own_traffic;
         let events_received = self.mirrors.events_received();

@@ -16,12 +16,12 @@ use crate::{
 const HEAVIEST: usize = 10;
 
 pub fn status(parts: &Parts, uptime: Duration) -> Value {
-    let mirrors = &parts.mirrors;
+    let mirrors = parts.mirrors.reports();
     let usage = process::ProcessUsage::of("self");
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "name": parts.name,
-        "saving": parts.saving(),
+        "saving": parts.saving(&mirrors),
         "uptimeSeconds": uptime.as_secs(),
         "state": parts.unreadiness().unwrap_or("ready"),
         "switchedOff": parts.off_switch.is_off(),
@@ -37,7 +37,7 @@ pub fn status(parts: &Parts, uptime: Duration) -> Value {
         "cuts": cuts(parts),
         "unsharedAccounts": parts.unshared_accounts(),
         "upstreams": parts.endpoints.reports(),
-        "mirrors": mirrors.reports(),
+        "mirrors": mirrors,
         "clients": parts.clients.heaviest(HEAVIEST),
     })
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::{resource::Resource, schema::TypeNames};
+use super::{builtin, resource::Resource, schema::TypeNames};
 
 const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -75,6 +75,15 @@ impl Form {
     /// The same for a GET. Its object has the form of a watch's, but it cannot be streamed.
     pub fn of_one_object(accept: &str, builtin: bool) -> Option<Self> {
         Self::negotiate(accept, builtin, true).filter(|_| !accept.contains("stream="))
+    }
+
+    /// Whether our bytes would differ from the apiserver's, for a caller who does or does not get
+    /// pretty-printed JSON.
+    pub fn needs_the_apiserver(self, resource: &Resource, pretty: bool) -> bool {
+        let is_pretty = pretty && self.encoding == Encoding::Json;
+        let lacks_annotations = self.projection == Projection::Metadata
+            && builtin::has_conversion_annotations(resource);
+        is_pretty || lacks_annotations
     }
 
     /// All that an encoding can carry. Of a custom resource, protobuf carries only the metadata.

@@ -3,8 +3,7 @@
 use http::{HeaderMap, HeaderValue, Uri, header};
 
 use super::{
-    accept::{Encoding, Form, Projection, accepts_gzip},
-    builtin,
+    accept::{Form, accepts_gzip},
     options::{Freshness, GetOptions},
     request::is_browser,
     resource::Resource,
@@ -56,12 +55,8 @@ impl Get {
         if variant.bytes() > MAX_VARIANT_BYTES {
             return None;
         }
-        let form = Form::of_one_object(accept, resource.is_builtin()).filter(|form| {
-            let is_pretty = variant.pretty && form.encoding == Encoding::Json;
-            let lacks_annotations = form.projection == Projection::Metadata
-                && builtin::has_conversion_annotations(&resource);
-            !is_pretty && !lacks_annotations
-        });
+        let form = Form::of_one_object(accept, resource.is_builtin())
+            .filter(|form| !form.needs_the_apiserver(&resource, variant.pretty));
         Some(Self {
             resource,
             namespace: namespace.map(Into::into),

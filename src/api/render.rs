@@ -24,6 +24,10 @@ pub fn type_prefix(types: TypeNames<'_>) -> String {
     format!(r#"{{"kind":"{}","apiVersion":"{}","#, types.kind, types.api_version)
 }
 
+fn type_prefix_len(types: TypeNames<'_>) -> usize {
+    r#"{"kind":"","apiVersion":"","#.len() + types.kind.len() + types.api_version.len()
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ListMeta {
     pub revision: Option<Revision>,
@@ -247,7 +251,7 @@ impl Renderer<'_> {
         let len = self.message_len(item_len, metadata_len);
         match self.schema.encoding {
             Encoding::Protobuf => protobuf::body_len(types.api_version, types.kind, len),
-            Encoding::Json if self.items_lack_their_type() => type_prefix(types).len() + len - 1,
+            Encoding::Json if self.items_lack_their_type() => type_prefix_len(types) + len - 1,
             Encoding::Json => len,
         }
     }

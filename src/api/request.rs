@@ -5,8 +5,8 @@ use std::{borrow::Cow, hash::Hash, sync::Arc};
 use http::{HeaderMap, Method, Uri, header};
 
 use super::{
-    accept::{Encoding, Form, Projection, accepts_gzip},
-    builtin, fields,
+    accept::{Form, accepts_gzip},
+    fields,
     get::Get,
     options::{Options, Verb, is_false},
     resource::{Resource, is_dns_label, is_dns_subdomain},
@@ -329,14 +329,8 @@ impl<'a> ResourcePath<'a> {
         let form =
             accept.ok().and_then(|accept| Form::negotiate(accept, resource.is_builtin(), watch));
         let form = form.ok_or(Bypass::Accept)?;
-        if !watch
-            && form.encoding == Encoding::Json
-            && options.pretty.unwrap_or_else(|| is_browser(headers))
-        {
-            return Err(Bypass::Accept);
-        }
-        if form.projection == Projection::Metadata && builtin::has_conversion_annotations(&resource)
-        {
+        let pretty = !watch && options.pretty.unwrap_or_else(|| is_browser(headers));
+        if form.needs_the_apiserver(&resource, pretty) {
             return Err(Bypass::Accept);
         }
         let namespace = self.namespace.map(Into::into);

@@ -147,7 +147,7 @@ fn choose_accounts(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues
         if saved < 2.0 {
             continue;
         }
-        let how = match account_of(user) {
+        let how = match enrollable_account(user) {
             Some(account) => {
                 values.enroll.accounts.push(account.into());
                 "Naming it in enroll.accounts"
@@ -163,7 +163,7 @@ fn choose_accounts(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues
 }
 
 /// A service account's user as `NAMESPACE:NAME`. A log may hold any text, so that is checked.
-fn account_of(user: &str) -> Option<&str> {
+fn enrollable_account(user: &str) -> Option<&str> {
     let account = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?;
     let (namespace, name) = account.split_once(':')?;
     (is_dns_label(namespace) && is_dns_subdomain(name)).then_some(account)

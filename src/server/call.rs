@@ -118,13 +118,6 @@ pub enum RequestOutcome {
     Refused(&'static str),
 }
 
-impl RequestOutcome {
-    /// Whether its caller got an answer that cost the apiserver no request.
-    pub fn is_absorbed(self) -> bool {
-        matches!(self, Self::Hit | Self::Collapsed)
-    }
-}
-
 /// In a response's extensions: this rule changed the answer.
 #[derive(Clone)]
 pub struct RuleUsed(pub Arc<Rule>);

@@ -48,7 +48,11 @@ impl CountTraffic {
         std::mem::forget(unanswered);
         let Served { outcome, mut response } =
             served.inspect_err(|_| tally.add(|counts| &counts.shed, 1))?;
-        if outcome.is_absorbed() {
+        let forwarded_for = match outcome {
+            RequestOutcome::Forwarded(why) => Some(why),
+            _ => None,
+        };
+        if forwarded_for.is_none() {
             tally.add(|counts| &counts.hits, 1);
         } else {
             tally.add(|counts| &counts.forwarded, 1);
@@ -56,11 +60,7 @@ impl CountTraffic {
         let answered = Answered {
             user: user.map_or("", |user| &user.username),
             info: info.get(),
-            forwarded_for: if let RequestOutcome::Forwarded(why) = outcome {
-                Some(why)
-            } else {
-                None
-            },
+            forwarded_for,
         };
         let mut entry = self.ledger.open(answered, &mut response);
         let mut observed = observed.map(|observed| observed.answered(&response));

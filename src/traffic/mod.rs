@@ -2,6 +2,7 @@
 
 mod ledger;
 mod length;
+mod list_shape;
 mod model;
 pub mod prices;
 pub mod reasons;

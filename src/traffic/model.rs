@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use super::{
     Names, RequestKind,
+    list_shape::ListShape,
     prices::{self, GET, REVIEW, WRITE},
     table::{KindTable, RowId},
 };
@@ -32,18 +33,9 @@ use crate::{
     mirror::{Costs, PROOF, Situation},
 };
 
-/// A list's garbage is collected on other cores, and after it has ended.
-const LIST_WORK_PER_SECOND: f64 = 1.4;
-
 /// These two stand in for a size that nothing shows.
 const USUAL_OBJECT_BYTES: u64 = 2000;
 const USUAL_OBJECTS: u64 = 100;
-
-/// A list that took longer than this has spent most of that time in a queue.
-const MAX_LIST: f64 = 5.0;
-
-/// The usual work of a list starts as the median of so many, so that one odd time does not set it.
-const SEEDS: usize = 3;
 
 /// These three are the defaults of `serve`.
 const TOKEN_TTL: Duration = Duration::from_secs(120);
@@ -166,18 +158,6 @@ struct Collection {
     /// The writes that came as requests, and those that a watch showed. One write can be both.
     requested_writes: u64,
     watched_writes: u64,
-}
-
-/// Lists of one caller that select alike, and so cost alike.
-#[derive(Default)]
-struct ListShape {
-    page: Option<f64>,
-    /// The work of its first few first pages, in order of size.
-    seeds: Vec<f64>,
-    first_pages: f64,
-    later_pages: f64,
-    /// Later pages go where the first one went.
-    was_absorbed: bool,
 }
 
 impl Model {
@@ -368,7 +348,7 @@ impl Model {
     ) -> RequestWork {
         let shape = self.shape(request);
         let mut work = shape.weigh_page(request.took, list.start.is_some());
-        let pages = 1.0 + shape.later_pages / shape.first_pages.max(1.0);
+        let pages = shape.usual_pages();
         let was_absorbed = shape.was_absorbed;
         if !is_narrow(read) {
             let collection = self.collection(&request.info, read, request.arrived);
@@ -478,31 +458,6 @@ impl Model {
         let key =
             (user, info.api_group, info.resource, info.namespace.is_empty(), read.map(is_narrow));
         self.shapes.get_or_insert_mut(self.hasher.hash_one(key), ListShape::default)
-    }
-}
-
-impl ListShape {
-    /// The work of one page. The estimate falls quickly and rises slowly, so it stays near the
-    /// quickest of recent lists.
-    fn weigh_page(&mut self, took: Duration, is_later: bool) -> f64 {
-        let work = (LIST_WORK_PER_SECOND * took.as_secs_f64()).clamp(GET, MAX_LIST);
-        let usual = self.page.unwrap_or(work);
-        if is_later {
-            self.later_pages += 1.0;
-            return usual.min(work);
-        }
-        self.first_pages += 1.0;
-        let usual = if self.seeds.len() < SEEDS {
-            self.seeds.push(work);
-            self.seeds.sort_by(f64::total_cmp);
-            self.seeds[self.seeds.len() / 2]
-        } else if work < usual {
-            (work + usual) / 2.0
-        } else {
-            work.min(usual * 1.02)
-        };
-        self.page = Some(usual);
-        usual.min(work)
     }
 }
 
