@@ -7,32 +7,23 @@ use kube_levee::bench::{
 };
 
 use crate::{
-    fewer_bytes::RULES,
-    harness::{fixtures::PROXIES, proxy::program},
+    fewer_bytes::{PODS, RULES},
+    harness::{Proxy, fixtures::PROXIES, proxy::program},
     lab::{Lab, cpu_each, middle, runs},
     real_objects, rollout,
     watches::STEADY,
 };
 
 pub async fn run() {
-    let programs = programs();
     let mut lab = Lab::start(STEADY.agents).await;
     let custom = lab.fixture.populate(ObjectKind::Custom, 2133).await.unwrap();
     let pods = real_objects::pods(&lab, 500).await;
-    let rule = format!("rules: [{{name: r, match: {{users: '*'}}, {RULES}}}]");
-    let with_rules = format!("--config {}", lab.plane.folder.write("rule.yaml", rule));
 
-    for (what, flags, objects) in [("No rules", "", custom), ("Fewer bytes", &with_rules, pods)] {
+    for (what, flags, objects) in
+        [("No rules", "", custom), ("Fewer bytes", &with_rules(&lab), pods)]
+    {
         println!("== {what}");
-        let mut builds = Vec::new();
-        for program in &programs {
-            let setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
-            let proxy = setup.start(flags).await.ready().await;
-            let side = lab.side(program, proxy.address, proxy.process.id());
-            builds.push((proxy, side));
-        }
-        let sides = Vec::from_iter(builds.iter().map(|(_, side)| side));
-
+        let (_proxies, sides) = one_of_each_build(&lab, flags).await;
         let watches = FanOut { duration: Duration::from_secs(2), ..STEADY };
         in_turns(&sides, async |side| watches.run(&lab.fixture, side, &objects).await).await;
         for gzip in [true, false] {
@@ -42,13 +33,20 @@ pub async fn run() {
     }
 }
 
+/// What a compressed delivery costs a replica, at 20 updates a second.
+pub async fn deliveries() {
+    let lab = Lab::start(STEADY.agents).await;
+    let pods = real_objects::pods(&lab, PODS).await;
+    let (_proxies, sides) = one_of_each_build(&lab, &with_rules(&lab)).await;
+    in_turns(&sides, async |side| STEADY.run(&lab.fixture, side, &pods).await).await;
+}
+
 /// What an agent's start costs a replica: its handshake, its token, and three lists and watches.
 pub async fn starts() {
     let (lab, pods) = rollout::cluster().await;
-    let programs = programs();
     let names =
-        Vec::from_iter(programs.iter().map(|program| lab.side(program, lab.plane.address, 0)));
-    in_turns(&Vec::from_iter(&names), async |Side { name: program, .. }| {
+        Vec::from_iter(programs().iter().map(|program| lab.side(program, lab.plane.address, 0)));
+    in_turns(&names, async |Side { name: program, .. }| {
         // A new replica has seen no token. An earlier release ignores the variable.
         let mut setup = lab.plane.setup_of(program, lab.plane.account_in(PROXIES).await);
         setup.command.env("KUBE_LEVEE_LOCAL_TOKEN_CHECKS", "true");
@@ -74,13 +72,31 @@ fn programs() -> Vec<String> {
     std::iter::once(program()).chain(others.split(',').map(String::from)).collect()
 }
 
+/// The flag that loads the presets' rules.
+fn with_rules(lab: &Lab) -> String {
+    let rule = format!("rules: [{{name: r, match: {{users: '*'}}, {RULES}}}]");
+    format!("--config {}", lab.plane.folder.write("rule.yaml", rule))
+}
+
+async fn one_of_each_build(lab: &Lab, flags: &str) -> (Vec<Proxy>, Vec<Side>) {
+    let mut proxies = Vec::new();
+    let mut sides = Vec::new();
+    for program in programs() {
+        let setup = lab.plane.setup_of(&program, lab.plane.account_in(PROXIES).await);
+        let proxy = setup.start(flags).await.ready().await;
+        sides.push(lab.side(&program, proxy.address, proxy.process.id()));
+        proxies.push(proxy);
+    }
+    (proxies, sides)
+}
+
 /// Prints each side's CPU per operation, and its ratio to the first side's in the same round.
-async fn in_turns(sides: &[&Side], mut run: impl AsyncFnMut(&Side) -> anyhow::Result<Sample>) {
+async fn in_turns(sides: &[Side], mut run: impl AsyncFnMut(&Side) -> anyhow::Result<Sample>) {
     let (mut costs, mut workload) = (vec![Vec::new(); sides.len()], String::new());
     // Each round starts with another side. The first round only fills mirrors and segments.
     for round in 0..=3 * runs() {
         for at in (0..sides.len()).map(|turn| (round + turn) % sides.len()) {
-            let sample = run(sides[at]).await.unwrap();
+            let sample = run(&sides[at]).await.unwrap();
             assert_eq!(sample.wrong + sample.failed, 0, "{sample:?}");
             costs[at].extend((round > 0).then(|| cpu_each(&sample)));
             workload = sample.workload;

@@ -15,7 +15,7 @@ use crate::{
     watches::STEADY,
 };
 
-const PODS: usize = 2000;
+pub const PODS: usize = 2000;
 pub const RULES: &str = "compress-watches: true, omit: [managed-fields], skip-updates: [node-heartbeats, pod-container-status]";
 
 /// One without rules, and one with them.

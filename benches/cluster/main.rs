@@ -46,6 +46,9 @@ async fn main() {
     if given("baseline") {
         return baseline::run().await;
     }
+    if given("deliveries") {
+        return baseline::deliveries().await;
+    }
     if given("starts") {
         return baseline::starts().await;
     }
