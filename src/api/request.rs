@@ -120,16 +120,16 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     // The class follows the apiserver's lenient reading, so that no spelling makes a list cheap.
     let decoded = decoded_path(uri);
     let path = ResourcePath::parse(&decoded);
-    let query = uri.query().unwrap_or_default();
+    let watches = asks_to_watch(uri);
     let upgrade = headers.contains_key(header::UPGRADE);
-    let class = match class_of(method, &decoded, path.as_ref(), query) {
+    let class = match class_of(method, &decoded, path.as_ref(), watches) {
         Class::List => Class::List,
         _ if upgrade => Class::Stream,
         class => class,
     };
     let for_object = matches!(class, Class::Get | Class::Write | Class::Lease)
         && path.as_ref().is_some_and(|path| matches!(path.subresource, None | Some("status")));
-    let info = RequestInfo::of_parsed(method, &decoded, path.as_ref(), query).into();
+    let info = RequestInfo::of_parsed(method, &decoded, path.as_ref(), watches).into();
     let get = match &path {
         Some(path) if for_object && method == Method::GET => path.get(uri, headers).map(Arc::new),
         _ => None,
@@ -192,14 +192,14 @@ impl<'a> RequestInfo<'a> {
     /// `path` is the [`decoded_path`] of `uri`.
     pub fn of(method: &Method, uri: &Uri, path: &'a str) -> Self {
         let parsed = ResourcePath::parse(path);
-        Self::of_parsed(method, path, parsed.as_ref(), uri.query().unwrap_or_default())
+        Self::of_parsed(method, path, parsed.as_ref(), asks_to_watch(uri))
     }
 
     fn of_parsed(
         method: &Method,
         path: &str,
         parsed: Option<&ResourcePath<'a>>,
-        query: &str,
+        watches: bool,
     ) -> Self {
         let verb = match *method {
             Method::POST => "create",
@@ -207,7 +207,7 @@ impl<'a> RequestInfo<'a> {
             Method::PATCH => "patch",
             Method::DELETE if parsed.is_some_and(|path| path.name.is_none()) => "deletecollection",
             Method::DELETE => "delete",
-            _ => match class_of(&Method::GET, path, parsed, query) {
+            _ => match class_of(&Method::GET, path, parsed, watches) {
                 Class::List => "list",
                 Class::Watch => "watch",
                 _ => "get",
@@ -242,7 +242,12 @@ pub fn user_agent(headers: &HeaderMap) -> &[u8] {
     headers.get(header::USER_AGENT).map(|agent| agent.as_bytes()).unwrap_or_default()
 }
 
-fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query: &str) -> Class {
+fn asks_to_watch(uri: &Uri) -> bool {
+    let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    pairs.find(|(key, _)| key == "watch").is_some_and(|(_, value)| !is_false(&value))
+}
+
+fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, watches: bool) -> Class {
     let reads = matches!(*method, Method::GET | Method::HEAD);
     let Some(path) = path else {
         return match text.split('/').nth(1) {
@@ -250,10 +255,6 @@ fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query:
             Some("healthz" | "livez" | "readyz") => Class::Health,
             _ => Class::Get,
         };
-    };
-    let watches = || {
-        let watch = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "watch");
-        watch.is_some_and(|(_, value)| !is_false(&value))
     };
     let lease = (path.group, path.plural) == ("coordination.k8s.io", "leases");
     match (path.name, path.subresource) {
@@ -263,7 +264,7 @@ fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, query:
         (None, _) if lease && method == Method::POST => Class::Lease,
         _ if !reads => Class::Write,
         (Some(_), _) => Class::Get,
-        (None, _) if watches() => Class::Watch,
+        (None, _) if watches => Class::Watch,
         (None, _) => Class::List,
     }
 }

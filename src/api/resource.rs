@@ -32,16 +32,18 @@ impl Resource {
 
     /// The path of the discovery document that describes this resource.
     pub fn discovery_path(&self) -> String {
-        let root = if self.group.is_empty() { "api" } else { "apis" };
-        format!("/{root}/{}", self.api_version())
+        match self.group.as_str() {
+            "" => ["/api/", &self.version].concat(),
+            group => ["/apis/", group, "/", &self.version].concat(),
+        }
     }
 
     /// The path of the collection, in one namespace or in all.
     pub fn path(&self, namespace: Option<&str>) -> String {
         let root = self.discovery_path();
         match namespace {
-            Some(namespace) => format!("{root}/namespaces/{namespace}/{}", self.plural),
-            None => format!("{root}/{}", self.plural),
+            Some(namespace) => [&root, "/namespaces/", namespace, "/", &self.plural].concat(),
+            None => [&root, "/", &self.plural].concat(),
         }
     }
 }

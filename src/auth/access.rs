@@ -131,12 +131,13 @@ impl Authorizer {
 
         let reviewer = self.reviewer.clone();
         let answer = as_caller.clone();
-        drop(self.verdicts.review(key, async move {
+        let review = async move {
             match answer.await {
                 Ok(Some(is_allowed)) => Ok(is_allowed.then_some(())),
                 _ => Ok(reviewer.ask(ReviewKind::Access, spec).await?.map(|_status| ())),
             }
-        }));
+        };
+        drop(self.verdicts.review(key, Box::pin(review)));
         Some(as_caller)
     }
 
@@ -180,11 +181,12 @@ impl Authorizer {
     ) -> BoxFuture<'static, ReviewOutcome<()>> {
         let reviewer = self.reviewer.clone();
         let spec = question.spec();
-        self.verdicts.review(question.key(), async move {
+        let review = async move {
             let _permit = permit;
             let grant = reviewer.ask(ReviewKind::Access, spec).await?;
             Ok(grant.map(|_status| ()))
-        })
+        };
+        self.verdicts.review(question.key(), Box::pin(review))
     }
 
     /// An informer that starts with streaming lists is only ever reviewed for `watch`, but in an outage

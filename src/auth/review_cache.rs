@@ -76,11 +76,12 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
     }
 
     /// Starts `review`, unless the same one is in flight or has just ended. It runs to its end
-    /// whether or not the future is awaited.
+    /// whether or not the future is awaited. It comes in a box, because it is several kilobytes that
+    /// would be copied at each step, on a stack frame that every request pays for.
     pub fn review(
         self: &Arc<Self>,
         key: Digest,
-        review: impl Future<Output = ReviewOutcome<V>> + Send + 'static,
+        review: BoxFuture<'static, ReviewOutcome<V>>,
     ) -> BoxFuture<'static, ReviewOutcome<V>> {
         let mut tables = self.tables.lock();
         let recent_failure =
@@ -137,7 +138,7 @@ impl<V: Clone + Send + Sync + 'static> ReviewCache<V> {
     async fn record(
         self: Arc<Self>,
         key: Digest,
-        review: impl Future<Output = ReviewOutcome<V>>,
+        review: BoxFuture<'static, ReviewOutcome<V>>,
     ) -> ReviewOutcome<V> {
         let asked_at = Instant::now();
         let outcome = review.await;

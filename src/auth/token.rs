@@ -172,12 +172,13 @@ impl Tokens {
             read.and_then(|read| self.authorizer.review_as_caller(identity, token, read));
         let token_review = self.token_review(key, token, ReviewKind::KnownToken);
         let identity = identity.clone();
-        self.reviews.review(key, async move {
+        let review = async move {
             match OptionFuture::from(as_caller).await {
                 Some(Ok(accepted)) => Ok(accepted.map(|_is_allowed| identity)),
                 None | Some(Err(_)) => token_review.await,
             }
-        })
+        };
+        self.reviews.review(key, Box::pin(review))
     }
 
     /// Nothing is asked until the future is polled.
@@ -186,15 +187,15 @@ impl Tokens {
         key: Digest,
         token: &str,
         kind: ReviewKind,
-    ) -> impl Future<Output = ReviewOutcome<Arc<Identity>>> + use<> {
+    ) -> BoxFuture<'static, ReviewOutcome<Arc<Identity>>> {
         let token = token.to_owned();
         let reviewer = self.reviewer.clone();
         let shared_identities = self.shared_identities.clone();
-        async move {
+        Box::pin(async move {
             let Some(user) = reviewer.ask_about_token(kind, &token).await? else { return Ok(None) };
             let shared = shared_identities.contains(&user.username);
             Ok(Some(Arc::new(Identity::new(user, key, expiry(&token), shared))))
-        }
+        })
     }
 
     pub fn forget(&self, identity: &Identity) {

@@ -6,8 +6,8 @@
 use std::cell::RefCell;
 
 use bytes::Bytes;
-use crc32fast::Hasher;
 use flate2::{Compress, Compression, FlushCompress};
+use zlib_rs::crc32::{crc32_combine_gen, crc32_combine_op};
 
 /// This header says: deflate, no name, no time, and an unknown system (RFC 1952).
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
@@ -19,11 +19,20 @@ const LAST_BLOCK: [u8; 2] = [0x03, 0x00];
 const LEVEL: Compression = Compression::new(4);
 
 /// Some deflate blocks, and the CRC and length of what they hold.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Piece {
     pub bytes: Bytes,
     crc: u32,
+    /// What moves the CRC of earlier bytes past this piece. Finding it is most of the work of combining
+    /// two CRCs, so that is done once for all who send the piece.
+    crc_shift: u32,
     plain_len: u64,
+}
+
+impl Default for Piece {
+    fn default() -> Self {
+        Self::new(Bytes::new(), 0, 0)
+    }
 }
 
 impl Piece {
@@ -61,7 +70,7 @@ impl Piece {
 
     /// A piece of a body that is not in gzip at all. It has no CRC.
     pub(super) fn plain(bytes: Vec<u8>) -> Self {
-        Self { bytes: bytes.into_boxed_slice().into(), ..Self::default() }
+        Self::new(bytes.into_boxed_slice().into(), 0, 0)
     }
 
     pub fn joined<'a>(pieces: impl Iterator<Item = &'a Self> + Clone) -> Self {
@@ -71,11 +80,15 @@ impl Piece {
             bytes.extend_from_slice(&piece.bytes);
             all.count(piece);
         }
-        Self { bytes: bytes.into(), crc: all.crc, plain_len: all.plain_len }
+        Self::new(bytes.into(), all.crc, all.plain_len)
     }
 
     fn of(bytes: Bytes, plain: &[u8]) -> Self {
-        Self { bytes, crc: crc32fast::hash(plain), plain_len: plain.len() as u64 }
+        Self::new(bytes, crc32fast::hash(plain), plain.len() as u64)
+    }
+
+    fn new(bytes: Bytes, crc: u32, plain_len: u64) -> Self {
+        Self { bytes, crc, crc_shift: crc32_combine_gen(plain_len), plain_len }
     }
 }
 
@@ -124,9 +137,7 @@ impl Stream {
     }
 
     fn count(&mut self, piece: &Piece) {
-        let mut crc = Hasher::new_with_initial(self.crc);
-        crc.combine(&Hasher::new_with_initial_len(piece.crc, piece.plain_len));
-        self.crc = crc.finalize();
+        self.crc = crc32_combine_op(self.crc, piece.crc, piece.crc_shift);
         self.plain_len += piece.plain_len;
     }
 }

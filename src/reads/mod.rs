@@ -9,6 +9,7 @@ mod scans;
 mod tests;
 mod watch;
 mod watch_body;
+mod watch_timers;
 
 use std::{sync::Arc, time::Duration};
 

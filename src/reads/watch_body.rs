@@ -11,9 +11,13 @@ use std::{
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http_body::Frame;
+use strawpoll::Strawpoll;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::{MAX_LIST_TIME, Reading};
+use super::{
+    MAX_LIST_TIME, Reading,
+    watch_timers::{Due, WatchTimers},
+};
 use crate::{
     api::{
         Revision,
@@ -142,8 +146,6 @@ impl WatchPlan {
         let Self { mirrors, live, interest, allows_bookmarks, deadline, end_requested, .. } = self;
         let bookmark_interval =
             (allows_bookmarks || interest.skips_noise).then_some(self.bookmark_interval);
-        let first_timer =
-            bookmark_interval.map_or(deadline, |interval| deadline.min(now + interval));
         if after > live.revision() {
             // A watcher that is ahead of the mirror could not be bridged, so the mirror must close the
             // distance. Asking is enough: the watch need not wait for that.
@@ -155,6 +157,7 @@ impl WatchPlan {
             let finish = async { tokio::join!(live.catch_up(), sleep_until(earliest_silent_end)) };
             Box::pin(finish).await;
         };
+        let timers = WatchTimers::new(bookmark_interval, deadline, end_requested.boxed());
         Body::new(WatchBody {
             subscription,
             detail: interest.detail,
@@ -166,10 +169,7 @@ impl WatchPlan {
             initial_deadline: deadline.min(now + MAX_LIST_TIME),
             bookmarked: 0,
             segments: mirrors.segments.clone(),
-            timer: Box::pin(sleep_until(first_timer)),
-            bookmark_interval,
-            deadline,
-            end_requested: end_requested.boxed(),
+            timers: Strawpoll::new(timers),
             stage: WatchStage::Following,
             earliest_silent_end,
         })
@@ -191,25 +191,20 @@ struct WatchBody {
     initial: Option<InitialEvents>,
     initial_deadline: Instant,
     segments: Arc<Segments>,
-    /// It is `None` if there is never anything to send in place of an event.
-    bookmark_interval: Option<Duration>,
-    deadline: Instant,
-    /// It fires at the next bookmark or the deadline, whichever is first.
-    timer: Pin<Box<Sleep>>,
-    end_requested: BoxFuture<'static, ()>,
+    /// They are polled only when one of them is woken, not for every event.
+    timers: Strawpoll<WatchTimers>,
     stage: WatchStage,
     /// Before this, the watch ends only with an event or a bookmark.
     earliest_silent_end: Instant,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum WatchStage {
     Following,
     Ending {
         chunks_left: u32,
     },
     /// Nothing more is sent. It ends when the timer fires.
-    Lingering,
+    Lingering(Pin<Box<Sleep>>),
     Ended,
 }
 
@@ -227,10 +222,10 @@ impl WatchBody {
             }
         }
         loop {
-            let bookmark_due = self.stage == WatchStage::Following && self.poll_timers(cx);
+            let bookmark_due = matches!(self.stage, WatchStage::Following) && self.poll_timers(cx);
             let next = match &mut self.stage {
                 WatchStage::Ended => return Poll::Ready(None),
-                WatchStage::Lingering => return self.timer.poll_unpin(cx).map(|()| None),
+                WatchStage::Lingering(timer) => return timer.poll_unpin(cx).map(|()| None),
                 WatchStage::Following if bookmark_due => Polled::Bookmark,
                 WatchStage::Following => self.subscription.poll(cx.waker(), self.gzip.as_mut()),
                 WatchStage::Ending { chunks_left: 0 } => Polled::End(Ending::Clean),
@@ -254,8 +249,8 @@ impl WatchBody {
                 Polled::End(ending) => match self.end(ending) {
                     Some(last) => return Poll::Ready(Some(last)),
                     None if Instant::now() < self.earliest_silent_end => {
-                        self.timer.as_mut().reset(self.earliest_silent_end);
-                        self.stage = WatchStage::Lingering;
+                        let timer = Box::pin(sleep_until(self.earliest_silent_end));
+                        self.stage = WatchStage::Lingering(timer);
                     }
                     None => {}
                 },
@@ -270,14 +265,14 @@ impl WatchBody {
 
     /// Starts the ending if it is time. Returns whether a bookmark is due.
     fn poll_timers(&mut self, cx: &mut Context<'_>) -> bool {
-        let fired = self.timer.poll_unpin(cx).is_ready();
-        let is_past_deadline = fired && self.timer.deadline() >= self.deadline;
-        if is_past_deadline || self.end_requested.poll_unpin(cx).is_ready() {
-            self.stage = WatchStage::Ending { chunks_left: LAST_CHUNKS };
-        } else if fired && let Some(interval) = self.bookmark_interval {
-            self.timer.as_mut().reset(self.deadline.min(Instant::now() + interval));
+        match Pin::new(&mut self.timers).poll_fn(cx, |timers, cx| timers.get_mut().poll(cx)) {
+            Poll::Ready(Due::Bookmark) => true,
+            Poll::Ready(Due::End) => {
+                self.stage = WatchStage::Ending { chunks_left: LAST_CHUNKS };
+                false
+            }
+            Poll::Pending => false,
         }
-        fired
     }
 
     /// Ends the watch, and returns its last frame if it has one.

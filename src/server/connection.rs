@@ -1,12 +1,13 @@
 //! One agent's connection, from its handshake to its end.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, future::Fuse};
 use http::Request;
 use hyper::{body::Incoming, service::service_fn};
 use rustls::server::Acceptor;
 use socket2::{SockRef, TcpKeepalive};
+use strawpoll::Strawpoll;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     net::TcpStream,
@@ -77,36 +78,24 @@ impl ConnectionServer {
         });
         let mut connection = ServerConnection::new(tls, handler, MAX_BUFFERED_HEAD);
 
-        let due_to_close = async {
-            tokio::select! {
-                () = self.lifecycle.until_due_to_close() => Alarm::DueToClose,
-                () = peer.close_requested.notified() => Alarm::DueToClose,
-                // An agent that leaks connections counts on the apiserver to close them.
-                () = stalls.until_idle_for(IDLE_TIMEOUT) => Alarm::DueToClose,
-            }
-        };
-        let stalled = async {
-            loop {
-                sleep(self.stall_timeout).await;
-                match stalls.end_period() {
-                    Some(Stall::Total) => return Alarm::Stalled,
-                    Some(Stall::Lasting) => peer.close_requested.notify_one(),
-                    None => {}
-                }
-            }
-        };
-        let close_deadline = || sleep(self.close_timeout).map(|()| Alarm::CloseDeadline).boxed();
-        // In this set they are polled only when they are woken, not for every event.
-        let mut alarms = FuturesUnordered::from_iter([
-            sleep_until(deadline).map(|()| Alarm::HandshakeDeadline).boxed(),
-            due_to_close.boxed(),
-            stalled.boxed(),
-        ]);
+        let mut handshake_deadline = pin!(sleep_until(deadline).fuse());
+        let mut due_to_close = pin!(self.until_due_to_close(&peer, &stalls).fuse());
+        let mut close_deadline = pin!(Fuse::terminated());
+        let mut stalled = pin!(self.until_stalled(&peer, &stalls));
         loop {
+            // They are polled only when one of them is woken, not for every event.
+            let next_alarm = Strawpoll::new(async {
+                tokio::select! {
+                    () = &mut handshake_deadline => Alarm::HandshakeDeadline,
+                    () = &mut due_to_close => Alarm::DueToClose,
+                    () = &mut close_deadline => Alarm::CloseDeadline,
+                    () = &mut stalled => Alarm::Stalled,
+                }
+            });
             let alarm = tokio::select! {
                 biased;
                 () = &mut connection => return,
-                Some(alarm) = alarms.next() => alarm,
+                alarm = next_alarm => alarm,
             };
             match alarm {
                 Alarm::HandshakeDeadline if connection.awaits_preface() => {
@@ -117,12 +106,35 @@ impl ConnectionServer {
                     connection.graceful_shutdown();
                     // This follows GOAWAY, so that agents resume their watches on a new connection.
                     peer.closing.cancel();
-                    alarms.push(close_deadline());
+                    close_deadline.set(sleep(self.close_timeout).fuse());
                 }
                 // A log cannot resume on another connection, and the apiserver would not have cut it.
-                Alarm::CloseDeadline if peer.streams.taken() > 0 => alarms.push(close_deadline()),
+                Alarm::CloseDeadline if peer.streams.taken() > 0 => {
+                    close_deadline.set(sleep(self.close_timeout).fuse());
+                }
                 Alarm::CloseDeadline => return self.connections.note_cut("lingering"),
                 Alarm::Stalled => return self.connections.note_cut("stalled"),
+            }
+        }
+    }
+
+    async fn until_due_to_close(&self, peer: &Peer, stalls: &StallDetector) {
+        tokio::select! {
+            () = self.lifecycle.until_due_to_close() => {}
+            () = peer.close_requested.notified() => {}
+            // An agent that leaks connections counts on the apiserver to close them.
+            () = stalls.until_idle_for(IDLE_TIMEOUT) => {}
+        }
+    }
+
+    /// Done when no request on the connection is getting anywhere.
+    async fn until_stalled(&self, peer: &Peer, stalls: &StallDetector) {
+        loop {
+            sleep(self.stall_timeout).await;
+            match stalls.end_period() {
+                Some(Stall::Total) => return,
+                Some(Stall::Lasting) => peer.close_requested.notify_one(),
+                None => {}
             }
         }
     }
