@@ -25,8 +25,9 @@ pub type Key = Arc<str>;
 /// client-go's limit for one event.
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 
-/// What an object costs beyond its bytes and spans: four allocations and a slot in the store.
-const OVERHEAD: usize = 200;
+/// What an object costs beyond its bytes and spans: four allocations, a slot in the store, and one in its
+/// last outline.
+const OVERHEAD: usize = 208;
 
 #[derive(Debug)]
 pub struct Object {

@@ -67,20 +67,14 @@ impl Renderer<'_> {
 
     /// The number of bytes that [`Self::item`] appends.
     pub fn item_len(self, object: &Object) -> usize {
-        let item = object.item().len();
-        let old = object.metadata().len();
-        let new =
-            old - if self.detail.omits_managed_fields { object.managed_fields_len() } else { 0 };
-        let len = match self.schema.encoding {
-            Encoding::Json => self.message_len(item - old + new, new),
-            Encoding::Protobuf => {
-                self.message_len(item + protobuf::field_len(new) - protobuf::field_len(old), new)
-            }
-        };
-        match self.schema.encoding {
-            Encoding::Json => len,
-            Encoding::Protobuf => protobuf::field_len(len),
+        let mut item = object.item().len();
+        let mut metadata = object.metadata().len();
+        if self.detail.omits_managed_fields {
+            let kept = metadata - object.managed_fields_len();
+            item -= self.nested_len(metadata) - self.nested_len(kept);
+            metadata = kept;
         }
+        self.nested_len(self.message_len(item, metadata))
     }
 
     /// What goes before and after `items_len` bytes of items.
@@ -221,6 +215,14 @@ impl Renderer<'_> {
             (Projection::Full, _) => item_len,
             (Projection::Metadata, Encoding::Protobuf) => protobuf::field_len(metadata_len),
             (Projection::Metadata, Encoding::Json) => JSON_METADATA_START.len() + metadata_len + 1,
+        }
+    }
+
+    /// What a message of `len` bytes takes inside another. In JSON, names and commas are not counted.
+    fn nested_len(self, len: usize) -> usize {
+        match self.schema.encoding {
+            Encoding::Json => len,
+            Encoding::Protobuf => protobuf::field_len(len),
         }
     }
 

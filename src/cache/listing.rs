@@ -2,27 +2,25 @@
 //!
 //! A listing holds a snapshot and a position, never a body, so concurrent lists cost little memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
 use super::{
     Segments, Store, View,
     gzip::{Piece, Stream},
+    outline::{MAX_SEGMENT_BYTES, Outline, Run},
     segments::{Layout, SegmentKey},
     view::KEYS_PER_TEST,
 };
 use crate::api::{
     accept::Encoding,
     event::EventType,
-    object::{Key, Object},
+    object::Key,
     render::{Detail, ListMeta, Renderer},
     schema::Schema,
     token::ContinueToken,
 };
-
-/// Segments average this size, and are cut at four times it.
-const SEGMENT_BYTES: usize = 64 << 10;
 
 /// Smaller pieces are joined into one chunk, since each chunk costs a write.
 const MIN_CHUNK_BYTES: usize = 32 << 10;
@@ -46,10 +44,15 @@ pub struct Listing {
     view: View,
     schema: Arc<Schema>,
     detail: Detail,
+    /// The layout of its next segment.
     layout: Layout,
+    /// It is not kept alive, because under writes each slow or waiting listing would hold another.
+    outline: Weak<Outline>,
+    runs_sent: usize,
     from: Key,
     /// How many matches are still to be sent.
     left: usize,
+    last_key: Option<Key>,
     /// The encoded size of all its items.
     items_len: usize,
     largest_item: usize,
@@ -72,22 +75,22 @@ impl Listing {
         paging: Paging<'_>,
         may_gzip: bool,
     ) -> Self {
-        let mut listing = Self::new(view, schema, detail, Layout::FirstItems);
         let prefix = paging.namespace.map(|namespace| format!("{namespace}/")).unwrap_or_default();
-        listing.from = format!("{prefix}{}", paging.start.unwrap_or_default()).into();
-        let last = listing.measure(paging.limit);
+        let from = Key::from([&prefix, paging.start.unwrap_or_default()].concat());
+        let limit = paging.limit.unwrap_or(usize::MAX);
+        let mut listing = Self::new(view, schema, detail, Layout::FirstItems, from, limit);
 
         let revision = listing.view.store().revision;
         let mut meta = ListMeta { revision: Some(revision), ..ListMeta::default() };
         // As in the apiserver, a full page has a token if any key follows, matching or not.
-        if Some(listing.left) == paging.limit
-            && let Some(last) = last
-            && listing.view.following(&last).next().is_some()
+        if listing.left == limit
+            && let Some(last) = &listing.last_key
+            && listing.view.following(last).next().is_some()
         {
-            let relative = last.strip_prefix(&prefix).unwrap_or(&last);
+            let relative = last.strip_prefix(&prefix).unwrap_or(last);
             meta.continue_token = ContinueToken::after(relative, revision).encode();
             if paging.count_remaining {
-                listing.counted = listing.view.following(&last).count();
+                listing.counted = listing.view.following(last).count();
                 meta.remaining = Some(listing.counted);
             }
             listing.has_more_pages = true;
@@ -109,8 +112,8 @@ impl Listing {
         tail: Vec<u8>,
         may_gzip: bool,
     ) -> Self {
-        let mut listing = Self::new(view, schema, detail, Layout::AddedEvents);
-        listing.measure(None);
+        let mut listing =
+            Self::new(view, schema, detail, Layout::AddedEvents, Key::default(), usize::MAX);
         listing.is_compressed = may_gzip && listing.separated_len() > GZIP_THRESHOLD;
         listing.tail = tail;
         listing
@@ -132,7 +135,7 @@ impl Listing {
 
     /// The most that a reader who stops can leave us holding: two chunks, and the matches found.
     pub fn max_held_bytes(&self) -> usize {
-        let chunk = MIN_CHUNK_BYTES + 4 * SEGMENT_BYTES + self.largest_item;
+        let chunk = MIN_CHUNK_BYTES + MAX_SEGMENT_BYTES + self.largest_item;
         self.items_len.min(2 * chunk) + self.left.min(self.tested) * size_of::<usize>()
     }
 
@@ -154,7 +157,8 @@ impl Listing {
         segments: &Segments,
         mut gzip: Option<&mut Stream>,
     ) -> Option<Bytes> {
-        let mut chunk = Vec::new();
+        let mut parts = Vec::new();
+        let mut len = 0;
         while let Some(piece) = self.next_piece(segments, gzip.is_some()) {
             let bytes = match &mut gzip {
                 Some(gzip) => gzip.push(&piece),
@@ -164,19 +168,19 @@ impl Listing {
             if self.items_len >= MIN_CHUNK_BYTES && !self.is_compressed {
                 return Some(bytes);
             }
-            chunk.extend_from_slice(&bytes);
-            if chunk.len() >= MIN_CHUNK_BYTES && self.left > 0 {
+            len += bytes.len();
+            parts.push(bytes);
+            if len >= MIN_CHUNK_BYTES && self.left > 0 {
                 break;
             }
         }
-        (!chunk.is_empty()).then(|| chunk.into())
+        (len > 0).then(|| parts.concat().into())
     }
 
     fn next_piece(&mut self, segments: &Segments, is_gzip: bool) -> Option<Piece> {
         let plain = if !self.head.is_empty() {
             Piece::plain(std::mem::take(&mut self.head))
-        } else if self.left > 0 {
-            let segment = self.next_segment(segments);
+        } else if let Some(segment) = self.next_segment(segments) {
             if self.is_compressed {
                 return Some(segment);
             }
@@ -189,17 +193,30 @@ impl Listing {
         Some(if is_gzip { Piece::stored(&plain.bytes) } else { plain })
     }
 
-    fn new(view: View, schema: Arc<Schema>, detail: Detail, layout: Layout) -> Self {
+    /// A listing of up to `limit` matches whose keys are not below `from`, with nothing around them.
+    fn new(
+        mut view: View,
+        schema: Arc<Schema>,
+        detail: Detail,
+        layout: Layout,
+        from: Key,
+        limit: usize,
+    ) -> Self {
+        let tested = if view.needs_tests() { view.find_matches(&from, limit) } else { 0 };
+        let outline = Outline::of(&view, &from, limit, Renderer { schema: &schema, detail });
         Self {
             view,
             schema,
             detail,
             layout,
-            from: "".into(),
-            left: 0,
-            items_len: 0,
-            largest_item: 0,
-            tested: 0,
+            outline: Arc::downgrade(&outline),
+            runs_sent: 0,
+            from,
+            left: outline.count(),
+            last_key: outline.last_key().cloned(),
+            items_len: outline.items_len(),
+            largest_item: outline.largest_item(),
+            tested,
             counted: 0,
             head: Vec::new(),
             tail: Vec::new(),
@@ -210,30 +227,6 @@ impl Listing {
 
     fn renderer(&self) -> Renderer<'_> {
         Renderer { schema: &self.schema, detail: self.detail }
-    }
-
-    /// Counts and measures the matches to send. Returns the last one's key.
-    fn measure(&mut self, limit: Option<usize>) -> Option<Key> {
-        let limit = limit.unwrap_or(usize::MAX);
-        if self.view.needs_tests() {
-            self.tested = self.view.find_matches(&self.from, limit);
-        }
-        let mut count = 0;
-        let mut len = 0;
-        let mut largest = 0;
-        let mut last = None;
-        for object in self.view.scan(&self.from).take(limit) {
-            let item_len = self.renderer().item_len(object);
-            count += 1;
-            len += item_len;
-            largest = largest.max(item_len);
-            last = Some(object);
-        }
-        let last = last.map(|object| object.key.clone());
-        self.left = count;
-        self.items_len = len;
-        self.largest_item = largest;
-        last
     }
 
     /// The size of all its items, with the commas that JSON has between them.
@@ -250,42 +243,39 @@ impl Listing {
         self.is_compressed() || (MIN_CHUNK_BYTES..=segments.plain_limit).contains(&self.items_len)
     }
 
-    fn next_segment(&mut self, segments: &Segments) -> Piece {
-        let mut run = Vec::new();
-        let mut len = 0;
-        for object in self.view.scan(&self.from).take(self.left) {
-            let item_len = self.renderer().item_len(object);
-            run.push(&**object);
-            len += item_len;
-            // The key decides where a run ends, so a write elsewhere does not shift this run.
-            let is_boundary = (object.key_hash >> 16) as usize % SEGMENT_BYTES < item_len;
-            if is_boundary || len >= 4 * SEGMENT_BYTES {
-                break;
+    /// Once the mirror has let go of the outline, each run is found again.
+    fn next_run(&self) -> Option<Run> {
+        match self.outline.upgrade() {
+            _ if self.left == 0 => None,
+            Some(outline) => outline.runs.get(self.runs_sent).cloned(),
+            None => {
+                Run::take_from(&mut self.view.scan(&self.from).take(self.left), self.renderer())
             }
         }
+    }
+
+    fn next_segment(&mut self, segments: &Segments) -> Option<Piece> {
+        let run = self.next_run()?;
         let segment = if self.is_worth_sharing(segments) {
-            let serials = run.iter().map(|object| object.serial).collect();
+            let serials = run.serials.clone();
             let key = SegmentKey { layout: self.layout, detail: self.detail, serials };
-            segments.get(&key, self.is_compressed(), || self.encode(&run, len))
+            segments.get(&key, self.is_compressed(), || self.encode(&run))
         } else {
-            self.encode(&run, len)
+            self.encode(&run)
         };
-        match run.last() {
-            Some(last) => {
-                self.left -= run.len();
-                self.from = format!("{}\0", last.key).into();
-            }
-            None => self.left = 0,
-        }
+        self.runs_sent += 1;
+        self.left -= run.serials.len();
+        self.from = [&run.last_key, "\0"].concat().into();
         if self.layout == Layout::FirstItems {
             self.layout = Layout::LaterItems;
         }
-        segment
+        Some(segment)
     }
 
-    fn encode(&self, run: &[&Object], items_len: usize) -> Piece {
-        let mut plain = Vec::with_capacity(items_len + run.len());
-        for object in run {
+    fn encode(&self, run: &Run) -> Piece {
+        let count = run.serials.len();
+        let mut plain = Vec::with_capacity(run.items_len + count);
+        for object in self.view.scan(&self.from).take(count) {
             if self.layout == Layout::AddedEvents {
                 self.renderer().event(&mut plain, EventType::Added, object, object.revision);
                 continue;

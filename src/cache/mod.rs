@@ -13,6 +13,7 @@ pub mod gzip;
 mod index;
 mod listing;
 mod log;
+mod outline;
 mod retained;
 mod rewind;
 mod segments;
@@ -346,10 +347,11 @@ impl Cache {
         self.feeds.position(watcher, &self.log, &self.schema, self.revision())
     }
 
-    /// Forgets snapshots and indexes that have gone unused for some calls.
+    /// Forgets snapshots and indexes that have gone unused for some calls, and the last outline.
     pub fn sweep(&mut self) {
         self.retained.sweep();
         self.store.sweep_indexes();
+        self.store.last_outline.forget();
     }
 
     /// The shares are in bytes. The log may be longer than its share, until [`Self::trim_log`].

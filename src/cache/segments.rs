@@ -30,7 +30,7 @@ pub(super) enum Layout {
 pub(super) struct SegmentKey {
     pub layout: Layout,
     pub detail: Detail,
-    pub serials: Box<[u64]>,
+    pub serials: Arc<[u64]>,
 }
 
 /// All mirrors share these. Compressed segments have their own pool, as they are dear to rebuild.

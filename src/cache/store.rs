@@ -1,10 +1,16 @@
 //! The objects of a resource at one revision.
 
-use std::{any::Any, sync::Arc};
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use imbl::{OrdMap, ordmap::DiffItem};
 
-use super::index::Index;
+use super::{index::Index, outline::LastOutline};
 use crate::api::{
     Revision,
     object::{Key, Object},
@@ -17,6 +23,9 @@ pub struct Store {
     pub(super) objects: OrdMap<Key, Arc<Object>>,
     pub(super) indexes: Vec<Index>,
     objects_weight: usize,
+    version: u64,
+    /// A store and all its snapshots share it.
+    pub(super) last_outline: Arc<LastOutline>,
     /// It is the last field, so that it is dropped after the maps.
     guard: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -30,6 +39,12 @@ impl Store {
 
     pub fn len(&self) -> usize {
         self.objects.len()
+    }
+
+    /// Stores of one version hold the very same objects. Stores of one revision may not, since a
+    /// CRD's new default changes objects and leaves their revisions alone.
+    pub(super) fn version(&self) -> u64 {
+        self.version
     }
 
     /// The memory that the objects and their indexes take.
@@ -51,6 +66,9 @@ impl Store {
 
     /// Puts `new` where `old` was. Either may be absent; if both are present, their keys are equal.
     pub(super) fn replace(&mut self, old: Option<&Arc<Object>>, new: Option<&Arc<Object>>) {
+        static VERSIONS: AtomicU64 = AtomicU64::new(1);
+
+        self.version = VERSIONS.fetch_add(1, Relaxed);
         let removed = match (old, new) {
             (_, Some(new)) => self.objects.insert(new.key.clone(), new.clone()),
             (Some(old), None) => self.objects.remove(&old.key),

@@ -2,6 +2,7 @@
 
 mod fewer_bytes;
 mod model;
+mod outlines;
 mod simulation;
 
 use std::{collections::BTreeMap, sync::Arc, task::Waker};

@@ -28,6 +28,14 @@ pub struct View {
     found: Option<Vec<Arc<Object>>>,
 }
 
+/// All the objects between two keys, in one version of a store.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct StoreRange {
+    version: u64,
+    first: Key,
+    end: Option<Key>,
+}
+
 impl View {
     pub fn new(store: Store, selector: Selector, namespaced: bool) -> Self {
         let namespace = selector.required(&Attribute::Namespace);
@@ -64,6 +72,15 @@ impl View {
     /// Whether the order of the keys is not enough to find the matches.
     pub(super) fn needs_tests(&self) -> bool {
         !self.selector.is_only_a_namespace()
+    }
+
+    /// What it matches from `from` on, unless that [`Self::needs_tests`].
+    pub(super) fn whole_range(&self, from: &Key) -> Option<StoreRange> {
+        (!self.needs_tests()).then(|| StoreRange {
+            version: self.store.version(),
+            first: from.max(&self.first).clone(),
+            end: self.end.clone(),
+        })
     }
 
     /// Finds up to `limit` matches once and for all, so that later scans test nothing.

@@ -121,6 +121,7 @@ tls:
 frontProxySecretName: ""
 
 resources:
+  # A replica takes about 900Mi for 100,000 pods and 5,000 agents, so this request suits half of that.
   requests:
     cpu: 500m
     memory: 512Mi
