@@ -39,8 +39,12 @@ impl UserInfo {
 
     /// The identity that every pod of this account has in common.
     pub fn without_pod(&self) -> Self {
-        let mut shared = self.clone();
-        shared.extra.retain(|key, _| !PER_POD.contains(&key.as_str()));
-        shared
+        let extra = self.extra.iter().filter(|(key, _)| !PER_POD.contains(&key.as_str()));
+        Self {
+            username: self.username.clone(),
+            uid: self.uid.clone(),
+            groups: self.groups.clone(),
+            extra: extra.map(|(key, values)| (key.clone(), values.clone())).collect(),
+        }
     }
 }

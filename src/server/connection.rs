@@ -73,6 +73,8 @@ impl ConnectionServer {
         let stalls = Arc::<StallDetector>::default();
         let handler = service_fn(|request: Request<Incoming>| {
             let response = self.stack.clone().oneshot((peer.clone(), request.map(Body::new)));
+            // Boxed, because a stream's future lasts as long as its watch.
+            let response = Box::pin(response);
             let stalls = stalls.clone();
             async move { stalls.track(response.map(|Ok(response)| response)).never_error().await }
         });
