@@ -61,7 +61,8 @@ pub async fn run(targets: &mut Targets) {
         format!("{REPLICA_FLAGS} --local-token-checks --shared-identity {}", scale.account.user());
     let mut replicas = Replicas::start(plane, 2, &flags).await;
     let side = scale.side_of(&replicas);
-    targets.note("a replica with its mirrors: MiB", resident_mib(&replicas, "VmRSS"));
+    let with_mirrors = resident_mib(&replicas, "VmRSS");
+    targets.note("a replica with its mirrors: MiB", with_mirrors);
     let (agents, started) = scale.measure(&side, scale.start(replicas.address)).await;
     targets.at_most(
         "they start through two replicas: apiserver CPU, to direct",
@@ -108,11 +109,11 @@ pub async fn run(targets: &mut Targets) {
     targets.at_most("the apiserver restarts: relists", agents.relists(), 0.0);
     drop(agents);
 
-    let before = resident_mib(&replicas, "VmRSS");
+    // The memory of the agents that have just left is being freed, so now is no time for a baseline.
     let unread = scale.leave_lists_unread(replicas.running[0].address).await;
     targets.at_most(
-        "2,500 agents leave a list of all pods unread: MiB more",
-        resident_mib(&replicas, "VmRSS") - before,
+        "2,500 agents leave a list of all pods unread: MiB beyond the mirrors",
+        resident_mib(&replicas, "VmRSS") - with_mirrors,
         256.0 + 2500.0 / 8.0,
     );
     drop(unread);
