@@ -8,7 +8,11 @@ use kube_levee::bench::{
 
 use crate::{
     fewer_bytes::{PODS, RULES},
-    harness::{Proxy, fixtures::PROXIES, proxy::program},
+    harness::{
+        Proxy,
+        fixtures::PROXIES,
+        proxy::{program, rule_for_everybody},
+    },
     lab::{Lab, cpu_each, middle, runs},
     real_objects, rollout,
     watches::STEADY,
@@ -74,8 +78,7 @@ fn programs() -> Vec<String> {
 
 /// The flag that loads the presets' rules.
 fn with_rules(lab: &Lab) -> String {
-    let rule = format!("rules: [{{name: r, match: {{users: '*'}}, {RULES}}}]");
-    format!("--config {}", lab.plane.folder.write("rule.yaml", rule))
+    format!("--config {}", lab.plane.folder.write("rule.yaml", rule_for_everybody(RULES)))
 }
 
 async fn one_of_each_build(lab: &Lab, flags: &str) -> (Vec<Proxy>, Vec<Side>) {

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::resource::{is_dns_label, is_dns_subdomain};
+
 pub const AUTHENTICATED: &str = "system:authenticated";
 pub const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
 pub const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
@@ -18,6 +20,12 @@ const PER_POD: [&str; 5] = [CREDENTIAL_ID, NODE_NAME, NODE_UID, POD_NAME, POD_UI
 /// Each kubelet is a user of its own, but together they act as one account does.
 pub fn account_of(user: &str) -> &str {
     if user.starts_with("system:node:") { "system:node:*" } else { user }
+}
+
+/// The namespace and the name of a service account's user, if Kubernetes would allow both.
+pub fn service_account(user: &str) -> Option<(&str, &str)> {
+    let (namespace, name) = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?.split_once(':')?;
+    (is_dns_label(namespace) && is_dns_subdomain(name)).then_some((namespace, name))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -245,8 +245,10 @@ impl Listing {
 
     /// Once the mirror has let go of the outline, each run is found again.
     fn next_run(&self) -> Option<Run> {
+        if self.left == 0 {
+            return None;
+        }
         match self.outline.upgrade() {
-            _ if self.left == 0 => None,
             Some(outline) => outline.runs.get(self.runs_sent).cloned(),
             None => {
                 Run::take_from(&mut self.view.scan(&self.from).take(self.left), self.renderer())

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     api::{
-        identity::SERVICE_ACCOUNT_PREFIX,
-        resource::{Resource, is_dns_label, is_dns_subdomain},
+        identity::{SERVICE_ACCOUNT_PREFIX, service_account},
+        resource::{Resource, is_dns_subdomain},
     },
     mirror::Policy,
     traffic::Work,
@@ -147,9 +147,9 @@ fn choose_accounts(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues
         if saved < 2.0 {
             continue;
         }
-        let how = match enrollable_account(user) {
-            Some(account) => {
-                values.enroll.accounts.push(account.into());
+        let how = match service_account(user) {
+            Some((namespace, name)) => {
+                values.enroll.accounts.push(format!("{namespace}:{name}"));
                 "Naming it in enroll.accounts"
             }
             None => "Pointing it at the proxy yourself",
@@ -160,13 +160,6 @@ fn choose_accounts(agents: &AgentRows<'_>, total: &Work, values: &mut HelmValues
         values.extra_resources.extend(resources.cloned());
     }
     lines
-}
-
-/// A service account's user as `NAMESPACE:NAME`. A log may hold any text, so that is checked.
-fn enrollable_account(user: &str) -> Option<&str> {
-    let account = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?;
-    let (namespace, name) = account.split_once(':')?;
-    (is_dns_label(namespace) && is_dns_subdomain(name)).then_some(account)
 }
 
 /// `enroll.accounts` lets the replicas read only the built-in resources that they cache by default.

@@ -88,9 +88,7 @@ impl ControlPlane {
     /// The same, with one rule that gives every caller `effects`, which are YAML.
     pub async fn proxy_with_rule(&self, effects: &str, flags: &str) -> Proxy {
         let setup = self.setup(self.account_in(PROXIES).await);
-        let config = setup
-            .folder
-            .write("rule.yaml", format!("rules: [{{name: r, match: {{users: '*'}}, {effects}}}]"));
+        let config = setup.folder.write("rule.yaml", rule_for_everybody(effects));
         setup.start(&format!("--config {config} {flags}")).await.ready().await
     }
 
@@ -232,4 +230,9 @@ pub async fn plain_http(address: SocketAddr, request: &str) -> Option<(u16, Vec<
     stream.read_to_end(&mut response).await.ok()?;
     let body = memchr::memmem::find(&response, b"\r\n\r\n")? + 4;
     Some((str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(body)))
+}
+
+/// A config file whose one rule has these effects on every user.
+pub fn rule_for_everybody(effects: &str) -> String {
+    format!("rules: [{{name: r, match: {{users: '*'}}, {effects}}}]")
 }

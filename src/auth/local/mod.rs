@@ -38,13 +38,7 @@ use self::{
     precedent::{PRECEDENT_TTL, Precedent},
 };
 use super::{AuthSettings, Caller, Digest, Identity, review::Reviewer};
-use crate::{
-    api::{
-        identity::SERVICE_ACCOUNT_PREFIX,
-        resource::{is_dns_label, is_dns_subdomain},
-    },
-    upstream::OwnClient,
-};
+use crate::{api::identity::service_account, upstream::OwnClient};
 
 /// A watch of pods is shown to be current every 7 s, as of about 3 s earlier.
 const PODS_TTL: Duration = Duration::from_secs(15);
@@ -75,10 +69,9 @@ struct SignedToken {
 impl LocalChecks {
     pub fn new(settings: &AuthSettings, reviewer: Arc<Reviewer>, registry: &mut Registry) -> Self {
         let accounts = settings.shared_identities.iter().filter_map(|user| {
-            let (namespace, name) = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?.split_once(':')?;
-            // They go into a path.
-            let is_valid = is_dns_label(namespace) && is_dns_subdomain(name);
-            is_valid.then(|| (user.clone(), AccountPods::new(namespace, name)))
+            // They go into a path, so they must be valid.
+            let (namespace, name) = service_account(user)?;
+            Some((user.clone(), AccountPods::new(namespace, name)))
         });
         let accepted = Counter::default();
         let help = "Requests whose token was accepted without a review of its own";
