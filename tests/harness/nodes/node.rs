@@ -55,6 +55,7 @@ impl Node {
         let images = self.images.lock().unwrap().join(" ");
         let kubeconfig = self.write_files();
         // The machine-wide settings under /proc/sys would be writable by this root too.
+        // A kubelet exits if containerd is still recovering its state, and counts on being started again.
         let boot = format!(
             "for shared in kernel vm; do mount --bind -o ro /proc/sys/$shared /proc/sys/$shared; done
              export PATH={runtime}/usr/bin:{runtime}/usr/sbin:$PATH
@@ -72,9 +73,11 @@ impl Node {
                  for image in {images}; do ctr --namespace k8s.io images import $image; done
                  touch /var/lib/imported
              fi
-             {kubelet} --config {home}/kubelet.json --kubeconfig {kubeconfig} --node-ip {address} &
-             echo $! >/run/kubelet.pid
-             wait",
+             while true; do
+                 {kubelet} --config {home}/kubelet.json --kubeconfig {kubeconfig} --node-ip {address} &
+                 echo $! >/run/kubelet.pid
+                 wait $! || sleep 1
+             done",
             gateway = APISERVER.ip(),
             kubelet = site.program("kubelet").display(),
         );
