@@ -8,6 +8,7 @@ use std::{
 
 use futures_util::{StreamExt, future::join_all, stream};
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use serde_json::json;
 use tokio::time::{interval, sleep, timeout};
 
@@ -21,12 +22,24 @@ use crate::{
 };
 
 const AGENTS: usize = 500;
+const OBJECTS: usize = 300;
 const DURATION: Duration = Duration::from_secs(40);
 const SETTLED_AFTER: Duration = Duration::from_secs(20);
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
 
+const STREAMING_LIST: &str =
+    "watch=true&allowWatchBookmarks=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
+
+#[derive(Clone, Copy)]
+enum ListKind {
+    Plain,
+    /// What an informer sends from client-go 1.35.
+    Streaming,
+}
+
 struct Callers {
+    kind: ListKind,
     admin: Client,
     agents: Vec<Client>,
     neighbour: Client,
@@ -39,9 +52,17 @@ struct Outcome {
     bystanders_refused: usize,
 }
 
-pub async fn run(targets: &mut Targets) {
+pub async fn plain(targets: &mut Targets) {
+    run(targets, ListKind::Plain).await;
+}
+
+pub async fn streaming(targets: &mut Targets) {
+    run(targets, ListKind::Streaming).await;
+}
+
+async fn run(targets: &mut Targets, kind: ListKind) {
     let plane = ControlPlane::start(Options::default()).await;
-    let callers = Callers::new(&plane).await;
+    let callers = Callers::new(&plane, kind).await;
     let direct = callers.storm(&[plane.address]).await;
     println!("direct: {direct:?}");
     for count in [1, 3] {
@@ -79,16 +100,16 @@ pub async fn run(targets: &mut Targets) {
 }
 
 impl Callers {
-    async fn new(plane: &ControlPlane) -> Self {
+    async fn new(plane: &ControlPlane, kind: ListKind) -> Self {
         let admin = plane.admin();
-        let config_maps = (0..300).map(|number| {
+        let config_maps = (0..OBJECTS).map(|number| {
             let text = String::from_iter((0..10_000).map(|_| fastrand::char('a'..='h')));
             json!({ "metadata": { "name": format!("c{number}") }, "data": { "text": text } })
         });
         create_all(&admin, CONFIG_MAPS, config_maps).await;
         admin.create(LEASES, named("node")).await;
         let rights = [
-            rule("", "configmaps", &["list"]),
+            rule("", "configmaps", &["list", "watch"]),
             rule("coordination.k8s.io", "leases", &["patch", "list"]),
         ];
         let rollout = plane.account_in("default").await;
@@ -99,9 +120,13 @@ impl Callers {
         let mut agents = Vec::new();
         for node in 0..AGENTS {
             let token = plane.pod_token(&rollout, &format!("node-{node}")).await;
-            agents.push(plane.anonymous().token(&token).gzip());
+            let agent = plane.anonymous().token(&token);
+            agents.push(match kind {
+                ListKind::Plain => agent.gzip(),
+                ListKind::Streaming => agent,
+            });
         }
-        Self { admin, agents, neighbour: plane.anonymous().token(&neighbour.token) }
+        Self { kind, admin, agents, neighbour: plane.anonymous().token(&neighbour.token) }
     }
 
     async fn storm(&self, servers: &[SocketAddr]) -> Outcome {
@@ -114,7 +139,7 @@ impl Callers {
         let delays = RefCell::new(Vec::new());
         let started = Instant::now();
 
-        let looping = join_all(agents.iter().map(|agent| list_in_a_loop(agent, &lists)));
+        let looping = join_all(agents.iter().map(|agent| list_in_a_loop(agent, self.kind, &lists)));
         let bystanders = five_times_a_second(async || {
             let renewal = json!({ "spec": { "leaseTransitions": fastrand::u16(..) } });
             let node = &agents[fastrand::usize(..AGENTS)];
@@ -152,14 +177,38 @@ async fn five_times_a_second(request: impl AsyncFn()) {
         .await;
 }
 
-async fn list_in_a_loop(agent: &Client, served: &Cell<usize>) {
+async fn list_in_a_loop(agent: &Client, kind: ListKind, served: &Cell<usize>) {
+    let path = match kind {
+        ListKind::Plain => CONFIG_MAPS.to_owned(),
+        ListKind::Streaming => format!("{CONFIG_MAPS}?{STREAMING_LIST}"),
+    };
+    // A watch stays open until the next has its objects, and must not keep its place meanwhile.
+    let mut _last_body = None;
     loop {
-        let Ok(response) = agent.start("GET", CONFIG_MAPS, None).await else { continue };
+        let Ok(response) = agent.start("GET", &path, None).await else { continue };
         let retry_after = response.headers().get("retry-after");
         if let Some(seconds) = retry_after.map(|value| value.to_str().unwrap().parse().unwrap()) {
             sleep(Duration::from_secs(seconds)).await;
-        } else if response.status() == 200 && response.into_body().collect().await.is_ok() {
-            served.set(served.get() + 1);
+        } else if response.status() == 200 {
+            let mut body = response.into_body();
+            let is_whole = match kind {
+                ListKind::Plain => (&mut body).collect().await.is_ok(),
+                ListKind::Streaming => read_initial_events(&mut body).await,
+            };
+            served.set(served.get() + usize::from(is_whole));
+            _last_body = Some(body);
         }
     }
+}
+
+/// Each event is a line of JSON, and a bookmark follows the objects.
+async fn read_initial_events(body: &mut Incoming) -> bool {
+    let mut events = 0;
+    while let Some(Ok(frame)) = body.frame().await {
+        events += frame.data_ref().map_or(0, |data| memchr::memchr_iter(b'\n', data).count());
+        if events > OBJECTS {
+            return true;
+        }
+    }
+    false
 }

@@ -112,6 +112,10 @@ pub fn accepts_gzip(headers: &HeaderMap) -> bool {
     codings.is_some_and(|codings| codings.split(',').any(|coding| coding.trim() == "gzip"))
 }
 
+pub fn is_gzip(response_headers: &HeaderMap) -> bool {
+    response_headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip")
+}
+
 struct Clause {
     /// In thousandths.
     quality: u16,

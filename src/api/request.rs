@@ -243,8 +243,17 @@ pub fn user_agent(headers: &HeaderMap) -> &[u8] {
 }
 
 fn asks_to_watch(uri: &Uri) -> bool {
+    is_switched_on(uri, "watch")
+}
+
+/// Whether the apiserver would take a watch for a streaming list, whatever else its query says.
+pub fn asks_for_a_streaming_list(uri: &Uri) -> bool {
+    is_switched_on(uri, "sendInitialEvents") && is_switched_on(uri, "allowWatchBookmarks")
+}
+
+fn is_switched_on(uri: &Uri, parameter: &str) -> bool {
     let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    pairs.find(|(key, _)| key == "watch").is_some_and(|(_, value)| !is_false(&value))
+    pairs.find(|(key, _)| key == parameter).is_some_and(|(_, value)| !is_false(&value))
 }
 
 fn class_of(method: &Method, text: &str, path: Option<&ResourcePath<'_>>, watches: bool) -> Class {

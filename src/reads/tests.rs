@@ -13,12 +13,12 @@ use tower::ServiceExt;
 use crate::{
     http::Body,
     server::Peer,
-    testing::{Apiserver, Asked, Cluster, Etcd, Fault, Proxy, WIDGETS, seconds, until},
+    testing::{
+        Apiserver, Asked, Cluster, Etcd, Fault, Proxy, STREAMING_LIST, WIDGETS, seconds, until,
+    },
 };
 
 const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
-const STREAMING_LIST: &str = "/apis/a.test/v1/widgets?watch=true&allowWatchBookmarks=true\
-                              &sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
 
 /// A burst that pays for 500 cheap lists, and next to no refill.
 const SMALL_QUOTA: &str = "--client-burst 100 --client-qps 0.01";

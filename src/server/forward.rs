@@ -10,13 +10,14 @@ use tracing::debug;
 
 use super::{
     Connections,
-    call::{Admitted, RuleSlots},
+    call::{Admitted, Call, RuleSlots},
     forwarded_watch::{ForwardedWatch, resumes_from_revision},
     refusal::Refusal,
+    streaming_list::holding_until_listed,
     upload::Upload,
 };
 use crate::{
-    api::request::{Bypass, Class},
+    api::request::{Bypass, Class, asks_for_a_streaming_list},
     auth::{Authenticator, Caller},
     http::Body,
     limit::{
@@ -64,6 +65,7 @@ impl Forwarding {
         preference: Preference<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let Admitted { call, caller, client, paid, slot: own_slot, .. } = admitted;
+        let is_dear = is_dear(&call);
         let mut request = call.request;
         let class = call.class;
         if paid == RequestCost::Read {
@@ -85,17 +87,18 @@ impl Forwarding {
                 unfinished_upload = Some(client.open_watch()?);
             }
         }
-        let lasting = matches!(class, Class::Watch | Class::Stream);
-        let slot =
-            if lasting { Some(self.streams.take().ok_or(Shed::UpstreamWatches)?) } else { None };
-        // The apiserver goes on encoding a list after its headers, so the place lasts as long as the body.
+        // The apiserver goes on encoding a list after its headers, so the place lasts as long as the objects.
         let place = match &self.shedder {
-            Some(shedder) if class == Class::List => {
+            Some(shedder) if is_dear => {
                 let list = ForwardedList { resource: call.info.get().resource_name(), why };
                 Some(shedder.enter(&client.key, list).await?)
             }
             _ => None,
         };
+        // This comes second, so that an account that is cut cannot fill the slots with those who wait.
+        let lasting = matches!(class, Class::Watch | Class::Stream);
+        let slot =
+            if lasting { Some(self.streams.take().ok_or(Shed::UpstreamWatches)?) } else { None };
         let mut room = None;
         let mut list_room = None;
         match class {
@@ -144,13 +147,17 @@ impl Forwarding {
             (StatusCode::UNAUTHORIZED, _) => self.authenticator.forget(&caller),
             _ => {}
         }
+        let response = match place {
+            Some(place) if class == Class::Watch => holding_until_listed(response, place),
+            place => response.map(|body| body.holding_any(place)),
+        };
         Ok(response.map(|body| match class {
             Class::Watch => {
                 Body::new(ForwardedWatch::new(body, resumes, call.peer.closing.clone()))
                     .holding(slot)
             }
             Class::Stream => body.holding((slot, stream)),
-            Class::List => body.holding((place, list_room, room)),
+            Class::List => body.holding((list_room, room)),
             _ => body.holding_any(room),
         }))
     }
@@ -172,6 +179,17 @@ impl Forwarding {
         }
         let permit = self.limiter.enter(client, class == Class::List).await?;
         Ok((Some(permit), None))
+    }
+}
+
+/// Whether it is a read that is cut in an overload.
+fn is_dear(call: &Call) -> bool {
+    match call.class {
+        Class::List => true,
+        // An informer of one object may wait for the watch cache, but costs next to nothing.
+        Class::Watch if call.read.as_ref().is_ok_and(|read| read.name().is_some()) => false,
+        Class::Watch => asks_for_a_streaming_list(call.request.uri()),
+        _ => false,
     }
 }
 

@@ -20,8 +20,8 @@ use crate::{
     reads::MIN_WATCH_TIME,
 };
 
-/// We do not parse a forwarded watch, so we allow this long for its initial events.
-const INITIAL_EVENTS_TIME: Duration = Duration::from_secs(60);
+/// We do not decode a forwarded watch, so we allow this long for its initial events.
+pub const INITIAL_EVENTS_TIME: Duration = Duration::from_secs(60);
 
 /// Whether a watch has no initial events, so that each of its events is a place to resume from.
 pub fn resumes_from_revision(uri: &http::Uri) -> bool {

@@ -27,6 +27,7 @@ mod route_get;
 mod screen;
 mod stack;
 mod step;
+mod streaming_list;
 #[cfg(test)]
 mod tests;
 mod upload;

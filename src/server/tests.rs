@@ -10,11 +10,11 @@ use futures_util::{
 use http::Method;
 use http_body::Frame;
 use http_body_util::StreamBody;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     http::Body,
-    testing::{Asked, BIG, Cluster, Fault, Proxy, WIDGETS, millis, seconds, timed},
+    testing::{Asked, BIG, Cluster, Fault, Proxy, STREAMING_LIST, WIDGETS, millis, seconds, timed},
 };
 
 const ANY: &str = "/apis/a.test/v1/widgets?resourceVersion=0";
@@ -213,5 +213,52 @@ async fn in_an_overload_only_the_heavy_accounts_lists_are_cut_and_top_says_so() 
         if is_refused {
             assert!(cuts[0]["remedy"].as_str().unwrap().starts_with("add widgets.a.test to"));
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn streaming_lists_are_cut_too_and_those_that_wait_keep_nobody_from_watching() {
+    let cluster = Cluster::with_apiservers(1);
+    let flags = "--no-cache widgets.a.test --client-qps 0 --max-upstream-watches 20";
+    let proxy = cluster.proxy(flags).await;
+    sleep(seconds(1)).await;
+    cluster.apiservers[0].fail(Asked::Delay, Fault::Slow(millis(300)));
+    cluster.apiservers[0].fail(Asked::Forwarded, Fault::Slow(millis(900)));
+    let stream_a_list = async |_| {
+        let response = proxy.start(Method::GET, STREAMING_LIST, Body::empty()).await;
+        response.headers()["cache-status"].clone()
+    };
+    let bystander = async {
+        sleep(millis(850)).await;
+        let neighbour = proxy.as_user("neighbour");
+        timed(neighbour.start(Method::GET, STREAMING_LIST, Body::empty())).await
+    };
+    let (storm, (response, took)) = tokio::join!(join_all((0..90).map(stream_a_list)), bystander);
+    assert!(storm.iter().any(|status| status == "kube-levee; fwd=bypass; detail=overload"));
+    assert_eq!((response.status().as_u16(), took), (200, millis(900)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streaming_list_can_be_the_cause_only_while_it_brings_many_objects() {
+    for (query, is_read, cuts) in [
+        ("", false, 1),
+        ("&unknown=1", false, 1),
+        ("", true, 0),
+        ("&fieldSelector=metadata.name=w", false, 0),
+    ] {
+        let cluster = Cluster::with_apiservers(1);
+        let proxy = cluster.proxy("--no-cache widgets.a.test").await;
+        sleep(seconds(1)).await;
+        cluster.apiservers[0].fail(Asked::Delay, Fault::Slow(millis(300)));
+        let mut open = Vec::new();
+        for _ in 0..8 {
+            let path = format!("{STREAMING_LIST}{query}");
+            let mut body = proxy.start(Method::GET, &path, Body::empty()).await.into_body();
+            while is_read && timeout(millis(10), body.chunk()).await.is_ok() {}
+            open.push(body);
+        }
+        sleep(seconds(15)).await;
+        let shedder = proxy.app.parts.forwarding.shedder.as_ref().unwrap();
+        assert_eq!(shedder.report().cuts_begun, cuts, "{query:?} {is_read}");
     }
 }

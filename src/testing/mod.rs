@@ -27,6 +27,8 @@ use crate::upstream::{Network, Route, SendError, Transport};
 
 /// A custom resource. Its group has a `gadgets` too.
 pub const WIDGETS: &str = "/apis/a.test/v1/widgets";
+pub const STREAMING_LIST: &str = "/apis/a.test/v1/widgets?watch=true&allowWatchBookmarks=true\
+                                  &sendInitialEvents=true&resourceVersionMatch=NotOlderThan";
 pub const NODES: &str = "/api/v1/nodes";
 
 pub const fn seconds(count: u64) -> Duration {

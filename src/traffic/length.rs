@@ -1,6 +1,8 @@
 //! The size of a response that may be compressed, without inflating it.
 
-use http::{HeaderMap, header};
+use http::HeaderMap;
+
+use crate::api::accept::is_gzip;
 
 /// Lists compress by less than this.
 const MAX_RATIO: usize = 200;
@@ -18,8 +20,7 @@ pub enum Length {
 impl Length {
     /// That of a response with these headers, before any of its body.
     pub fn of(headers: &HeaderMap) -> Self {
-        let is_gzip = headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip");
-        if is_gzip { Self::Gzip { last: 0, sent: 0 } } else { Self::Plain(0) }
+        if is_gzip(headers) { Self::Gzip { last: 0, sent: 0 } } else { Self::Plain(0) }
     }
 
     pub fn add(&mut self, data: &[u8]) {
