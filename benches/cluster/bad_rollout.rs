@@ -60,10 +60,20 @@ pub async fn streaming(targets: &mut Targets) {
     run(targets, ListKind::Streaming).await;
 }
 
+/// The rollout goes to the apiserver directly. Only its small neighbour comes through a replica.
+pub async fn elsewhere(targets: &mut Targets) {
+    let plane = ControlPlane::start(Options::default()).await;
+    let callers = Callers::new(&plane, ListKind::Plain).await;
+    let replica = plane.proxy("").await;
+    println!("{:?}", callers.storm(&[plane.address], replica.address).await);
+    let cuts = replica.metric("levee_auto_shed_cuts_total", &[]).await;
+    targets.at_most("an overload from elsewhere: cuts of a small account", cuts, 0.0);
+}
+
 async fn run(targets: &mut Targets, kind: ListKind) {
     let plane = ControlPlane::start(Options::default()).await;
     let callers = Callers::new(&plane, kind).await;
-    let direct = callers.storm(&[plane.address]).await;
+    let direct = callers.storm(&[plane.address], plane.address).await;
     println!("direct: {direct:?}");
     for count in [1, 3] {
         until("the apiserver has recovered", async || {
@@ -73,7 +83,8 @@ async fn run(targets: &mut Targets, kind: ListKind) {
         })
         .await;
         let replicas = join_all((0..count).map(|_| plane.proxy(""))).await;
-        let ours = callers.storm(&Vec::from_iter(replicas.iter().map(|one| one.address))).await;
+        let addresses = Vec::from_iter(replicas.iter().map(|one| one.address));
+        let ours = callers.storm(&addresses, addresses[0]).await;
         let ended = Instant::now();
         until("no cut is left", async || sum(&replicas, "levee_auto_shed_accounts").await == 0.0)
             .await;
@@ -129,11 +140,11 @@ impl Callers {
         Self { kind, admin, agents, neighbour: plane.anonymous().token(&neighbour.token) }
     }
 
-    async fn storm(&self, servers: &[SocketAddr]) -> Outcome {
+    async fn storm(&self, servers: &[SocketAddr], neighbours_server: SocketAddr) -> Outcome {
         let at = |number: usize, client: &Client| client.at(servers[number % servers.len()]);
         let agents =
             Vec::from_iter(self.agents.iter().enumerate().map(|(number, agent)| at(number, agent)));
-        let neighbour = at(0, &self.neighbour);
+        let neighbour = self.neighbour.at(neighbours_server);
         let lists = Cell::new(0);
         let refused = Cell::new(0);
         let delays = RefCell::new(Vec::new());

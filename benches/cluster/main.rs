@@ -87,6 +87,7 @@ async fn main() {
         "rollout" => rollout::node_agents,
         "bad-rollout" => bad_rollout::plain,
         "bad-streaming" => bad_rollout::streaming,
+        "overload-elsewhere" => bad_rollout::elsewhere,
         "real-scale" => real_scale::run,
         "forwarding" => forwarding::against_nginx,
         "relay" => forwarding::through_a_relay,

@@ -24,7 +24,7 @@ pub use self::{
     list_memory::{ListMemory, ListRoom},
     rate::Rate,
     rule_limits::RuleLimits,
-    shedding::{ForwardedList, Shedder},
+    shedding::{ForwardedList, MAX_DELAY, Shedder},
     slots::{Slot, Slots},
     upstream::{Permit, UpstreamLimiter},
     waits::Waits,

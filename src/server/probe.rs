@@ -5,14 +5,15 @@ use std::{sync::Arc, time::Duration};
 use http::{Method, StatusCode};
 use tokio::time::{Instant, timeout};
 
-use crate::{limit::Shedder, upstream::OwnClient};
+use crate::{
+    limit::{MAX_DELAY, Shedder},
+    upstream::OwnClient,
+};
 
 /// Like an administrator's request, and unlike `/readyz`, it waits its turn and reads etcd. The chart lets us
 /// read it for the client CA. A 403 would do almost as well.
 const SMALL_OBJECT: &str =
     "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication?timeout=10s";
-
-const MAX_DELAY: Duration = Duration::from_secs(5);
 
 /// It never ends.
 pub async fn probe_for_overload(shedder: &Arc<Shedder>, own: &OwnClient) {

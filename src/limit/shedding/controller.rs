@@ -19,8 +19,8 @@ const FIRST_PLACES: usize = 8;
 /// An account with fewer lists under way is never taken for the cause.
 pub const MIN_SUSPECT_LISTS: usize = 4;
 
-/// In an overload everybody's lists pile up. An account is small if its pile is no more than this many
-/// small requests a second would make.
+/// In an overload everybody's lists pile up. An account is small if its pile is about what this many
+/// small requests a second would make, or less.
 const SMALL_RATE: f64 = 10.0;
 
 /// A raise takes this long to show in the delay.
@@ -40,10 +40,15 @@ pub struct Controller {
 pub struct Allowance {
     /// Its lists that are at the apiserver.
     pub in_flight: usize,
+    /// Its lists that wait for a place.
+    pub queued: usize,
     /// Whether it has wanted more places than it has, since the last probe.
     pub wants_more: bool,
     /// What its places have opened up to.
     opened: usize,
+    /// Its pile has outgrown a small account's. That holds while it is busy: once the delay is long enough,
+    /// every pile looks small, even the one that caused it.
+    is_large: bool,
     cut: Option<Cut>,
 }
 
@@ -64,7 +69,7 @@ impl Controller {
     pub fn places(&self, allowance: &Allowance) -> usize {
         match &allowance.cut {
             Some(cut) => cut.places,
-            None => allowance.opened.max(FIRST_PLACES).max(self.suspect_from()),
+            None => allowance.opened.max(FIRST_PLACES).max(small_pile(self.gauge.latest())),
         }
     }
 
@@ -80,8 +85,7 @@ impl Controller {
         now: Instant,
     ) {
         let heaviest = accounts.iter().map(|account| account.in_flight).max().unwrap_or(0);
-        // The lists that are under way were let through by the last probe's delay.
-        let suspect_from = self.suspect_from().max(heaviest / 2);
+        let suspect_from = MIN_SUSPECT_LISTS.max(heaviest / 2);
         let is_loaded = accounts.iter().any(|account| account.is_busy());
         self.gauge.handle_probe(delay, is_loaded, now);
 
@@ -92,10 +96,10 @@ impl Controller {
             }
         }
         for account in accounts {
+            account.compare_with(small_pile(self.gauge.peak()));
+            let is_suspect = account.is_large && account.in_flight >= suspect_from;
             match (self.gauge.pressure(), account.cut.is_some()) {
-                (Pressure::Certain, false) if account.in_flight >= suspect_from => {
-                    account.begin_cut(now);
-                }
+                (Pressure::Certain, false) if is_suspect => account.begin_cut(now),
                 (Pressure::None | Pressure::Certain, false) if account.wants_more => {
                     account.opened = 2 * self.places(account).min(account.in_flight.max(1));
                 }
@@ -107,18 +111,17 @@ impl Controller {
         }
     }
 
-    /// With this many lists under way, an account could be the cause of the present delay.
-    fn suspect_from(&self) -> usize {
-        let of_a_small_account = SMALL_RATE * self.gauge.latest().as_secs_f64();
-        MIN_SUSPECT_LISTS.max(of_a_small_account as usize)
-    }
-
     fn has_been_useless(&self, account: &Allowance, now: Instant) -> bool {
         let (Some(cut), Some(slow_since)) = (&account.cut, self.gauge.mostly_slow_since()) else {
             return false;
         };
         !self.is_observing && now - slow_since.max(cut.began_at) >= LIFT_WHEN_USELESS_FOR
     }
+}
+
+/// The most lists that a small account has under way or waiting, when a small request takes `delay`.
+fn small_pile(delay: Duration) -> usize {
+    MIN_SUSPECT_LISTS + (SMALL_RATE * delay.as_secs_f64()) as usize
 }
 
 impl Allowance {
@@ -128,6 +131,11 @@ impl Allowance {
 
     pub fn is_busy(&self) -> bool {
         self.in_flight >= MIN_SUSPECT_LISTS || self.is_cut()
+    }
+
+    fn compare_with(&mut self, small_pile: usize) {
+        self.is_large |= self.in_flight + self.queued > small_pile;
+        self.is_large &= self.is_busy();
     }
 
     fn begin_cut(&mut self, now: Instant) {

@@ -7,6 +7,9 @@ use tokio::time::Instant;
 /// A probe is slow if it takes twice its usual time, and this much more.
 const TOLERANCE: Duration = Duration::from_millis(50);
 
+/// A probe waits no longer, and then counts as having taken this long.
+pub const MAX_DELAY: Duration = Duration::from_secs(5);
+
 /// No distance explains more. So a replica that starts amid an overload does not take that for usual.
 const MAX_USUAL: Duration = Duration::from_millis(500);
 
@@ -39,7 +42,8 @@ pub struct Gauge {
     latest: Duration,
     probed_at: Instant,
     pressure: Pressure,
-    /// The longest of the last few delays.
+    /// The longest of the last few delays. Probes that time out in a row add up, since a request may
+    /// have been waiting through them all.
     peak: Duration,
     /// The share of the last few probes that were slow.
     slow_share: f64,
@@ -73,11 +77,16 @@ impl Gauge {
     /// `delay` is `None` if the probe could not be sent. When in doubt, we hold nothing back.
     /// `is_loaded` says that our own lists may have added to it.
     pub fn handle_probe(&mut self, delay: Option<Duration>, is_loaded: bool, now: Instant) {
+        let since_the_last = now - std::mem::replace(&mut self.probed_at, now);
         if let Some(delay) = delay {
-            self.follow_the_usual(delay, is_loaded, now);
+            self.follow_the_usual(delay, is_loaded, since_the_last);
         }
         self.latest = delay.unwrap_or_default();
-        self.peak = self.latest.max(self.peak.mul_f64(1.0 - WEIGHT));
+        self.peak = if self.latest >= MAX_DELAY {
+            self.latest.max(self.peak + since_the_last.min(MAX_DELAY))
+        } else {
+            self.latest.max(self.peak.mul_f64(1.0 - WEIGHT))
+        };
         self.follow_the_excuse(now);
 
         let excuse = self.excuse.filter(|excuse| now < excuse.given_at + excuse.lasts);
@@ -88,7 +97,9 @@ impl Gauge {
             Pressure::None => Pressure::Possible,
             Pressure::Possible | Pressure::Certain => Pressure::Certain,
         };
-        self.slow_share += WEIGHT * (f64::from(is_slow) - self.slow_share);
+        // Long probes are few, so each counts for more. Otherwise a useless cut would be lifted late.
+        let weight = self.latest.div_duration_f64(MAX_DELAY).clamp(WEIGHT, 1.0);
+        self.slow_share += weight * (f64::from(is_slow) - self.slow_share);
         let since = self.mostly_slow_since.unwrap_or(now);
         self.mostly_slow_since = (self.slow_share > 0.5).then_some(since);
     }
@@ -99,6 +110,10 @@ impl Gauge {
 
     pub fn latest(&self) -> Duration {
         self.latest
+    }
+
+    pub fn peak(&self) -> Duration {
+        self.peak
     }
 
     pub fn mostly_slow_since(&self) -> Option<Instant> {
@@ -115,8 +130,7 @@ impl Gauge {
     }
 
     /// If it rose under our own load, each cut would let the next one allow more.
-    fn follow_the_usual(&mut self, delay: Duration, is_loaded: bool, now: Instant) {
-        let since_the_last = now - std::mem::replace(&mut self.probed_at, now);
+    fn follow_the_usual(&mut self, delay: Duration, is_loaded: bool, since_the_last: Duration) {
         let growth = if is_loaded {
             0.0
         } else {

@@ -16,6 +16,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::controller::{Allowance, Controller, MIN_SUSPECT_LISTS};
+pub use self::gauge::MAX_DELAY;
 use super::{ClientKey, Shed, fair_queue::FairQueue};
 use crate::api::{identity::account_of, request::Bypass};
 
@@ -167,6 +168,7 @@ impl ShedderState {
     fn judge(&mut self, delay: Option<Duration>) {
         for account in self.accounts.values_mut() {
             account.queue.retain(|waiter| !waiter.is_closed());
+            account.allowance.queued = account.queue.len();
         }
         let allowances = self.accounts.values_mut().map(|account| &mut account.allowance);
         let mut allowances = Vec::from_iter(allowances);

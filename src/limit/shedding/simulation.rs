@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
     task::JoinSet,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
-use super::{ForwardedList, Shedder};
+use super::{ForwardedList, MAX_DELAY, Shedder};
 use crate::{
     api::request::Bypass,
     limit::{ClientKey, client::ClientScope},
@@ -91,7 +91,8 @@ impl World {
             let apiserver = apiserver.clone();
             tasks.spawn(async move {
                 loop {
-                    replica.handle_probe(Some(apiserver.serve(SMALL).await));
+                    let delay = timeout(MAX_DELAY, apiserver.serve(SMALL)).await;
+                    replica.handle_probe(Some(delay.unwrap_or(MAX_DELAY)));
                     replica.until_probe_is_due().await;
                 }
             });
@@ -110,6 +111,7 @@ impl World {
             let counts = counts.clone();
             let mut rng = fastrand::Rng::with_seed(node as u64);
             tasks.spawn(async move {
+                sleep(habit.pause.mul_f64(rng.f64())).await;
                 loop {
                     let list = ForwardedList { resource: "things".into(), why: Bypass::Resource };
                     let Ok(place) = replica.enter(&client, list).await else {
@@ -219,13 +221,26 @@ async fn two_heavy_accounts_share_the_apiserver() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn in_an_overload_from_elsewhere_a_small_account_is_never_cut_and_another_cut_is_lifted() {
-    for others in [40, 600] {
-        let world = World::new(2.0, 2);
+async fn in_an_overload_from_elsewhere_a_small_account_is_never_cut() {
+    // A small request then takes from 0.2 s to twice as long as a probe waits.
+    for others in [40, 150, 600, 2000] {
+        let world = World::new(2.0, 1);
+        // Five small lists a second, from enough nodes that they pile up.
         let small =
-            world.agents("small", 4, Habit { work: 2 * SMALL, pause: seconds(2), ..LOOPING });
-        let _busy =
-            world.agents("busy", 100, Habit { work: 2 * SMALL, pause: seconds(3), ..LOOPING });
+            world.agents("small", 300, Habit { work: SMALL, pause: seconds(60), ..LOOPING });
+        sleep(seconds(60)).await;
+        let _others = world.others(others);
+        sleep(seconds(120)).await;
+        assert_eq!((world.cuts_begun(), small.refused()), (0, 0), "{others}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_overload_from_elsewhere_any_other_cut_is_soon_lifted() {
+    for (others, nodes) in [(40, 100), (600, 100), (2000, 300)] {
+        let world = World::new(2.0, 2);
+        let pause = millis(30) * nodes as u32;
+        let _busy = world.agents("busy", nodes, Habit { work: 2 * SMALL, pause, ..LOOPING });
         sleep(seconds(30)).await;
         let _others = world.others(others);
 
@@ -233,16 +248,23 @@ async fn in_an_overload_from_elsewhere_a_small_account_is_never_cut_and_another_
         let mut time_cut = 0;
         for _ in 0..300 {
             sleep(seconds(1)).await;
-            let cut = world.cut_accounts();
-            assert!(!cut.contains(&"small".to_owned()), "{others}");
-            cut_since = (!cut.is_empty()).then(|| cut_since.unwrap_or_else(Instant::now));
+            let is_cut = !world.cut_accounts().is_empty();
+            cut_since = is_cut.then(|| cut_since.unwrap_or_else(Instant::now));
             assert!(cut_since.is_none_or(|since| since.elapsed() < seconds(30)), "{others}");
-            time_cut += usize::from(!cut.is_empty());
+            time_cut += usize::from(is_cut);
         }
         // The cut is tried three times in these five minutes.
         assert!((1..=90).contains(&time_cut), "{others}: {time_cut} s");
-        assert_eq!(small.refused(), 0, "{others}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_nodes_are_cut_though_no_probe_gets_through() {
+    let world = World::new(2.0, 1);
+    let _others = world.others(2000);
+    let _rollout = world.agents("rollout", 80, LOOPING);
+    sleep(seconds(20)).await;
+    assert_eq!(world.cut_accounts(), ["rollout"]);
 }
 
 #[tokio::test(start_paused = true)]
