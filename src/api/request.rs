@@ -246,7 +246,8 @@ fn asks_to_watch(uri: &Uri) -> bool {
     is_switched_on(uri, "watch")
 }
 
-/// Whether the apiserver would take a watch for a streaming list, whatever else its query says.
+/// Whether a watch asks for initial events that end in a bookmark, whatever else its query says. Other
+/// watches may bring every object too, but only some apiservers mark where those end.
 pub fn asks_for_a_streaming_list(uri: &Uri) -> bool {
     is_switched_on(uri, "sendInitialEvents") && is_switched_on(uri, "allowWatchBookmarks")
 }

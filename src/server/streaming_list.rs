@@ -21,6 +21,9 @@ use crate::{
 /// apiserver has left out the bookmark. The apiserver itself waits at most 3 s for its watch cache.
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
+/// We inflate on the event loop. Real objects do not make this much of one frame, which has 16 KiB.
+const MAX_INFLATED_FRAME: usize = 2 << 20;
+
 /// Passes a streaming list on unchanged, and keeps `place` while its initial events flow.
 pub fn holding_until_listed(
     response: Response<Body>,
@@ -48,7 +51,7 @@ async fn hold_while_there_is_news(_place: impl Send, mut news: watch::Receiver<(
 }
 
 struct InitialEvents {
-    /// It fails at their end, and at gzip that it cannot read.
+    /// It fails at their end, and at gzip that it cannot read, or not quickly.
     search: Box<dyn Write + Send>,
     progress: watch::Sender<()>,
 }
@@ -67,10 +70,15 @@ impl InitialEvents {
 struct EndSearch {
     /// The last bytes so far, in which the annotation may have begun.
     tail: Vec<u8>,
+    since_flush: usize,
 }
 
 impl Write for EndSearch {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.since_flush += data.len();
+        if self.since_flush > MAX_INFLATED_FRAME {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
         self.tail.extend_from_slice(data);
         if memmem::find(&self.tail, INITIAL_EVENTS_END.as_bytes()).is_some() {
             return Err(io::ErrorKind::BrokenPipe.into());
@@ -80,6 +88,7 @@ impl Write for EndSearch {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.since_flush = 0;
         Ok(())
     }
 }
@@ -153,6 +162,15 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_long_list_keeps_its_place() {
+        let piece = encoded(&"a".repeat(1 << 20), true);
+        let pieces = &[&piece[..]; 5];
+        let (mut body, place) = watch(pieces, true);
+        expect(&mut body, pieces).await;
+        assert!(is_held(&place).await);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_stream_that_nobody_reads_soon_loses_its_place_and_goes_on() {
         let (mut body, place) = watch(&[b"an object"], false);
         sleep(seconds(4)).await;
@@ -174,10 +192,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn gzip_that_we_cannot_read_is_passed_on_and_keeps_no_place() {
-        let pieces: &[&[u8]] = &[b"this is not gzip at all", b"nor is this"];
-        let (mut body, place) = watch(pieces, true);
-        expect(&mut body, pieces).await;
-        assert!(!is_held(&place).await);
+    async fn gzip_that_we_cannot_read_quickly_or_at_all_is_passed_on_and_keeps_no_place() {
+        let dense = encoded(&"a".repeat(1 << 20), true).repeat(3);
+        for first in [b"this is not gzip at all", &dense[..]] {
+            let pieces = &[first, &encoded("an object", true)];
+            let (mut body, place) = watch(pieces, true);
+            expect(&mut body, pieces).await;
+            assert!(!is_held(&place).await);
+        }
     }
 }
