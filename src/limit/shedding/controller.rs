@@ -2,7 +2,7 @@
 //!
 //! | An account is | While probes are quick | While they are slow |
 //! |---|---|---|
-//! | Not cut | Its places double whenever it needs more | It is cut to half, if it could be the cause |
+//! | Not cut | Its places double whenever it needs more | It is cut to half, if it could be the cause. Otherwise they go on doubling |
 //! | Cut | It gets a place more, then two, then four. The cut ends once it needs no more | It loses a third, down to one |
 //!
 //! Places open up from a few, because a list that has been sent cannot be taken back: the apiserver would
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::gauge::{Gauge, Pressure};
+use super::gauge::{Gauge, Pressure, Probe};
 
 const FIRST_PLACES: usize = 8;
 
@@ -31,6 +31,7 @@ const LIFT_WHEN_USELESS_FOR: Duration = Duration::from_secs(20);
 
 pub struct Controller {
     gauge: Gauge,
+    probed_at: Instant,
     /// An observer's cuts have no effect, so it must not judge them by one.
     is_observing: bool,
 }
@@ -40,14 +41,15 @@ pub struct Controller {
 pub struct Allowance {
     /// Its lists that are at the apiserver.
     pub in_flight: usize,
-    /// Its lists that wait for a place.
+    /// Its lists that wait for a place, or have given up since the last probe.
     pub queued: usize,
     /// Whether it has wanted more places than it has, since the last probe.
     pub wants_more: bool,
     /// What its places have opened up to.
     opened: usize,
-    /// Its pile has outgrown a small account's. That holds while it is busy: once the delay is long enough,
-    /// every pile looks small, even the one that caused it.
+    busy_since: Option<Instant>,
+    /// Its pile has outgrown a small account's. That is remembered through an overload: once the delay is
+    /// long enough, every pile looks small, even the one that caused it.
     is_large: bool,
     cut: Option<Cut>,
 }
@@ -56,14 +58,16 @@ pub struct Allowance {
 struct Cut {
     places: usize,
     next_raise: usize,
-    began_at: Instant,
+    /// How long probes have been slow in spite of it. A quick second makes up for two slow ones, so neither
+    /// a cut that mostly works nor a lull in somebody else's overload misleads us.
+    useless_for: Duration,
     changed_at: Instant,
     needed_at: Instant,
 }
 
 impl Controller {
     pub fn new(is_observing: bool, now: Instant) -> Self {
-        Self { gauge: Gauge::new(now), is_observing }
+        Self { gauge: Gauge::new(), probed_at: now, is_observing }
     }
 
     pub fn places(&self, allowance: &Allowance) -> usize {
@@ -87,16 +91,21 @@ impl Controller {
         let heaviest = accounts.iter().map(|account| account.in_flight).max().unwrap_or(0);
         let suspect_from = MIN_SUSPECT_LISTS.max(heaviest / 2);
         let is_loaded = accounts.iter().any(|account| account.is_busy());
-        self.gauge.handle_probe(delay, is_loaded, now);
+        let probe = Probe { delay, since_the_last: now - self.probed_at, now };
+        self.probed_at = now;
+        self.gauge.handle_probe(probe, is_loaded);
 
-        if accounts.iter().any(|account| self.has_been_useless(account, now)) {
+        for account in accounts.iter_mut() {
+            account.judge_size(&self.gauge, now);
+            account.judge_cut(self.gauge.pressure(), probe.since_the_last);
+        }
+        if !self.is_observing && accounts.iter().any(|account| account.is_cut_in_vain()) {
             self.gauge.excuse(now);
             for account in accounts.iter_mut() {
                 account.cut = None;
             }
         }
         for account in accounts {
-            account.compare_with(small_pile(self.gauge.peak()));
             let is_suspect = account.is_large && account.in_flight >= suspect_from;
             match (self.gauge.pressure(), account.cut.is_some()) {
                 (Pressure::Certain, false) if is_suspect => account.begin_cut(now),
@@ -109,13 +118,6 @@ impl Controller {
             }
             account.end_cut_if_unneeded(now);
         }
-    }
-
-    fn has_been_useless(&self, account: &Allowance, now: Instant) -> bool {
-        let (Some(cut), Some(slow_since)) = (&account.cut, self.gauge.mostly_slow_since()) else {
-            return false;
-        };
-        !self.is_observing && now - slow_since.max(cut.began_at) >= LIFT_WHEN_USELESS_FOR
     }
 }
 
@@ -133,15 +135,39 @@ impl Allowance {
         self.in_flight >= MIN_SUSPECT_LISTS || self.is_cut()
     }
 
-    fn compare_with(&mut self, small_pile: usize) {
-        self.is_large |= self.in_flight + self.queued > small_pile;
-        self.is_large &= self.is_busy();
+    fn is_cut_in_vain(&self) -> bool {
+        self.cut.as_ref().is_some_and(|cut| cut.useless_for >= LIFT_WHEN_USELESS_FOR)
+    }
+
+    fn judge_size(&mut self, gauge: &Gauge, now: Instant) {
+        let is_borne_well = gauge.is_all_well() && !self.wants_more && !self.is_cut();
+        if is_borne_well || !self.is_busy() {
+            self.busy_since = None;
+            self.is_large = false;
+            return;
+        }
+        // A pile cannot have grown for longer than it has been there.
+        let busy_for = now - *self.busy_since.get_or_insert(now);
+        let longest_wait = gauge.peak().min(gauge.latest() + busy_for);
+        self.is_large |= self.in_flight + self.queued > small_pile(longest_wait);
+    }
+
+    fn judge_cut(&mut self, pressure: Pressure, elapsed: Duration) {
+        let Some(cut) = &mut self.cut else { return };
+        cut.useless_for = match pressure {
+            Pressure::None => cut.useless_for.saturating_sub(2 * elapsed),
+            Pressure::Possible | Pressure::Certain => cut.useless_for + elapsed,
+        };
     }
 
     fn begin_cut(&mut self, now: Instant) {
-        let places = self.in_flight / 2;
-        self.cut =
-            Some(Cut { places, next_raise: 1, began_at: now, changed_at: now, needed_at: now });
+        self.cut = Some(Cut {
+            places: self.in_flight / 2,
+            next_raise: 1,
+            useless_for: Duration::ZERO,
+            changed_at: now,
+            needed_at: now,
+        });
     }
 
     fn tighten(&mut self, now: Instant) {

@@ -16,8 +16,8 @@ const MAX_USUAL: Duration = Duration::from_millis(500);
 /// The usual delay falls at once. It rises only so fast, as after the apiserver has moved further away.
 const USUAL_DOUBLES_IN: Duration = Duration::from_secs(300);
 
-/// How much the latest probe counts in the figures that cover several.
-const WEIGHT: f64 = 0.2;
+/// How much of the peak is left after a probe with a shorter delay.
+const PEAK_DECAY: f64 = 0.8;
 
 /// An overload from elsewhere is over once the delay has been usual for this long.
 const EXCUSE_ENDS_AFTER: Duration = Duration::from_secs(10);
@@ -26,6 +26,14 @@ const EXCUSE_ENDS_AFTER: Duration = Duration::from_secs(10);
 /// that is needed again lasts twice as long.
 const FIRST_EXCUSE: Duration = Duration::from_secs(60);
 const LONGEST_EXCUSE: Duration = Duration::from_secs(960);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    /// `None` if it could not be sent. That counts as quick: when in doubt, we hold nothing back.
+    pub delay: Option<Duration>,
+    pub since_the_last: Duration,
+    pub now: Instant,
+}
 
 /// What the latest probes say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,14 +48,10 @@ pub enum Pressure {
 pub struct Gauge {
     usual: Duration,
     latest: Duration,
-    probed_at: Instant,
     pressure: Pressure,
     /// The longest of the last few delays. Probes that time out in a row add up, since a request may
     /// have been waiting through them all.
     peak: Duration,
-    /// The share of the last few probes that were slow.
-    slow_share: f64,
-    mostly_slow_since: Option<Instant>,
     excuse: Option<Excuse>,
 }
 
@@ -61,23 +65,19 @@ struct Excuse {
 }
 
 impl Gauge {
-    pub fn new(now: Instant) -> Self {
+    pub fn new() -> Self {
         Self {
             usual: MAX_USUAL,
             latest: Duration::ZERO,
-            probed_at: now,
             pressure: Pressure::None,
             peak: Duration::ZERO,
-            slow_share: 0.0,
-            mostly_slow_since: None,
             excuse: None,
         }
     }
 
-    /// `delay` is `None` if the probe could not be sent. When in doubt, we hold nothing back.
-    /// `is_loaded` says that our own lists may have added to it.
-    pub fn handle_probe(&mut self, delay: Option<Duration>, is_loaded: bool, now: Instant) {
-        let since_the_last = now - std::mem::replace(&mut self.probed_at, now);
+    /// `is_loaded` says that our own lists may have added to the delay.
+    pub fn handle_probe(&mut self, probe: Probe, is_loaded: bool) {
+        let Probe { delay, since_the_last, now } = probe;
         if let Some(delay) = delay {
             self.follow_the_usual(delay, is_loaded, since_the_last);
         }
@@ -85,7 +85,7 @@ impl Gauge {
         self.peak = if self.latest >= MAX_DELAY {
             self.latest.max(self.peak + since_the_last.min(MAX_DELAY))
         } else {
-            self.latest.max(self.peak.mul_f64(1.0 - WEIGHT))
+            self.latest.max(self.peak.mul_f64(PEAK_DECAY))
         };
         self.follow_the_excuse(now);
 
@@ -97,11 +97,6 @@ impl Gauge {
             Pressure::None => Pressure::Possible,
             Pressure::Possible | Pressure::Certain => Pressure::Certain,
         };
-        // Long probes are few, so each counts for more. Otherwise a useless cut would be lifted late.
-        let weight = self.latest.div_duration_f64(MAX_DELAY).clamp(WEIGHT, 1.0);
-        self.slow_share += weight * (f64::from(is_slow) - self.slow_share);
-        let since = self.mostly_slow_since.unwrap_or(now);
-        self.mostly_slow_since = (self.slow_share > 0.5).then_some(since);
     }
 
     pub fn pressure(&self) -> Pressure {
@@ -116,8 +111,9 @@ impl Gauge {
         self.peak
     }
 
-    pub fn mostly_slow_since(&self) -> Option<Instant> {
-        self.mostly_slow_since
+    /// Whether the latest probe was quick, and needed no excuse for that.
+    pub fn is_all_well(&self) -> bool {
+        !is_slow(self.latest, self.usual)
     }
 
     /// The cause of the present delay is elsewhere. Only a delay well beyond it is ours to cure.
@@ -125,8 +121,6 @@ impl Gauge {
         let lasts = self.excuse.map_or(FIRST_EXCUSE, |last| LONGEST_EXCUSE.min(2 * last.lasts));
         self.excuse = Some(Excuse { delay: self.peak, needed_at: now, given_at: now, lasts });
         self.pressure = Pressure::None;
-        self.slow_share = 0.0;
-        self.mostly_slow_since = None;
     }
 
     /// If it rose under our own load, each cut would let the next one allow more.

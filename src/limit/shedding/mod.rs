@@ -167,8 +167,8 @@ impl Shedder {
 impl ShedderState {
     fn judge(&mut self, delay: Option<Duration>) {
         for account in self.accounts.values_mut() {
-            account.queue.retain(|waiter| !waiter.is_closed());
             account.allowance.queued = account.queue.len();
+            account.queue.retain(|waiter| !waiter.is_closed());
         }
         let allowances = self.accounts.values_mut().map(|account| &mut account.allowance);
         let mut allowances = Vec::from_iter(allowances);

@@ -165,6 +165,30 @@ impl World {
         worst
     }
 
+    /// Callers that overload the apiserver for 15 s at a time.
+    fn others_with_lulls(self: &Arc<Self>, lull: Duration) -> JoinSet<()> {
+        let world = self.clone();
+        JoinSet::from_iter([async move {
+            loop {
+                let mut others = world.others(40);
+                sleep(seconds(15)).await;
+                others.shutdown().await;
+                world.apiserver.running.lock().retain(|(_, caller)| !caller.is_closed());
+                sleep(lull).await;
+            }
+        }])
+    }
+
+    /// How long each cut lasts that begins in this time, in seconds.
+    async fn lengths_of_cuts(&self, time: Duration) -> Vec<usize> {
+        let mut is_cut = Vec::new();
+        for _ in 0..time.as_secs() {
+            sleep(seconds(1)).await;
+            is_cut.push(!self.cut_accounts().is_empty());
+        }
+        is_cut.split(|is_cut| !is_cut).map(<[bool]>::len).filter(|&length| length > 0).collect()
+    }
+
     /// Returns how long it took.
     async fn until_no_cut_is_left(&self) -> Duration {
         crate::testing::until("no cut is left", || self.cut_accounts().is_empty()).await
@@ -244,27 +268,47 @@ async fn in_an_overload_from_elsewhere_any_other_cut_is_soon_lifted() {
         sleep(seconds(30)).await;
         let _others = world.others(others);
 
-        let mut cut_since = None;
-        let mut time_cut = 0;
-        for _ in 0..300 {
-            sleep(seconds(1)).await;
-            let is_cut = !world.cut_accounts().is_empty();
-            cut_since = is_cut.then(|| cut_since.unwrap_or_else(Instant::now));
-            assert!(cut_since.is_none_or(|since| since.elapsed() < seconds(30)), "{others}");
-            time_cut += usize::from(is_cut);
-        }
         // The cut is tried three times in these five minutes.
-        assert!((1..=90).contains(&time_cut), "{others}: {time_cut} s");
+        let cuts = world.lengths_of_cuts(seconds(300)).await;
+        assert!((1..=3).contains(&cuts.len()), "{others}: {cuts:?}");
+        assert!(cuts.iter().all(|&length| length <= 30), "{others}: {cuts:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_few_nodes_are_cut_though_no_probe_gets_through() {
+async fn lulls_in_an_overload_from_elsewhere_do_not_keep_a_cut() {
+    for lull in [millis(1500), seconds(3)] {
+        let world = Arc::new(World::new(2.0, 1));
+        let habit = Habit { work: 2 * SMALL, pause: seconds(3), ..LOOPING };
+        let _busy = world.agents("busy", 100, habit);
+        sleep(seconds(30)).await;
+        let _others = world.others_with_lulls(lull);
+        let cuts = world.lengths_of_cuts(seconds(120)).await;
+        assert!(!cuts.is_empty(), "{lull:?}");
+        assert!(cuts.iter().all(|&length| length <= 30), "{lull:?}: {cuts:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_lists_that_the_apiserver_bore_well_are_not_blamed_for_a_later_overload() {
     let world = World::new(2.0, 1);
-    let _others = world.others(2000);
-    let _rollout = world.agents("rollout", 80, LOOPING);
-    sleep(seconds(20)).await;
-    assert_eq!(world.cut_accounts(), ["rollout"]);
+    let patient = world.agents("patient", 6, Habit { work: SMALL, wait: seconds(6), ..LOOPING });
+    sleep(seconds(60)).await;
+    let _others = world.others(400);
+    sleep(seconds(60)).await;
+    assert_eq!((world.cuts_begun(), patient.refused()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_nodes_are_cut_though_no_probe_gets_through() {
+    for overloaded_for in [0, 120] {
+        let world = World::new(2.0, 1);
+        let _others = world.others(2000);
+        sleep(seconds(overloaded_for)).await;
+        let _rollout = world.agents("rollout", 80, LOOPING);
+        sleep(seconds(20)).await;
+        assert_eq!(world.cut_accounts(), ["rollout"], "{overloaded_for}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
