@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::gauge::{Gauge, Pressure, Probe};
+use super::gauge::{Gauge, MAX_DELAY, Pressure, Probe};
 
 const FIRST_PLACES: usize = 8;
 
@@ -140,16 +140,18 @@ impl Allowance {
     }
 
     fn judge_size(&mut self, gauge: &Gauge, now: Instant) {
-        let is_borne_well = gauge.is_all_well() && !self.wants_more && !self.is_cut();
-        if is_borne_well || !self.is_busy() {
+        if !self.is_busy() {
             self.busy_since = None;
             self.is_large = false;
             return;
         }
-        // A pile cannot have grown for longer than it has been there.
+        // Timeouts add up in the peak, but a pile began at most one probe before we first saw it.
         let busy_for = now - *self.busy_since.get_or_insert(now);
-        let longest_wait = gauge.peak().min(gauge.latest() + busy_for);
+        let longest_wait = gauge.peak().min(MAX_DELAY + busy_for);
         self.is_large |= self.in_flight + self.queued > small_pile(longest_wait);
+
+        let is_borne_well = gauge.is_all_well() && !self.wants_more && !self.is_cut();
+        self.is_large &= !is_borne_well;
     }
 
     fn judge_cut(&mut self, pressure: Pressure, elapsed: Duration) {

@@ -259,6 +259,25 @@ async fn in_an_overload_from_elsewhere_a_small_account_is_never_cut() {
     }
 }
 
+/// Priority and fairness lets some probes pass, while the lists of another account wait in its queues.
+#[tokio::test(start_paused = true)]
+async fn lucky_probes_do_not_make_a_small_account_look_large() {
+    let five_a_second = (300, Habit { work: SMALL, pause: seconds(60), ..LOOPING }, seconds(30));
+    let eight_just_now = (8, Habit { work: SMALL, ..LOOPING }, TICK);
+    for (nodes, habit, for_how_long) in [five_a_second, eight_just_now] {
+        let world = World::new(2.0, 1);
+        sleep(seconds(1)).await;
+        let _others = world.others(800);
+        sleep(seconds(30)).await;
+        let _small = world.agents("small", nodes, habit);
+        sleep(for_how_long).await;
+        for delay in [5, 200, 200] {
+            world.replicas[0].handle_probe(Some(millis(delay)));
+        }
+        assert_eq!(world.cuts_begun(), 0, "{nodes}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn in_an_overload_from_elsewhere_any_other_cut_is_soon_lifted() {
     for (others, nodes) in [(40, 100), (600, 100), (2000, 300)] {
