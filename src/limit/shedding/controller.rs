@@ -61,6 +61,8 @@ struct Cut {
     /// How long probes have been slow in spite of it. A quick second makes up for two slow ones, so neither
     /// a cut that mostly works nor a lull in somebody else's overload misleads us.
     useless_for: Duration,
+    /// Whether a probe since it began was quick only by an excuse.
+    has_met_the_excuse: bool,
     changed_at: Instant,
     needed_at: Instant,
 }
@@ -97,13 +99,10 @@ impl Controller {
 
         for account in accounts.iter_mut() {
             account.judge_size(&self.gauge, now);
-            account.judge_cut(self.gauge.pressure(), probe.since_the_last);
+            account.judge_cut(&self.gauge, probe.since_the_last);
         }
         if !self.is_observing && accounts.iter().any(|account| account.is_cut_in_vain()) {
-            self.gauge.excuse(now);
-            for account in accounts.iter_mut() {
-                account.cut = None;
-            }
+            self.lift_all_cuts(accounts, now);
         }
         for account in accounts {
             let is_suspect = account.is_large && account.in_flight >= suspect_from;
@@ -117,6 +116,20 @@ impl Controller {
                 _ => {}
             }
             account.end_cut_if_unneeded(now);
+        }
+    }
+
+    /// The overload has a cause elsewhere.
+    fn lift_all_cuts(&mut self, accounts: &mut [&mut Allowance], now: Instant) {
+        // A cut that kept the delay at an excused level earns no greater excuse. If it did, a rollout could
+        // double that level again and again.
+        let mut cuts = accounts.iter().filter_map(|account| account.cut.as_ref());
+        if !cuts.any(|cut| cut.has_met_the_excuse) {
+            self.gauge.excuse(now);
+        }
+        self.gauge.forget_the_pressure();
+        for account in accounts {
+            account.cut = None;
         }
     }
 }
@@ -154,12 +167,14 @@ impl Allowance {
         self.is_large &= !is_borne_well;
     }
 
-    fn judge_cut(&mut self, pressure: Pressure, elapsed: Duration) {
+    fn judge_cut(&mut self, gauge: &Gauge, elapsed: Duration) {
         let Some(cut) = &mut self.cut else { return };
-        cut.useless_for = match pressure {
-            Pressure::None => cut.useless_for.saturating_sub(2 * elapsed),
-            Pressure::Possible | Pressure::Certain => cut.useless_for + elapsed,
-        };
+        if gauge.is_all_well() {
+            cut.useless_for = cut.useless_for.saturating_sub(2 * elapsed);
+        } else {
+            cut.useless_for += elapsed;
+            cut.has_met_the_excuse |= gauge.pressure() == Pressure::None;
+        }
     }
 
     fn begin_cut(&mut self, now: Instant) {
@@ -167,6 +182,7 @@ impl Allowance {
             places: self.in_flight / 2,
             next_raise: 1,
             useless_for: Duration::ZERO,
+            has_met_the_excuse: false,
             changed_at: now,
             needed_at: now,
         });

@@ -116,11 +116,15 @@ impl Gauge {
         !is_slow(self.latest, self.usual)
     }
 
+    /// It will take two more slow probes to be certain again.
+    pub fn forget_the_pressure(&mut self) {
+        self.pressure = Pressure::None;
+    }
+
     /// The cause of the present delay is elsewhere. Only a delay well beyond it is ours to cure.
     pub fn excuse(&mut self, now: Instant) {
         let lasts = self.excuse.map_or(FIRST_EXCUSE, |last| LONGEST_EXCUSE.min(2 * last.lasts));
         self.excuse = Some(Excuse { delay: self.peak, needed_at: now, given_at: now, lasts });
-        self.pressure = Pressure::None;
     }
 
     /// If it rose under our own load, each cut would let the next one allow more.

@@ -309,6 +309,36 @@ async fn lulls_in_an_overload_from_elsewhere_do_not_keep_a_cut() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn surges_in_an_overload_from_elsewhere_do_not_keep_a_cut() {
+    let world = World::new(2.0, 1);
+    let habit = Habit { work: 2 * SMALL, pause: seconds(3), ..LOOPING };
+    let _busy = world.agents("busy", 100, habit);
+    sleep(seconds(30)).await;
+    let _others = world.others(40);
+    let surges = async {
+        for _ in 0..20 {
+            sleep(seconds(14)).await;
+            let _surge = world.others(40);
+            sleep(seconds(1)).await;
+        }
+    };
+    let ((), cuts) = tokio::join!(surges, world.lengths_of_cuts(seconds(300)));
+    assert!(cuts.len() > 1, "{cuts:?}");
+    assert!(cuts.iter().all(|&length| length <= 30), "{cuts:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_rollout_is_held_back_during_an_overload_from_elsewhere() {
+    let world = World::new(2.0, 1);
+    sleep(seconds(1)).await;
+    let _others = world.others(40);
+    let alone = world.worst_delay(seconds(5)).await;
+    let _rollout = world.agents("rollout", 500, LOOPING);
+    let worst = world.worst_delay(seconds(600)).await;
+    assert!(worst < 6 * alone, "{worst:?} against {alone:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_few_lists_that_the_apiserver_bore_well_are_not_blamed_for_a_later_overload() {
     let world = World::new(2.0, 1);
     let patient = world.agents("patient", 6, Habit { work: SMALL, wait: seconds(6), ..LOOPING });
