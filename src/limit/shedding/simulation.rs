@@ -165,20 +165,6 @@ impl World {
         worst
     }
 
-    /// Callers that overload the apiserver for 15 s at a time.
-    fn others_with_lulls(self: &Arc<Self>, lull: Duration) -> JoinSet<()> {
-        let world = self.clone();
-        JoinSet::from_iter([async move {
-            loop {
-                let mut others = world.others(40);
-                sleep(seconds(15)).await;
-                others.shutdown().await;
-                world.apiserver.running.lock().retain(|(_, caller)| !caller.is_closed());
-                sleep(lull).await;
-            }
-        }])
-    }
-
     /// How long each cut lasts that begins in this time, in seconds.
     async fn lengths_of_cuts(&self, time: Duration) -> Vec<usize> {
         let mut is_cut = Vec::new();
@@ -297,12 +283,20 @@ async fn in_an_overload_from_elsewhere_any_other_cut_is_soon_lifted() {
 #[tokio::test(start_paused = true)]
 async fn lulls_in_an_overload_from_elsewhere_do_not_keep_a_cut() {
     for lull in [millis(1500), seconds(3)] {
-        let world = Arc::new(World::new(2.0, 1));
+        let world = World::new(2.0, 1);
         let habit = Habit { work: 2 * SMALL, pause: seconds(3), ..LOOPING };
         let _busy = world.agents("busy", 100, habit);
         sleep(seconds(30)).await;
-        let _others = world.others_with_lulls(lull);
-        let cuts = world.lengths_of_cuts(seconds(120)).await;
+        let overloads = async {
+            for _ in 0..8 {
+                let mut others = world.others(40);
+                sleep(seconds(15)).await;
+                others.shutdown().await;
+                world.apiserver.running.lock().retain(|(_, caller)| !caller.is_closed());
+                sleep(lull).await;
+            }
+        };
+        let ((), cuts) = tokio::join!(overloads, world.lengths_of_cuts(seconds(120)));
         assert!(!cuts.is_empty(), "{lull:?}");
         assert!(cuts.iter().all(|&length| length <= 30), "{lull:?}: {cuts:?}");
     }
